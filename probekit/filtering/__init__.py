@@ -1,0 +1,1 @@
+"""Learning HMMs from data, and approximate filters."""

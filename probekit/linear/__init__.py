@@ -1,0 +1,1 @@
+"""Streaming moments and the readouts solved from them. No torch here."""

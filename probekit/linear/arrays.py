@@ -1,0 +1,42 @@
+"""NumPy arrays and torch tensors as they come, without importing torch."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23}
+
+
+def is_tensor(array: Any) -> bool:
+    return hasattr(array, "detach") and hasattr(array, "device")
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    if not is_tensor(array):
+        return np.asarray(array)
+    array = array.detach().cpu()
+    return (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
+
+
+def precision(array: Any) -> float:
+    """The relative rounding error of the type that `array` is stored in."""
+    return _EPSILON.get(str(array.dtype).removeprefix("torch."), 2.0**-52)
+
+
+def float64_copy(array: Any) -> Any:
+    """A tensor stays on its device, unless that has no float64."""
+    if not is_tensor(array):
+        return np.array(array, dtype=np.float64)
+    source = array.detach().cpu() if array.device.type == "mps" else array.detach()
+    return source.clone() if source.element_size() == 8 else source.double()
+
+
+def like(reference: Any, array: Any) -> Any:
+    """`array` as the same kind of thing as `reference`, so that the two can be multiplied."""
+    if not is_tensor(reference):
+        return to_numpy(array)
+    return array.to(reference) if is_tensor(array) else reference.new_tensor(array)

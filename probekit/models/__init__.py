@@ -1,0 +1,1 @@
+"""The Model interface and one adapter for each kind of network."""

@@ -1,0 +1,325 @@
+"""The one interface that every analysis sees: tokens in, logits and named activations out.
+
+Tokens and positions are always the process's own. An adapter implements `_forward` in the
+network's terms, and this class adds the BOS token, maps the symbols and drops the BOS row.
+"""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from probekit.errors import ProbekitError, require_choice, require_int
+from probekit.processes.process import Process
+from probekit.processes.rows import RowBatch
+from probekit.processes.tokens import as_tokens
+from probekit.reporting.files import PathLike
+
+
+class Outputs(NamedTuple):
+    logits: Tensor | None
+    activations: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replaces the activations x [n, t, d] at some positions of a site with `change(x)`.
+
+    A recurrent state is edited one position at a time (t is 1), and the edit carries forward.
+    """
+
+    site: str
+    change: Callable[[Tensor], Tensor]
+    start: int = 0
+    stop: int | None = None
+
+    def covers(self, position: int) -> bool:
+        return self.start <= position and (self.stop is None or position < self.stop)
+
+    def apply(self, activations: Tensor) -> Tensor:
+        edited = activations.clone()
+        edited[:, self.start : self.stop] = self.change(activations[:, self.start : self.stop])
+        return edited
+
+
+class Model(ABC):
+    """A network as probekit sees it. `transformer`, `recurrent`, `load` and `wrap` make one.
+
+    Attributes:
+        network: The `nn.Module` underneath.
+        name: How reports refer to it.
+        sites: Every activation that can be read.
+        default_sites: Those that are read unless others are named: each block's output.
+        editable_sites: Those where an edit changes what follows.
+        final_site: The input of the unembedding, where that is known.
+        training_length: The sequence length that it was trained on, where that is known.
+        bos: The id put before every sequence, if any.
+        symbols: The network's id for each of the process's tokens, if they differ.
+        assumptions: What had to be guessed in order to load it.
+    """
+
+    kind: ClassVar[str | None] = None  # names the adapter in a checkpoint; None cannot be saved
+
+    network: nn.Module
+    name: str
+    sites: tuple[str, ...]
+    default_sites: tuple[str, ...]
+    editable_sites: tuple[str, ...] = ()
+    final_site: str | None = None
+    training_length: int | None = None
+    training_objective: str | None = None  # "exact", "sampled" or "labels", where known
+    bos: int | None = None
+    symbols: tuple[int, ...] | None = None
+    assumptions: tuple[str, ...] = ()
+
+    # In the network's own terms, before any BOS or symbols. None is unlimited or unknown.
+    max_positions: int | None = None
+    n_embeddings: int | None = None
+    n_logits: int | None = None
+
+    spare_vocabulary: bool = False  # ids beyond the process's are expected, so they only warn
+    causal: bool = True  # False runs each prefix alone and reads its last position
+    batch_cells: int = 16_384  # how many tokens to run at once
+
+    @abstractmethod
+    def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
+        """Logits [n, l, n_logits] and activations [n, l, d] for the network's own ids [n, l]."""
+
+    def _unembedding(self) -> tuple[Tensor, Tensor] | None:
+        """The weight [n_logits, d] and bias [n_logits] that take `final_site` to the logits."""
+        return None
+
+    def reinitialised(self, seed: int) -> Model | None:
+        """A freshly initialised twin, where the initialisation has structure that permuting loses."""
+        return None
+
+    def architecture(self) -> dict[str, Any]:
+        """The JSON from which the class method `from_architecture` builds this network again."""
+        raise ProbekitError(
+            f"{self.name} is your own module, which probekit cannot rebuild from a file. "
+            "Save its state dict yourself."
+        )
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it can read, or None if there is no limit."""
+        return None if self.max_positions is None else self.max_positions - self._offset
+
+    @property
+    def default_length(self) -> int:
+        return self.training_length or min(self.context or 16, 128)
+
+    @property
+    def device(self) -> torch.device:
+        tensor = next(self.network.parameters(), next(self.network.buffers(), None))
+        return torch.device("cpu") if tensor is None else tensor.device
+
+    def logits(self, tokens: Any) -> Tensor:
+        """The logits over the process's outputs. [n, L, outputs]"""
+        logits = self.run(tokens).logits
+        if logits is None:
+            raise ProbekitError(f"{self.name} has no logits. Read its activations instead.")
+        return logits
+
+    def activations(
+        self, tokens: Any, sites: str | Sequence[str] | None = None
+    ) -> dict[str, Tensor]:
+        """The activations [n, L, d] at each site, by name."""
+        return self.run(tokens, self.resolve_sites(sites)).activations
+
+    def run(self, tokens: Any, sites: Sequence[str] = (), edits: Sequence[Edit] = ()) -> Outputs:
+        """Logits and activations from one pass, without gradients or dropout."""
+        limit = self.n_embeddings if self.symbols is None else len(self.symbols)
+        checked = torch.tensor(as_tokens(tokens, limit), device=self.device)
+        checked = torch.atleast_2d(checked)
+        self.check_length(checked.shape[1])
+        sites = self.resolve_sites(sites) if sites else ()
+        for edit in edits:
+            require_choice("site to edit", edit.site, self.editable_sites)
+        with self.evaluating():
+            if self.causal:
+                return self.forward(checked, sites, edits)
+            ends = range(1, checked.shape[1] + 1)
+            lasts = [_map(self.forward(checked[:, :end], sites, edits), _last) for end in ends]
+        logits = [last.logits for last in lasts if last.logits is not None]
+        return Outputs(
+            torch.stack(logits, 1) if logits else None,
+            {site: torch.stack([last.activations[site] for last in lasts], 1) for site in sites},
+        )
+
+    def read(self, batch: RowBatch, sites: Sequence[str] = ()) -> Outputs:
+        """Logits [m, outputs] and activations [m, d] at a batch's rows."""
+        return _map(self.run(batch.tokens, sites), batch.pick)
+
+    def forward(
+        self, tokens: Tensor, sites: Sequence[str] = (), edits: Sequence[Edit] = ()
+    ) -> Outputs:
+        """As `run`, but unchecked, with gradients, and in whichever mode the network is."""
+        shifted = [
+            replace(
+                edit,
+                start=edit.start + self._offset,
+                stop=None if edit.stop is None else edit.stop + self._offset,
+            )
+            for edit in edits
+        ]
+        outputs = self._forward(self._ids(tokens), sites, shifted)
+        return self._over_symbols(_map(outputs, lambda x: x[:, self._offset :]))
+
+    def unembedding(self) -> tuple[Tensor, Tensor] | None:
+        """The weight [outputs, d] and bias [outputs] after `final_site`, where they are known."""
+        found = self._unembedding()
+        if found is None:
+            return None
+        kept = self._output_ids(len(found[0]))
+        return found[0].detach()[kept], found[1].detach()[kept]
+
+    def untrained(self, seed: int) -> Model:
+        """A copy with the entries of each parameter permuted: the same scale, nothing learned."""
+        twin = self.copy()
+        generator = torch.Generator().manual_seed(seed)
+        with torch.no_grad():
+            for parameter in twin.network.parameters():
+                order = torch.randperm(parameter.numel(), generator=generator).to(parameter.device)
+                parameter.copy_(parameter.flatten()[order].view(parameter.shape))
+        return twin
+
+    def copy(self) -> Self:
+        """A copy with weights of its own."""
+        twin = copy.copy(self)
+        twin.network = copy.deepcopy(self.network)
+        return twin
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write the weights as .safetensors, with a .json beside them. `load` reads either."""
+        store = import_module("probekit.models.store")  # it imports every kind of model
+        return store.save_model(self, path, overwrite=overwrite)
+
+    def translated(self, bos: int | None = None, symbols: Sequence[int] | None = None) -> Self:
+        """The same network, reading the process's tokens as `symbols`, after `bos`."""
+        twin = copy.copy(self)
+        top = None if self.n_embeddings is None else self.n_embeddings - 1
+        if bos is not None:
+            twin.bos = require_int("bos", bos, 0, top)
+        if symbols is not None:
+            twin.symbols = tuple(require_int("Each id in symbols", id_, 0, top) for id_ in symbols)
+            if len(set(twin.symbols)) < len(twin.symbols) or twin.bos in twin.symbols:
+                raise ProbekitError("The ids in symbols and bos must all differ from each other.")
+        elif bos is not None and twin.symbols is None and self.n_embeddings is not None:
+            twin.symbols = tuple(id_ for id_ in range(self.n_embeddings) if id_ != bos)
+            twin._symbols_guessed = True
+        return twin
+
+    _symbols_guessed = False
+
+    def for_process(self, process: Process) -> Self:
+        """This model with its vocabulary matched to the process's, or the reason why not."""
+        wanted = process.n_symbols
+        size = self.n_embeddings if self.symbols is None else len(self.symbols)
+        size = size or (self.n_logits if process.predicts == "next_token" else None)
+        may_spare = self._symbols_guessed or (self.spare_vocabulary and self.symbols is None)
+        model = self
+        if size is not None and size > wanted and may_spare:
+            ids = [id_ for id_ in range(wanted + 1) if id_ != self.bos][:wanted]
+            model = self.translated(symbols=ids)
+            model.assumptions += (
+                f"The model has more ids than {process.name} has symbols, so the symbols were "
+                f"taken to be the first {wanted}. Pass symbols= if they are others.",
+            )
+        elif size is not None and size != wanted:
+            cure = "Check the process."
+            if size > wanted and self.symbols is None:
+                cure = (
+                    f"Check the process; or pass bos= if one id starts each sequence (often "
+                    f"{wanted}), or symbols= to say which ids are the process's."
+                )
+            raise ProbekitError(
+                f"The model's vocabulary has {size} symbols, but {process.name} has {wanted}. {cure}"
+            )
+        elif self.symbols is None and self.bos is not None and self.bos < wanted:
+            model = self.translated(symbols=[id_ for id_ in range(wanted + 1) if id_ != self.bos])
+        model = copy.copy(model)
+        model._logits_are_labels = process.predicts == "state"
+        if model.n_logits is not None:
+            found = len(torch.arange(model.n_logits)[model._output_ids(model.n_logits)])
+            if found != process.n_outputs:
+                raise ProbekitError(
+                    f"The model has {found} outputs, but a model of {process.name} needs "
+                    f"{process.n_outputs}. Check the process, or pass symbols=."
+                )
+        return model
+
+    _logits_are_labels = False
+
+    def resolve_sites(self, sites: str | Sequence[str] | None) -> tuple[str, ...]:
+        if sites is None:
+            return self.default_sites
+        names = tuple(dict.fromkeys([sites] if isinstance(sites, str) else sites))
+        if not names:
+            raise ProbekitError("sites is empty. Name at least one, or leave it out.")
+        for name in names:
+            require_choice("site", name, self.sites)
+        return names
+
+    def check_length(self, length: int) -> None:
+        if self.context is not None and require_int("length", length) > self.context:
+            after = " after its BOS token" if self._offset else ""
+            raise ProbekitError(
+                f"Length {length} is past the model's context of {self.context} tokens{after}. "
+                f"Use a length of at most {self.context}, or a model with a longer context."
+            )
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No gradients and no dropout; each submodule gets its own mode back afterwards."""
+        training = [module for module in self.network.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    @property
+    def _offset(self) -> int:
+        return int(self.bos is not None)
+
+    def _ids(self, tokens: Tensor) -> Tensor:
+        ids = tokens if self.symbols is None else tokens.new_tensor(self.symbols)[tokens]
+        return ids if self.bos is None else nn.functional.pad(ids, (1, 0), value=self.bos)
+
+    def _output_ids(self, n_logits: int) -> list[int] | slice:
+        """A head may leave out ids that are only ever inputs; then it has one logit a symbol."""
+        if self.symbols is None or self._logits_are_labels or max(self.symbols) >= n_logits:
+            return slice(None)
+        return list(self.symbols)
+
+    def _over_symbols(self, outputs: Outputs) -> Outputs:
+        if outputs.logits is None:
+            return outputs
+        kept = self._output_ids(outputs.logits.shape[-1])
+        return Outputs(outputs.logits[..., kept], outputs.activations)
+
+    def __repr__(self) -> str:
+        size = sum(parameter.numel() for parameter in self.network.parameters())
+        return f"<{self.name}: {size:,} parameters, context {self.context or 'unlimited'}>"
+
+
+def _map(outputs: Outputs, function: Callable[[Tensor], Tensor]) -> Outputs:
+    logits = None if outputs.logits is None else function(outputs.logits)
+    return Outputs(logits, {site: function(x) for site, x in outputs.activations.items()})
+
+
+def _last(x: Tensor) -> Tensor:
+    return x[:, -1].clone()

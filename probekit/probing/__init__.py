@@ -1,0 +1,1 @@
+"""Reading beliefs out of activations, with the controls and the verdict."""

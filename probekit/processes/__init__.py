@@ -1,0 +1,1 @@
+"""Processes whose ideal observer is known, and the prefixes to study. No torch here."""

@@ -1,0 +1,136 @@
+"""Walks over everything that a process can emit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from probekit.errors import ProbekitError
+from probekit.linear.arrays import Floats, Ints
+
+if TYPE_CHECKING:
+    from probekit.processes.process import Process
+
+MAX_VALUES = 60_000_000  # tokens and belief coordinates held for one level of the tree
+
+
+@dataclass(frozen=True, eq=False)
+class Prefixes:
+    """All sequences of one length, in dictionary order.
+
+    Attributes:
+        tokens: [n, L]
+        probabilities: [n]
+        beliefs: The belief after the last token. [n, S]
+    """
+
+    tokens: Ints
+    probabilities: Floats
+    beliefs: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class BeliefGraph:
+    """A finite set of beliefs, and how tokens move the observer between them.
+
+    Attributes:
+        beliefs: The prior comes first. [B, S]
+        successors: The belief that each token leads to, or -1 where it cannot occur. [B, V]
+        probabilities: The probability of each token. [B, V]
+    """
+
+    beliefs: Floats
+    successors: Ints
+    probabilities: Floats
+
+    def __len__(self) -> int:
+        return len(self.beliefs)
+
+
+class TooManyPrefixes(ProbekitError):
+    pass
+
+
+def _children(
+    process: Process, beliefs: Floats | None, limit: int
+) -> tuple[Ints, Ints, Floats, Floats]:
+    """Each possible next token of each belief (None is the start): parent, token, P, new belief."""
+    chances = process.first_token[None] if beliefs is None else process.next_token_from(beliefs)
+    parent, token = np.nonzero(chances > 0)
+    if len(parent) > limit:
+        raise TooManyPrefixes(
+            f"{process.name} has too many sequences of this length to list (over {limit:,}). "
+            "Use a shorter length, or sample."
+        )
+    start = None if beliefs is None else beliefs[parent]
+    children = process._filter(np.ascontiguousarray(token[:, None]), start)[0][:, 0]
+    return parent, token, chances[parent, token], children
+
+
+def enumerate_prefixes(process: Process, length: int, max_prefixes: int | None = None) -> Prefixes:
+    """`max_prefixes` bounds the whole tree, shorter prefixes included."""
+    widest = MAX_VALUES // (length + process.n_states + process.n_symbols)
+    room = MAX_VALUES if max_prefixes is None else max_prefixes
+    beliefs, probabilities, steps = None, np.ones(1), []
+    for _ in range(length):
+        parent, token, chance, beliefs = _children(process, beliefs, min(widest, room))
+        probabilities = probabilities[parent] * chance
+        steps.append((parent, token))
+        room -= len(parent)
+    tokens, node = np.empty((len(probabilities), length), np.int64), np.arange(len(probabilities))
+    for position, (parent, token) in reversed(list(enumerate(steps))):
+        tokens[:, position], node = token[node], parent[node]
+    assert beliefs is not None
+    return Prefixes(tokens, probabilities, beliefs)
+
+
+def belief_levels(process: Process, length: int) -> Iterator[tuple[Floats, Floats]]:
+    """The distinct beliefs at each position, with their probabilities."""
+    limit = MAX_VALUES // (4 * (process.n_states + process.n_symbols))
+    beliefs, probabilities = None, np.ones(1)
+    for _ in range(length):
+        parent, _, chance, children = _children(process, beliefs, limit)
+        first, same = distinct_beliefs(children)
+        beliefs, probabilities = children[first], np.bincount(same, probabilities[parent] * chance)
+        yield probabilities, beliefs
+
+
+def distinct_beliefs(beliefs: Floats) -> tuple[Ints, Ints]:
+    """The first row with each distinct belief, and for each row the number of its belief."""
+    keys = _keys(beliefs)
+    _, first, same = np.unique(keys, return_index=True, return_inverse=True)
+    return first, same
+
+
+def _keys(beliefs: Floats) -> np.ndarray:
+    # The support is part of the key: a state that is merely unlikely still allows its tokens.
+    keys = np.ascontiguousarray(2 * np.round(beliefs * 1e11 + 0.123).astype(np.int64))
+    keys += beliefs > 0 if (beliefs >= 0).all() else 0
+    return keys.view(f"V{keys.shape[1] * 8}").ravel()
+
+
+def belief_graph(process: Process, max_beliefs: int) -> BeliefGraph | None:
+    """None where more than `max_beliefs` can be reached."""
+    found, index = [process.initial], {}
+    if np.allclose(process.first_token, process.next_token_from(process.initial)) and np.allclose(
+        _children(process, None, MAX_VALUES)[3],
+        _children(process, process.initial[None], MAX_VALUES)[3],
+    ):  # otherwise the first step has its own operator, and the start is never returned to
+        index[_keys(process.initial[None])[0].tobytes()] = 0
+    successors, probabilities = [], []
+    for number, belief in enumerate(found):  # grows while it is walked
+        _, tokens, chances, children = _children(
+            process, belief[None] if number else None, MAX_VALUES
+        )
+        successors.append(np.full(process.n_symbols, -1))
+        probabilities.append(np.bincount(tokens, chances, process.n_symbols))
+        for token, key, child in zip(tokens, _keys(children), children, strict=True):
+            successors[-1][token] = index.setdefault(key.tobytes(), len(found))
+            if successors[-1][token] == len(found):
+                found.append(child)
+        if len(found) > max_beliefs:
+            return None
+    return BeliefGraph(np.array(found), np.array(successors), np.array(probabilities))

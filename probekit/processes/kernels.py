@@ -1,0 +1,110 @@
+"""The sequential loops of filtering and sampling, compiled.
+
+operators [V, S, S] take one belief to the next, up to scale; first [V, S] is the unscaled belief
+after the first token; ones [S] sums a belief (it is all ones for an HMM).
+"""
+
+import numpy as np
+from numba import njit
+
+from probekit.linear.arrays import Floats, Ints
+
+
+@njit(cache=True, inline="always")
+def _advance(belief: Floats, operator: Floats, out: Floats) -> None:
+    out[:] = 0.0
+    for i in range(len(belief)):
+        if belief[i] != 0.0:
+            for j in range(len(out)):
+                out[j] += belief[i] * operator[i, j]
+
+
+@njit(cache=True, inline="always")
+def _normalise(belief: Floats, ones: Floats) -> float:
+    total = 0.0
+    for j in range(len(belief)):
+        total += belief[j] * ones[j]
+    if total != 0.0:
+        for j in range(len(belief)):
+            belief[j] /= total
+    return total
+
+
+@njit(cache=True, nogil=True)
+def filter_rest(
+    tokens: Ints, opening: Floats, operators: Floats, ones: Floats
+) -> tuple[Floats, Floats]:
+    """Beliefs [n, L, S] and P(token) [n, L]. `opening` [n, S] is the unscaled first belief."""
+    n, length = tokens.shape
+    beliefs, chances = np.empty((n, length, len(ones))), np.empty((n, length))
+    for s in range(n):
+        beliefs[s, 0] = opening[s]
+        chances[s, 0] = _normalise(beliefs[s, 0], ones)
+        for t in range(1, length):
+            _advance(beliefs[s, t - 1], operators[tokens[s, t]], beliefs[s, t])
+            chances[s, t] = _normalise(beliefs[s, t], ones)
+    return beliefs, chances
+
+
+@njit(cache=True, nogil=True)
+def step_each(beliefs: Floats, tokens: Ints, operators: Floats) -> Floats:
+    """Each belief [n, S] through its own token's operator, unscaled."""
+    out = np.empty_like(beliefs)
+    for s in range(len(beliefs)):
+        _advance(beliefs[s], operators[tokens[s]], out[s])
+    return out
+
+
+@njit(cache=True, nogil=True)
+def filter_in_logs(tokens: Ints, opening: Floats, log_operators: Floats) -> tuple[Floats, Floats]:
+    """Beliefs [L, S] and log P(token) [L] for one sequence, where no state can underflow."""
+    beliefs, log_probs = np.zeros((len(tokens), len(opening))), np.full(len(tokens), -np.inf)
+    logs = np.log(opening)
+    for t in range(len(tokens)):
+        if t > 0:
+            before, logs = logs, np.full(len(logs), -np.inf)
+            for i in range(len(logs)):
+                for j in range(len(logs)):
+                    logs[j] = np.logaddexp(logs[j], before[i] + log_operators[tokens[t], i, j])
+        top = logs.max()
+        if top == -np.inf:
+            break
+        log_probs[t] = top + np.log(np.exp(logs - top).sum())
+        logs -= log_probs[t]
+        beliefs[t] = np.exp(logs)
+    return beliefs, log_probs
+
+
+@njit(cache=True, inline="always")
+def _pick(chances: Floats, uniform: float) -> int:
+    total = 0.0
+    for z in range(len(chances)):
+        total += max(chances[z], 0.0)
+    left, last = uniform * total, 0
+    for z in range(len(chances)):
+        if chances[z] > 0.0:
+            last = z
+            left -= chances[z]
+            if left < 0.0:
+                break
+    return last
+
+
+@njit(cache=True, nogil=True)
+def draw(
+    uniform: Floats, first: Floats, operators: Floats, emission: Floats, ones: Floats
+) -> tuple[Ints, Floats]:
+    """Tokens [n, L] and beliefs [n, L, S]. `emission` [S, V] takes a belief to its next token."""
+    n, length = uniform.shape
+    tokens, beliefs = np.empty((n, length), np.int64), np.empty((n, length, len(ones)))
+    first_token, chances = (first * ones).sum(axis=1), np.empty(len(first))
+    for s in range(n):
+        tokens[s, 0] = _pick(first_token, uniform[s, 0])
+        beliefs[s, 0] = first[tokens[s, 0]]
+        _normalise(beliefs[s, 0], ones)
+        for t in range(1, length):
+            _advance(beliefs[s, t - 1], emission, chances)
+            tokens[s, t] = _pick(chances, uniform[s, t])
+            _advance(beliefs[s, t - 1], operators[tokens[s, t]], beliefs[s, t])
+            _normalise(beliefs[s, t], ones)
+    return tokens, beliefs

@@ -1,0 +1,106 @@
+"""Processes in which each token acts on the belief as a matrix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from probekit.errors import ProbekitError
+from probekit.linear.arrays import Floats, Ints, to_numpy
+from probekit.processes import kernels
+from probekit.processes.process import Process, names
+
+MAX_ENTRIES = 2**26  # symbols × states², 0.5 GB
+
+
+class OperatorProcess(Process):
+    """The shared core of HMMs and generalised processes. Subclasses validate; this does not.
+
+    From belief b, token z has probability b T[z] r, and the next belief is b T[z] over that.
+
+    Attributes:
+        transitions: T. [V, S, S]
+        first: The unscaled belief after each first token; `initial @ T[z]` unless given. [V, S]
+        ones: r, which is all ones for an HMM. [S]
+    """
+
+    def __init__(
+        self,
+        transitions: Floats,
+        initial: Floats,
+        *,
+        first: Floats | None = None,
+        ones: Floats | None = None,
+        name: str,
+        symbols: Sequence[Any] | None,
+        states: Sequence[Any] | None,
+    ) -> None:
+        n_symbols, n_states, _ = transitions.shape
+        self.name = str(name)
+        self.symbols = names("symbols", symbols, n_symbols)
+        self.states = names("states", states, n_states)
+        self.transitions = _frozen(transitions)
+        self.initial = _frozen(initial)
+        self.first = _frozen(initial @ transitions if first is None else first)
+        self.ones = _frozen(np.ones(n_states) if ones is None else ones)
+        self._emission = _frozen((self.transitions @ self.ones).T)
+        after_one = self.first.sum(axis=0)
+        self.shift_invariant = np.allclose(after_one @ self.transitions, self.first, atol=1e-9)
+
+    @property
+    def first_token(self) -> Floats:
+        return self.first @ self.ones
+
+    def next_token_from(self, beliefs: Floats) -> Floats:
+        flat = np.reshape(beliefs, (-1, self.n_states)) @ self._emission
+        return flat.reshape(*np.shape(beliefs)[:-1], self.n_symbols)
+
+    def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
+        return kernels.draw(uniform, self.first, self.transitions, self._emission, self.ones)
+
+    def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
+        opening = self._opening(tokens, start)
+        beliefs, chances = kernels.filter_rest(tokens, opening, self.transitions, self.ones)
+        with np.errstate(divide="ignore"):
+            return beliefs, np.log(np.maximum(chances, 0))
+
+    def _opening(self, tokens: Ints, start: Floats | None) -> Floats:
+        if start is None:
+            return self.first[tokens[:, 0]]
+        return kernels.step_each(start, tokens[:, 0].copy(), self.transitions)
+
+
+def as_numbers(name: str, values: Any, axes: Sequence[str]) -> Floats:
+    """A user's finite array, with one dimension for each of `axes`."""
+    layout = f"[{', '.join(axes)}]"
+    try:
+        given = to_numpy(values)
+        if given.dtype.kind == "c":
+            raise TypeError
+        array = given.astype(np.float64)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ProbekitError(
+            f"{name} must be real numbers laid out as {layout}, with rows of equal length."
+        ) from error
+    if array.ndim != len(axes) or array.size == 0:
+        raise ProbekitError(f"{name} must be laid out as {layout}, got shape {array.shape}.")
+    if not np.isfinite(array).all():
+        where = np.argwhere(~np.isfinite(array))[0]
+        raise ProbekitError(
+            f"{name}{where.tolist()} is {array[tuple(where)]}. Every entry must be finite."
+        )
+    return array
+
+
+def check_size(n_symbols: int, n_states: int) -> None:
+    if n_symbols * n_states**2 > MAX_ENTRIES:
+        raise ProbekitError(
+            f"{n_states:,} states and {n_symbols:,} symbols are past the limit: symbols × states² "
+            f"may be at most {MAX_ENTRIES:,}. Use fewer of either."
+        )
+
+
+def _frozen(array: Floats) -> Floats:
+    array = np.array(array, dtype=np.float64, order="C")
+    array.flags.writeable = False
+    return array

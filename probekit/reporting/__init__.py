@@ -1,0 +1,1 @@
+"""Results, results.json, the HTML report and safe writes."""

@@ -1,0 +1,102 @@
+"""Reads that name what went wrong, and writes that never leave half a file."""
+
+import codecs
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from probekit.errors import ProbekitError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_file(path: PathLike, content: bytes | str) -> Path:
+    """Write under a temporary name and rename, so the old file stands until the new is whole."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ProbekitError(
+            f"Could not write {path}: {error.strerror or error}. Files saved earlier are intact. "
+            "Free some space or choose another place, then run again."
+        ) from error
+    return path
+
+
+def refuse_to_overwrite(path: PathLike, overwrite: bool) -> None:
+    if Path(path).exists() and not overwrite:
+        raise ProbekitError(
+            f"{path} already exists. Choose another name, or pass overwrite=True (--overwrite)."
+        )
+
+
+def read_file(path: PathLike, limit: int) -> bytes:
+    """The bytes of a user's file, refused unread when it is larger than `limit` bytes."""
+    path = Path(path)
+    try:
+        if path.is_dir():
+            raise ProbekitError(f"{path} is a folder. Name a file.")
+        size = path.stat().st_size
+        if size > limit:
+            raise ProbekitError(
+                f"{path} is {size / 1e6:,.0f} MB, past the limit of {limit / 1e6:,.0f} MB for this "
+                "kind of file. Check that it is the right file, or use a part of it."
+            )
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise ProbekitError(
+            f"Could not read {path}: {error.strerror or error}. Check the path."
+        ) from error
+    if content.startswith(b"version https://git-lfs"):
+        raise ProbekitError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return content
+
+
+def read_text(path: PathLike, limit: int) -> str:
+    """A user's text file, whichever byte-order mark and line endings their editor gave it."""
+    content = read_file(path, limit)
+    try:
+        text = content.decode(_encoding(content))
+    except UnicodeDecodeError as error:
+        raise ProbekitError(
+            f"{path} is not UTF-8 or UTF-16 text (see byte {error.start:,}). Save it as UTF-8."
+        ) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    head = content[:1024]
+    if head.count(0) > len(head) / 4:  # UTF-16 without a mark: every other byte of ASCII is 0
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    return "utf-8-sig"
+
+
+def write_csv(path: PathLike, table: "pd.DataFrame") -> Path:
+    """Write a table so that a spreadsheet shows its text as text and runs none as a formula."""
+
+    def as_text(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    flat = table.reset_index(drop=table.index.names == [None])
+    flat = flat.astype(object).map(as_text).rename(columns=as_text)
+    return write_file(path, flat.to_csv(index=False, lineterminator="\n"))

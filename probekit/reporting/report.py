@@ -1,0 +1,96 @@
+"""Writes results as results.json, figures/ and one self-contained report.html."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from probekit.plots.style import png_bytes
+from probekit.reporting.files import PathLike, refuse_to_overwrite, write_file
+from probekit.reporting.record import plain, results_json
+from probekit.reporting.tables import as_html
+
+if TYPE_CHECKING:
+    from probekit.reporting.result import Result
+
+OUTPUTS = ("results.json", "report.html", "figures")
+
+
+def check_free(folder: PathLike, overwrite: bool) -> None:
+    """Refuse, before any long work, a folder where saving would replace something."""
+    for name in OUTPUTS:
+        refuse_to_overwrite(Path(folder) / name, overwrite)
+
+
+def save_results(
+    folder: PathLike,
+    results: Sequence[Result] | Mapping[str, Result],
+    *,
+    title: str | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Save results, the headline one first, under their own keys or those of a mapping."""
+    folder = Path(folder)
+    check_free(folder, overwrite)
+    if not isinstance(results, Mapping):
+        results = {result.key: result for result in results}
+    sections = [
+        {
+            "key": key,
+            "result": result,
+            "figures": _save_figures(folder / "figures", key, result),
+            "explorer": plain(result.explorer()),
+        }
+        for key, result in results.items()
+    ]
+    title = title or next(iter(results.values())).title
+    page = _templates().get_template("report.html").render(title=title, sections=sections)
+    report = write_file(folder / "report.html", page)
+    # Last, so that its presence means that everything else is there.
+    records = {key: _record(result) for key, result in results.items()}
+    write_file(folder / "results.json", results_json(records))
+    return report
+
+
+def render_fragment(result: Result) -> str:
+    return _templates().get_template("result.html").render(result=result)
+
+
+def _record(result: Result) -> dict[str, Any]:
+    common = {"summary": result.summary, "warnings": result.warnings, "settings": result.settings}
+    return common | result.record()
+
+
+def _save_figures(folder: Path, key: str, result: Result) -> list[dict[str, Any]]:
+    figures = []
+    for name, plot in result.plots().items():
+        figure = plot.figure()
+        png = png_bytes(figure)
+        write_file(folder / f"{key}-{name}.png", png)
+        pdf = io.BytesIO()
+        figure.savefig(pdf, format="pdf", dpi=300, metadata={"CreationDate": None})
+        write_file(folder / f"{key}-{name}.pdf", pdf.getvalue())
+        width = round(figure.get_figwidth() * 100)
+        figures.append(
+            {"caption": plot.caption, "png": base64.b64encode(png).decode(), "width": width}
+        )
+    return figures
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("probekit.reporting"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.filters["table"] = as_html
+    return templates

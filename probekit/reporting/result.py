@@ -1,0 +1,99 @@
+"""What every analysis returns."""
+
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from probekit.errors import ProbekitError, require_choice
+from probekit.plots.style import figure_of
+from probekit.reporting.files import PathLike
+from probekit.reporting.report import render_fragment, save_results
+from probekit.reporting.tables import as_text
+
+
+@dataclass(frozen=True)
+class Plot:
+    """One figure of a result. `draw` takes `ax=` unless the figure has several panels."""
+
+    caption: str
+    draw: Callable[..., Axes | Figure]
+    several_panels: bool = False
+
+    def figure(self, **options: Any) -> Figure:
+        drawn = self.draw(**options)
+        return drawn if isinstance(drawn, Figure) else figure_of(drawn)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Result(ABC):
+    """The outcome of an analysis. It prints as a table, and renders in a notebook.
+
+    Attributes:
+        summary: The finding, in a few plain sentences.
+        table: The main figures.
+        warnings: Reasons to doubt the set-up or the finding.
+        settings: What was run, with its seed.
+    """
+
+    key: ClassVar[str]  # its section of results.json
+    title: ClassVar[str]
+
+    summary: str
+    table: pd.DataFrame
+    warnings: tuple[str, ...] = ()
+    settings: Mapping[str, Any]
+
+    @abstractmethod
+    def plots(self) -> dict[str, Plot]:
+        """The figures that this result can draw, by name, the main one first."""
+
+    @abstractmethod
+    def record(self) -> dict[str, Any]:
+        """The figures for results.json. Arrays and DataFrames are converted on writing."""
+
+    def shown_table(self) -> pd.DataFrame:
+        """The table as it is printed, where that is shorter than `table`."""
+        return self.table
+
+    def details(self) -> dict[str, pd.DataFrame | str]:
+        """Further tables and paragraphs for the report, by heading."""
+        return {}
+
+    def explorer(self) -> dict[str, Any] | None:
+        """Point clouds for the report's slider and site switch, if this result has any."""
+        return None
+
+    def plot(self, kind: str | None = None, *, ax: Axes | None = None, **options: Any) -> Figure:
+        """Draw the main figure, or the one named `kind`, and return it unshown and unsaved."""
+        plots = self.plots()
+        kind = next(iter(plots)) if kind is None else kind
+        require_choice("plot", kind, plots)
+        if ax is None:
+            return plots[kind].figure(**options)
+        if plots[kind].several_panels:
+            single = [name for name, plot in plots.items() if not plot.several_panels]
+            raise ProbekitError(
+                f"The plot {kind!r} has several panels, so it cannot go on one ax. "
+                f"Leave ax out, or choose from: {', '.join(single)}."
+            )
+        return plots[kind].figure(ax=ax, **options)
+
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
+        """Write results.json, figures/ and report.html into `folder`. Returns the report's path."""
+        return save_results(folder, [self], overwrite=overwrite)
+
+    def __repr__(self) -> str:
+        warnings = [textwrap.fill(f"Warning: {warning}", 100) for warning in self.warnings]
+        return "\n\n".join(
+            [textwrap.fill(self.summary, 100), as_text(self.shown_table()), *warnings]
+        )
+
+    def _repr_html_(self) -> str:
+        return render_fragment(self)

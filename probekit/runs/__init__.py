@@ -1,0 +1,1 @@
+"""Task files, run folders and sweeps."""

@@ -1,0 +1,1 @@
+"""Similarity measures, and what a model's outputs can identify."""

@@ -1,0 +1,1 @@
+"""How far a model tracks a group product, and why it fails."""

@@ -1,0 +1,42 @@
+"""The result of training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from probekit.models.model import Model
+from probekit.plots.curves import training_curves
+from probekit.reporting.result import Plot, Result
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class History(Result):
+    """How training went. `table` has the loss and KL(ideal ‖ model), in nats, by step.
+
+    Attributes:
+        checkpoints: The model at log-spaced steps, by step.
+    """
+
+    key = "train"
+    title = "Training"
+
+    checkpoints: Mapping[int, Model]
+
+    @property
+    def kl(self) -> float:
+        """The final KL to the ideal predictor, on sequences drawn for measuring."""
+        return float(self.table["kl"].iloc[-1])
+
+    def shown_table(self) -> pd.DataFrame:
+        return self.table.iloc[:: -max(1, len(self.table) // 6)].iloc[::-1]
+
+    def plots(self) -> dict[str, Plot]:
+        curves = {"KL to the ideal predictor": self.table["kl"].to_numpy()}
+        draw = partial(training_curves, self.table.index.to_numpy(), curves, ylabel="KL (nats)")
+        return {"kl": Plot("KL to the ideal predictor during training. The optimum is 0.", draw)}
+
+    def record(self) -> dict[str, Any]:
+        return {"kl": self.kl, "steps": self.table}

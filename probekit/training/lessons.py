@@ -1,0 +1,80 @@
+"""What a model is shown at each step. A batch depends on the seed and the step alone."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from probekit.errors import ProbekitError
+from probekit.linear.arrays import Floats, Ints
+from probekit.models.model import Model
+from probekit.processes.process import Process
+from probekit.processes.rows import check_possible
+from probekit.processes.tokens import as_sequences
+
+IGNORED = -100  # torch's label for a position that is not scored
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    tokens: Ints  # [n, L]
+    targets: Floats | Ints  # distributions [n, L, outputs], or labels [n, L]
+    ideal: Floats | None  # [n, L, outputs]; zero at padding. Only where it was asked for.
+
+
+class Lesson(ABC):
+    """A source of examples. One that adapts keeps all it knows in `state`, which is saved."""
+
+    def __init__(self, process: Process, length: int, exact: bool) -> None:
+        self.process, self.length, self.exact = process, length, exact
+        self.state: dict[str, Any] = {}
+
+    @abstractmethod
+    def draw(self, n: int, rng: np.random.Generator, with_ideal: bool = False) -> Examples: ...
+
+    def is_finished(self, model: Model, logits: Tensor, examples: Examples) -> bool:
+        """Called after each step, with that step's batch."""
+        return False
+
+
+class FromProcess(Lesson):
+    def draw(self, n: int, rng: np.random.Generator, with_ideal: bool = False) -> Examples:
+        # One token more than the model reads, so that the last position is trained too.
+        tokens, beliefs = self.process._draw(rng.random((n, self.length + 1)))
+        ideal = self.process.ideal_from(beliefs[:, :-1]) if self.exact or with_ideal else None
+        targets = ideal if self.exact and ideal is not None else tokens[:, 1:]
+        return Examples(tokens[:, :-1], targets, ideal)
+
+
+class FromData(Lesson):
+    """Random stretches of the user's sequences."""
+
+    def __init__(self, process: Process, length: int, exact: bool, data: Any) -> None:
+        sequences = as_sequences(data, process.symbols)
+        if not process.estimated:
+            for number, sequence in enumerate(sequences):
+                check_possible(process, sequence, number)
+        self.sizes = np.array([len(sequence) for sequence in sequences])
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.tokens = np.concatenate(sequences)
+        readable = self.sizes if exact else self.sizes - 1  # the last token is only a target
+        if not readable.any():
+            raise ProbekitError("No sequence in data has two tokens, so nothing can be predicted.")
+        super().__init__(process, min(length, int(readable.max())), exact)
+        self.room = np.maximum(readable - self.length, 0) * process.shift_invariant
+        stretches = (readable > 0) * (1 + self.room / self.length)
+        self.chances = stretches / stretches.sum()
+
+    def draw(self, n: int, rng: np.random.Generator, with_ideal: bool = False) -> Examples:
+        chosen = rng.choice(len(self.sizes), n, p=self.chances)
+        cells = rng.integers(self.room[chosen] + 1)[:, None] + np.arange(self.length + 1)
+        inside = cells < self.sizes[chosen, None]
+        window = self.tokens[(self.starts[chosen, None] + cells) * inside]
+        tokens, ideal = np.ascontiguousarray(window[:, :-1]), None
+        if self.exact or with_ideal:
+            beliefs = self.process._filter(tokens, None)[0]  # padding may be impossible
+            ideal = np.where(inside[:, :-1, None], self.process.ideal_from(beliefs), 0.0)
+        labels = np.where(inside[:, 1:], window[:, 1:], IGNORED)
+        return Examples(tokens, ideal if self.exact and ideal is not None else labels, ideal)

@@ -1,0 +1,71 @@
+"""Keeps everything that a killed training run needs in order to go on exactly."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from probekit.errors import ProbekitError
+from probekit.models.model import Model
+from probekit.models.store import read_description, read_tensors, write_tensors
+
+RESUME_FILE = "resume.state"
+SAVE_EVERY_SECONDS = 5.0
+_MOST_TIME_SAVING = 0.1
+
+
+class ResumeFile:
+    """One file, replaced whole, with the weights, the optimiser and the random state."""
+
+    def __init__(
+        self, folder: Path, fingerprint: str, model: Model, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.path, self.fingerprint = folder / RESUME_FILE, fingerprint
+        self.model, self.optimizer = model, optimizer
+        self.due = time.monotonic() + SAVE_EVERY_SECONDS
+
+    def restore(self) -> dict[str, Any] | None:
+        """Load the last save, and return the progress that was saved with it."""
+        if not self.path.exists():
+            if self.path.parent.is_file() or any(self.path.parent.glob("[!.]*")):
+                raise ProbekitError(
+                    f"{self.path.parent} already holds something else. Choose an empty folder."
+                )
+            return None
+        description = read_description(self.path) or {}
+        if description.get("fingerprint") != self.fingerprint:
+            raise ProbekitError(
+                f"{self.path.parent} holds another training run. To go on with it, start from the "
+                "same untrained model with the same settings. Otherwise choose an empty folder."
+            )
+        tensors = read_tensors(self.path)
+        self.model.network.load_state_dict(_under("network/", tensors))
+        moments: dict[int, dict[str, torch.Tensor]] = {}
+        for name, tensor in _under("optimizer/", tensors).items():
+            index, key = name.split("/")
+            moments.setdefault(int(index), {})[key] = tensor.clone()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        torch.set_rng_state(tensors["random/cpu"])
+        if self.model.device.type == "cuda" and "random/cuda" in tensors:
+            torch.cuda.set_rng_state(tensors["random/cuda"], self.model.device)
+        return description["progress"]
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.due
+
+    def save(self, progress: dict[str, Any]) -> None:
+        began = time.monotonic()
+        tensors = {f"network/{name}": t for name, t in self.model.network.state_dict().items()}
+        for index, state in self.optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer/{index}/{k}": t for k, t in state.items() if t is not None}
+        tensors["random/cpu"] = torch.get_rng_state()
+        if self.model.device.type == "cuda":
+            tensors["random/cuda"] = torch.cuda.get_rng_state(self.model.device)
+        write_tensors(self.path, tensors, {"fingerprint": self.fingerprint, "progress": progress})
+        took = time.monotonic() - began
+        self.due = time.monotonic() + max(SAVE_EVERY_SECONDS, took / _MOST_TIME_SAVING)
+
+
+def _under(prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

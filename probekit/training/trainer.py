@@ -1,0 +1,204 @@
+"""The steps themselves: update, measure, keep checkpoints, and save in order to resume."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from probekit.errors import ProbekitError
+from probekit.linear.arrays import to_numpy
+from probekit.models.divergence import kl_from_ideal
+from probekit.models.model import Model
+from probekit.models.store import read_tensors, write_tensors
+from probekit.reporting.progress import progress_bar
+from probekit.training.lessons import Examples, Lesson
+from probekit.training.resume import ResumeFile
+from probekit.training.schedules import SCHEDULES, log_spaced
+
+_MEASUREMENTS = 20
+_EXAM_CELLS = 8192
+_BATCHES, _EXAM = 2, 3  # separate random streams
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch_size: int
+    learning_rate: float
+    optimizer: str
+    schedule: str
+    weight_decay: float
+    clip: float
+    checkpoints: int
+    seed: int
+
+
+class Trainer:
+    def __init__(
+        self, model: Model, lesson: Lesson, exam: Lesson, recipe: Recipe, folder: Path | None
+    ) -> None:
+        self.model, self.lesson, self.recipe, self.folder = model, lesson, recipe, folder
+        self.parameters = [p for p in model.network.parameters() if p.requires_grad]
+        if not self.parameters:
+            raise ProbekitError(f"The {model.name} has no parameters that require gradients.")
+        self.optimizer = _optimizer(self.parameters, recipe)
+        n_exam = max(8, _EXAM_CELLS // exam.length)
+        self.exam = exam.draw(n_exam, np.random.default_rng([recipe.seed, _EXAM]), with_ideal=True)
+        self.keep_at = log_spaced(recipe.steps, recipe.checkpoints)
+        self.measure_at = self.keep_at | log_spaced(recipe.steps, _MEASUREMENTS)
+        self.step, self.finished = 0, False
+        self.measurements: list[dict[str, float]] = []
+        self.kept: dict[int, Model | None] = {}  # None where it is in the folder
+
+    def run(self, show_progress: bool) -> None:
+        resume = None
+        if self.folder is not None:
+            resume = ResumeFile(self.folder, self._fingerprint(), self.model, self.optimizer)
+            if (saved := resume.restore()) is None:
+                resume.save(self._progress())  # claims the folder before any checkpoint is in it
+            else:
+                self._take_up(saved)
+        if not self.measurements:
+            self._take_stock()
+        modes = [(module, module.training) for module in self.model.network.modules()]
+        bar = progress_bar(self.recipe.steps, "Training", show_progress, self.step)
+        try:
+            self.model.network.train()
+            while not self.finished:
+                self._update()
+                if self.finished or self.step in self.measure_at:
+                    self._take_stock()
+                    bar.set_postfix(kl=f"{self.measurements[-1]['kl']:.1e}", refresh=False)
+                if resume is not None and (self.finished or resume.is_due()):
+                    resume.save(self._progress())
+                bar.update()
+        finally:
+            bar.close()
+            self.optimizer.zero_grad()
+            for module, mode in modes:
+                module.training = mode
+
+    def checkpoints(self) -> Mapping[int, Model]:
+        if self.folder is None:
+            return {step: model for step, model in self.kept.items() if model is not None}
+        return SavedCheckpoints(self.model.copy(), {step: self._path(step) for step in self.kept})
+
+    @torch.enable_grad()
+    def _update(self) -> None:
+        recipe = self.recipe
+        examples = self._batch(self.step)
+        logits = self.model.forward(torch.tensor(examples.tokens, device=self.model.device)).logits
+        loss = _cross_entropy(logits, examples)
+        self._check_finite(loss.item())
+        self.optimizer.zero_grad()
+        loss.backward()
+        if recipe.clip:
+            torch.nn.utils.clip_grad_norm_(self.parameters, recipe.clip, foreach=True)
+        share = SCHEDULES[recipe.schedule](self.step / recipe.steps)
+        self.optimizer.param_groups[0]["lr"] = recipe.learning_rate * share
+        self.optimizer.step()
+        self.step += 1
+        assert logits is not None
+        learned = self.lesson.is_finished(self.model, logits.detach(), examples)
+        self.finished = learned or self.step == recipe.steps
+
+    def _batch(self, step: int) -> Examples:
+        rng = np.random.default_rng([self.recipe.seed, _BATCHES, step])
+        return self.lesson.draw(self.recipe.batch_size, rng)
+
+    def _take_stock(self) -> None:
+        logits, ideal = self.model.logits(self.exam.tokens), self.exam.ideal
+        assert ideal is not None
+        loss = self._check_finite(_cross_entropy(logits, self.exam).item())
+        kl = float(kl_from_ideal(ideal, logits).sum() / ideal.sum())  # padding has no mass
+        self.measurements.append({"step": self.step, "loss": loss, "kl": kl})
+        if self.step in self.keep_at or (self.finished and self.keep_at):
+            self.kept[self.step] = self.model.copy() if self.folder is None else None
+            if self.folder is not None and self.model.kind is None:
+                write_tensors(self._path(self.step), self.model.network.state_dict(), {})
+            elif self.folder is not None:
+                self.model.save(self._path(self.step), overwrite=True)
+
+    def _check_finite(self, loss: float) -> float:
+        if not math.isfinite(loss):
+            raise ProbekitError(
+                f"Training diverged: the loss is {loss} at step {self.step}. Start from a fresh "
+                f"model with a learning_rate below {self.recipe.learning_rate:g}."
+            )
+        return loss
+
+    def _path(self, step: int) -> Path:
+        assert self.folder is not None
+        return self.folder / f"step-{step:08d}.safetensors"
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "finished": self.finished,
+            "measurements": self.measurements,
+            "kept": list(self.kept),
+            "lesson": self.lesson.state,
+        }
+
+    def _take_up(self, saved: dict[str, Any]) -> None:
+        self.step, self.finished = saved["step"], saved["finished"]
+        self.measurements, self.kept = saved["measurements"], dict.fromkeys(saved["kept"])
+        self.lesson.state = saved["lesson"]
+
+    def _fingerprint(self) -> str:
+        """Differs between runs with other settings, data or initial weights.
+
+        Real numbers are left out or rounded, since their last bits vary between machines.
+        """
+        digest = hashlib.sha256(f"{self.recipe} {self.lesson.process.name}".encode())
+        digest.update(f"{self.lesson.exact} {self.lesson.state}".encode())
+        digest.update(self.exam.tokens.tobytes() + self._batch(0).tokens.tobytes())
+        for parameter in self.parameters:
+            signs = to_numpy(parameter).real > 0
+            digest.update(f"{signs.shape}".encode() + np.packbits(signs).tobytes())
+        return digest.hexdigest()
+
+
+class SavedCheckpoints(Mapping[int, Model]):
+    """Checkpoints in a folder, each read when it is asked for."""
+
+    def __init__(self, template: Model, paths: dict[int, Path]) -> None:
+        self.template, self.paths = template, paths
+
+    def __getitem__(self, step: int) -> Model:
+        model = self.template.copy()
+        model.network.load_state_dict(read_tensors(self.paths[step]))
+        return model
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.paths)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+
+def _optimizer(parameters: list[Any], recipe: Recipe) -> torch.optim.Optimizer:
+    fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
+    options: dict[str, Any] = {"weight_decay": recipe.weight_decay, "fused": fused}
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(parameters, recipe.learning_rate, **options)
+    return torch.optim.AdamW(parameters, recipe.learning_rate, betas=(0.9, 0.98), **options)
+
+
+def _cross_entropy(logits: Tensor | None, examples: Examples) -> Tensor:
+    if logits is None:
+        raise ProbekitError("This model has no logits to train. Give it an output layer.")
+    targets = torch.tensor(examples.targets).flatten(0, 1)
+    if not targets.is_floating_point():
+        return F.cross_entropy(logits.flatten(0, 1), targets.to(logits.device))
+    targets = targets.to(logits)
+    return F.cross_entropy(logits.flatten(0, 1), targets, reduction="sum") / targets.sum()
