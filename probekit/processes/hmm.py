@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from probekit.errors import ProbekitError, notify
 from probekit.linear.arrays import Floats, Ints
 from probekit.processes import kernels
-from probekit.processes.operators import OperatorProcess, as_numbers, check_size
+from probekit.processes.operators import OperatorProcess, as_numbers, as_operators, check_size
 
 _EXACT = 1e-6  # float32 rounding passes without a word
 _ROUNDED = 0.002  # rows typed to three decimals pass with a notice
@@ -44,13 +44,7 @@ class HMM(OperatorProcess):
         symbols: Sequence[Any] | None = None,
         states: Sequence[Any] | None = None,
     ) -> None:
-        operators = as_numbers("transitions", transitions, ("symbol", "from", "to"))
-        if operators.shape[1] != operators.shape[2]:
-            raise ProbekitError(
-                f"transitions must be [symbol, from, to] with square matrices, got shape "
-                f"{operators.shape}. For a transition and an emission matrix, use from_matrices."
-            )
-        check_size(*operators.shape[:2])
+        operators = as_operators(transitions)
         operators /= row_sums("transitions", operators)[:, None]
         start = _start(initial, operators.sum(axis=0))
         super().__init__(operators, start, name=name, symbols=symbols, states=states)

@@ -108,3 +108,73 @@ def draw(
             _advance(beliefs[s, t - 1], operators[tokens[s, t]], beliefs[s, t])
             _normalise(beliefs[s, t], ones)
     return tokens, beliefs
+
+
+@njit(cache=True, inline="always")
+def _floored(belief: Floats, emission: Floats, floor: float, chances: Floats) -> float:
+    """Fills `chances` [V] with floored predictions, and returns their sum."""
+    _advance(belief, emission, chances)
+    total = 0.0
+    for z in range(len(chances)):
+        chances[z] = max(chances[z], floor)
+        total += chances[z]
+    return total
+
+
+@njit(cache=True, inline="always")
+def _normalise_or_restart(belief: Floats, ones: Floats, initial: Floats) -> None:
+    largest, largest_one = 0.0, 0.0
+    for j in range(len(belief)):
+        largest, largest_one = max(largest, abs(belief[j])), max(largest_one, abs(ones[j]))
+    if not abs(_normalise(belief, ones)) > 1e-12 * largest * largest_one:
+        for j in range(len(belief)):
+            belief[j] = initial[j]
+
+
+@njit(cache=True, nogil=True)
+def filter_floored(
+    tokens: Ints,
+    start: Floats,
+    initial: Floats,
+    operators: Floats,
+    emission: Floats,
+    ones: Floats,
+    floor: float,
+) -> tuple[Floats, Floats]:
+    """Beliefs [n, L, S] and log P(token) [n, L] from `start` [n, S], finite for any operators."""
+    n, length = tokens.shape
+    beliefs, log_probs = np.empty((n, length, len(ones))), np.empty((n, length))
+    chances = np.empty(len(operators))
+    for s in range(n):
+        belief = start[s]
+        for t in range(length):
+            total = _floored(belief, emission, floor, chances)
+            log_probs[s, t] = np.log(chances[tokens[s, t]]) - np.log(total)
+            _advance(belief, operators[tokens[s, t]], beliefs[s, t])
+            belief = beliefs[s, t]
+            _normalise_or_restart(belief, ones, initial)
+    return beliefs, log_probs
+
+
+@njit(cache=True, nogil=True)
+def draw_floored(
+    uniform: Floats,
+    initial: Floats,
+    operators: Floats,
+    emission: Floats,
+    ones: Floats,
+    floor: float,
+) -> tuple[Ints, Floats]:
+    """Tokens [n, L] and beliefs [n, L, S], with the probabilities of `filter_floored`."""
+    n, length = uniform.shape
+    tokens, beliefs = np.empty((n, length), np.int64), np.empty((n, length, len(ones)))
+    chances, start = np.empty(len(operators)), initial.copy()
+    for s in range(n):
+        belief = start
+        for t in range(length):
+            _floored(belief, emission, floor, chances)
+            tokens[s, t] = _pick(chances, uniform[s, t])
+            _advance(belief, operators[tokens[s, t]], beliefs[s, t])
+            belief = beliefs[s, t]
+            _normalise_or_restart(belief, ones, initial)
+    return tokens, beliefs

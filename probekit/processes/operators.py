@@ -92,6 +92,17 @@ def as_numbers(name: str, values: Any, axes: Sequence[str]) -> Floats:
     return array
 
 
+def as_operators(transitions: Any) -> Floats:
+    operators = as_numbers("transitions", transitions, ("symbol", "from", "to"))
+    if operators.shape[1] != operators.shape[2]:
+        raise ProbekitError(
+            f"transitions must be [symbol, from, to] with square matrices, got shape "
+            f"{operators.shape}. For a transition and an emission matrix, use HMM.from_matrices."
+        )
+    check_size(*operators.shape[:2])
+    return operators
+
+
 def check_size(n_symbols: int, n_states: int) -> None:
     if n_symbols * n_states**2 > MAX_ENTRIES:
         raise ProbekitError(
