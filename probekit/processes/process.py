@@ -67,6 +67,7 @@ class Process(ABC):
     on_simplex: bool = True  # beliefs are probability distributions
     shift_invariant: bool = True  # a stretch from mid-sequence can be read as a fresh sequence
     estimated: bool = False  # learned from data, so its beliefs are estimates
+    restarts: tuple[Process, ...] = ()  # other fits to the same data
 
     @abstractmethod
     def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
