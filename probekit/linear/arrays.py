@@ -1,5 +1,6 @@
 """NumPy arrays and torch tensors as they come, without importing torch."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -40,3 +41,12 @@ def like(reference: Any, array: Any) -> Any:
     if not is_tensor(reference):
         return to_numpy(array)
     return array.to(reference) if is_tensor(array) else reference.new_tensor(array)
+
+
+def side_by_side(arrays: list[Any]) -> Any:
+    """Arrays or tensors [n, d] joined along their columns."""
+    if len(arrays) == 1:
+        return arrays[0]
+    if not all(map(is_tensor, arrays)):
+        return np.hstack([to_numpy(array) for array in arrays])
+    return sys.modules["torch"].cat(arrays, dim=1)

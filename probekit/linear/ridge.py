@@ -110,5 +110,24 @@ def nested_readouts(
     return held_out, whole.readout(best_penalty(outer, PENALTIES, blocks))
 
 
+def truncated_errors(
+    folds: Sequence[Moments], always: Moments, penalties: Sequence[float]
+) -> Floats:
+    """The held-out squared error using only the 1, 2, ... leading principal components. [d]"""
+    errors = np.zeros(len(always.xx))
+    for index, (on, penalty) in enumerate(zip(folds, penalties, strict=True)):
+        path = RidgePath(_without([*folds, always], {index}))
+        axes = path.axes[:, ::-1]
+        coef = (path.cross / (path.variances[:, None] + penalty * path.mean_variance))[::-1]
+        dx, dy = (on.mean_x - path.mean_x) @ axes, on.mean_y - path.mean_y
+        xx = axes.T @ on.xx @ axes + on.weight * np.outer(dx, dx)
+        xy = axes.T @ on.xy + on.weight * np.outer(dx, dy)
+        pairs = xx * (coef @ coef.T)
+        added = np.diag(pairs) + 2 * np.tril(pairs, -1).sum(axis=1) - 2 * (coef * xy).sum(axis=1)
+        added = np.pad(added, (0, len(errors) - len(added)))
+        errors += on.yy.sum() + on.weight * dy @ dy + np.cumsum(added)
+    return errors
+
+
 def _without(parts: Sequence[Moments], held: set[int]) -> Moments:
     return Moments.merged(part for index, part in enumerate(parts) if index not in held)

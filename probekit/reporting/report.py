@@ -70,6 +70,8 @@ def _record(result: Result) -> dict[str, Any]:
 def _save_figures(folder: Path, key: str, result: Result) -> list[dict[str, Any]]:
     figures = []
     for name, plot in result.plots().items():
+        if not plot.in_report:
+            continue
         figure = plot.figure()
         png = png_bytes(figure)
         write_file(folder / f"{key}-{name}.png", png)

@@ -25,6 +25,7 @@ class Plot:
     caption: str
     draw: Callable[..., Axes | Figure]
     several_panels: bool = False
+    in_report: bool = True
 
     def figure(self, **options: Any) -> Figure:
         drawn = self.draw(**options)

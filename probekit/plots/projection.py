@@ -1,0 +1,83 @@
+"""One flat view of a set of beliefs, shared by the readouts that are drawn beside them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.colors import to_rgb
+from numpy.typing import ArrayLike, NDArray
+
+_CORNER_COLOURS = np.array([to_rgb(colour) for colour in ("#0050C8", "#E03C00", "#E8C800")])
+_MARGIN = 0.1
+
+
+class Projection:
+    """Chosen from the true values [n, k] alone, so that it cannot flatter a readout.
+
+    Distributions over three states fill a triangle, and one-hot states are the corners of a
+    polygon. Anything else is shown by its two principal components; if it has only one, the
+    other axis is each point's position in its sequence.
+    """
+
+    def __init__(
+        self,
+        truth: ArrayLike,
+        labels: Sequence[str] | None = None,
+        position: ArrayLike | None = None,
+    ) -> None:
+        values = np.asarray(truth, dtype=float)
+        n, k = values.shape
+        self.corners: NDArray[np.float64] | None = None
+        self.labels = [str(index) for index in range(k)] if labels is None else list(labels)
+        self._mean, self._height = np.zeros(k), np.zeros(n)
+        self.is_to_scale = True
+        is_distribution = values.min() > -1e-9 and np.allclose(values.sum(axis=1), 1)
+        if is_distribution and (k == 3 or (k > 3 and np.allclose(values.max(axis=1), 1))):
+            angles = np.pi / 2 + 2 * np.pi * np.arange(k) / k
+            self._axes = self.corners = np.column_stack([np.cos(angles), np.sin(angles)])
+            self.axis_labels = ("", "")
+        else:
+            self._fit_components(values, is_distribution, position)
+        xy = self(values)
+        extent = xy if self.corners is None else self.corners
+        low, high = extent.min(axis=0), extent.max(axis=0)
+        span = np.where(high > low, high - low, 1.0)
+        self.limits = low - _MARGIN * span, high + _MARGIN * span
+        if self.corners is not None and k == 3:
+            mix = values
+        else:
+            u, v = ((xy - low) / span).T
+            v = v * self.is_to_scale
+            mix = np.column_stack([(1 - u) * (1 - v), u * (1 - v), v])
+        self.colours = (mix @ _CORNER_COLOURS).clip(0, 1)
+
+    def _fit_components(
+        self, values: NDArray[np.float64], is_distribution: bool, position: ArrayLike | None
+    ) -> None:
+        k = values.shape[1]
+        varying = np.flatnonzero(np.ptp(values, axis=0) > 1e-9)
+        centred = values - values.mean(axis=0)
+        variances, axes = np.linalg.eigh(centred.T @ centred)
+        is_flat = k == 1 or variances[-2] <= 1e-12 * variances[-1]
+        if is_flat:
+            column = varying[0] if len(varying) else 0
+            self._axes = np.column_stack([np.eye(k)[column], np.zeros(k)])
+            self._height = np.arange(len(values)) if position is None else np.asarray(position)
+            name = f"P({self.labels[column]})" if is_distribution else f"Coordinate {column}"
+            self.axis_labels, self.is_to_scale = (name, "Position"), False
+        elif len(varying) == 2:
+            self._axes = np.eye(k)[:, varying]
+            self.axis_labels = (
+                f"Coordinate {self.labels[varying[0]]}",
+                f"Coordinate {self.labels[varying[1]]}",
+            )
+        else:
+            self._mean, self._axes = values.mean(axis=0), axes[:, :-3:-1]
+            self._axes = self._axes * np.sign(self._axes[np.abs(self._axes).argmax(axis=0), [0, 1]])
+            first, second = variances[:-3:-1] / variances.sum()
+            self.axis_labels = (f"Component 1 ({first:.0%})", f"Component 2 ({second:.0%})")
+
+    def __call__(self, values: ArrayLike) -> NDArray[np.float64]:
+        """Points [n, 2] for values [n, k] of the same rows as the truth."""
+        xy = (np.asarray(values) - self._mean) @ self._axes
+        xy[:, 1] += self._height
+        return xy

@@ -1,0 +1,72 @@
+"""Warnings that catch a wrong set-up from the model's predictions."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import entr
+
+from probekit.errors import ProbekitError
+from probekit.linear.arrays import Floats
+from probekit.processes.process import Process
+from probekit.processes.rows import Rows
+
+_SHARE_MISSED = 0.05  # of what the context can tell about the output
+_NEGLIGIBLE_KL = 1e-3
+_OUTLIER = 10  # times the median over positions
+
+
+def mean_by_position(values: Floats, rows: Rows) -> pd.Series:
+    mass = np.bincount(rows.position, rows.weight)
+    positions = np.flatnonzero(mass)
+    means = np.bincount(rows.position, rows.weight * values)[positions] / mass[positions]
+    return pd.Series(means, pd.Index(positions, name="position"), name="kl")
+
+
+def fit_warnings(kl: Floats, process: Process, rows: Rows) -> list[str]:
+    """`kl` [R] is KL(ideal ‖ model) at each row."""
+    if not np.isfinite(kl).all():
+        raise ProbekitError("The model's logits are not finite. Check for diverged weights.")
+    by_position = mean_by_position(kl, rows)
+    blind = _kl_without_context(process, rows)
+    tolerated = max(_SHARE_MISSED * blind, _NEGLIGIBLE_KL)
+    typical, mean = float(by_position.median()), float(rows.weight @ kl)
+    # Where few sequences reach a position, one hard prefix would pass for a bad position.
+    mass = np.bincount(rows.position, rows.weight)[by_position.index]
+    well_seen = (rows.source != "data") | (mass >= 20 * rows.weight.min())
+    outliers = by_position[well_seen & (by_position > max(tolerated, _OUTLIER * typical))]
+    warnings = []
+    if typical > tolerated or (mean > tolerated and outliers.empty):
+        causes = (
+            "That process was learned, so the model may know what it does not, or be undertrained."
+            if process.estimated
+            else "The process may not fit: check its parameters, any BOS token, the order of the "
+            "symbols and whatever was assumed on loading. Or the model is undertrained."
+        )
+        warnings.append(
+            f"The model's predictions are far from those of {process.name}: KL is {mean:.2g} "
+            f"nats, where ignoring the context costs {blind:.2g}. {causes}"
+        )
+    if len(outliers):
+        listed = ", ".join(map(str, outliers.index[:8])) + (", ..." if len(outliers) > 8 else "")
+        where = f"position{'s' * (len(outliers) > 1)} {listed} (counting from 0)"
+        is_last = list(outliers.index) == [rows.length - 1]
+        cure = (
+            f"The last position may never have been trained; length={rows.length - 1} leaves it out."
+            if is_last
+            else "The model may not have been trained there, or may expect a BOS token."
+        )
+        warnings.append(
+            f"Predictions are far worse at {where}: KL reaches {outliers.max():.2g} nats, against "
+            f"a median of {typical:.2g}. {cure}"
+        )
+    return warnings
+
+
+def _kl_without_context(process: Process, rows: Rows) -> float:
+    """The KL of the best constant prediction."""
+    mean, entropy = np.zeros(process.n_outputs), 0.0
+    for start in range(0, len(rows), 8192):
+        part = slice(start, start + 8192)
+        ideal = process.ideal_from(rows.beliefs[part]).clip(min=0)
+        mean += rows.weight[part] @ ideal
+        entropy += rows.weight[part] @ entr(ideal).sum(axis=1)
+    return max(float(entr(mean).sum() - entropy), 0.0)

@@ -1,0 +1,126 @@
+"""What a probe is asked to read: the beliefs, or another function of the tokens."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from probekit.errors import ProbekitError, require_int, unknown
+from probekit.linear.arrays import Floats, Ints, to_numpy
+from probekit.linear.moments import Moments
+from probekit.linear.ridge import RidgePath
+from probekit.probing.controls import next_token_features
+from probekit.processes.hmm import HMM, stationary
+from probekit.processes.operators import OperatorProcess
+from probekit.processes.process import Process
+from probekit.processes.rows import Rows
+
+TargetSpec = str | Callable[[Ints], Any]
+MAX_TARGET_WIDTH = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    values: Floats  # [R, k]; zero where the row is left out
+    kept: np.ndarray  # [R]
+
+    @classmethod
+    def of(cls, name: str, values: Floats) -> Target:
+        """A row that is all NaN is left out."""
+        kept = ~np.isnan(values).all(axis=1)
+        values = values if kept.all() else np.where(kept[:, None], values, 0.0)
+        if not np.isfinite(values).all():
+            raise ProbekitError(
+                f"The target {name!r} is not finite at some rows. To leave a row out, make every "
+                "coordinate of it NaN."
+            )
+        require_int(f"The width of the target {name!r}", values.shape[1], 1, MAX_TARGET_WIDTH)
+        return cls(name, values, kept)
+
+
+def is_several(target: Any) -> bool:
+    return isinstance(target, Mapping | list | tuple)
+
+
+def make_targets(
+    target: TargetSpec | Sequence[TargetSpec] | Mapping[str, TargetSpec],
+    process: Process,
+    rows: Rows,
+) -> list[Target]:
+    if isinstance(target, Mapping):
+        named = [(str(name), spec) for name, spec in target.items()]
+    else:
+        specs = list(target) if isinstance(target, list | tuple) else [target]
+        named = [(_name(spec), spec) for spec in specs]
+    if not named or len(dict(named)) < len(named):
+        raise ProbekitError(
+            "Give at least one target, each with a name of its own: target={'name': f, ...}."
+        )
+    return [Target.of(name, _values(spec, process, rows)) for name, spec in named]
+
+
+def _name(spec: Any) -> str:
+    name = spec if isinstance(spec, str) else getattr(spec, "__name__", "target")
+    return "target" if name == "<lambda>" else name
+
+
+def _values(spec: Any, process: Process, rows: Rows) -> Floats:
+    if callable(spec):
+        return rows.gather(lambda tokens: _checked(spec, tokens))
+    of_belief = process.belief_targets()
+    if isinstance(spec, str) and spec in of_belief:
+        return of_belief[spec](rows.beliefs)
+    if spec == "unexplained_belief":
+        return unexplained_belief(process, rows)
+    if spec == "constrained_belief" and isinstance(process, HMM):
+        return rows.gather(lambda tokens: constrained_belief(process, tokens))
+    ahead = re.fullmatch(r"token_ahead\.([1-9]\d{0,8})", str(spec))
+    if ahead and isinstance(process, OperatorProcess):
+        skipped = np.linalg.matrix_power(process.transitions.sum(axis=0), int(ahead[1]) - 1)
+        return process.next_token_from(rows.beliefs @ skipped)
+    others = ["constrained_belief"] * isinstance(process, HMM)
+    others += ["token_ahead.2"] * isinstance(process, OperatorProcess)
+    raise unknown("target", spec, [*of_belief, "unexplained_belief", *others])
+
+
+def _checked(function: Callable[[Ints], Any], tokens: Ints) -> np.ndarray:
+    values = to_numpy(function(tokens))
+    if values.shape[:2] != tokens.shape or values.ndim > 3 or values.dtype.kind not in "fiub":
+        raise ProbekitError(
+            f"A target function takes tokens {list(tokens.shape)} to numbers "
+            f"[{tokens.shape[0]}, {tokens.shape[1]}, k], but this one gave {values.dtype} "
+            f"{list(values.shape)}."
+        )
+    return values.reshape(*tokens.shape, -1)
+
+
+def constrained_belief(process: HMM, tokens: Ints) -> Floats:
+    """What one attention layer can compute (Piotrowski et al. 2025): each token's own update of
+    the stationary belief, decayed by the steps since, and added up. [n, L, S]"""
+    step = process.transitions.sum(axis=0)
+    prior = stationary(step)
+    seen = prior @ process.transitions
+    chances = seen.sum(axis=1, keepdims=True)
+    update = np.divide(seen, chances, out=np.tile(prior, (len(seen), 1)), where=chances > 0) - prior
+    shift = update[tokens]
+    for t in range(1, tokens.shape[1]):
+        shift[:, t] += shift[:, t - 1] @ step
+    return prior + shift
+
+
+def unexplained_belief(process: Process, rows: Rows) -> Floats:
+    """The belief, less its regression on the next-token probabilities and their logarithms."""
+    features = next_token_features(process, rows.beliefs)
+    moments = Moments.of(features, rows.beliefs, rows.weight)
+    residual = rows.beliefs - RidgePath(moments).readout(0.0).predict(features)
+    if rows.weight @ (residual**2).sum(axis=1) <= 1e-9 * moments.yy.sum():
+        raise ProbekitError(
+            f"On {process.name} the next-token probabilities fix the belief, so no part of it is "
+            "unexplained. Use a process such as RRXOR."
+        )
+    return residual
