@@ -9,6 +9,7 @@ import pandas as pd
 
 from probekit.models.model import Model
 from probekit.plots.curves import training_curves
+from probekit.plots.tracking import curriculum_curve
 from probekit.reporting.result import Plot, Result
 
 
@@ -16,14 +17,19 @@ from probekit.reporting.result import Plot, Result
 class History(Result):
     """How training went. `table` has the loss and KL(ideal ‖ model), in nats, by step.
 
+    For a group it also has `accuracy`, over all positions of full-length sequences, and the
+    `length` that was being trained on.
+
     Attributes:
         checkpoints: The model at log-spaced steps, by step.
+        finished_curriculum: Whether it passed the last length; None if there was no curriculum.
     """
 
     key = "train"
     title = "Training"
 
     checkpoints: Mapping[int, Model]
+    finished_curriculum: bool | None = None
 
     @property
     def kl(self) -> float:
@@ -36,7 +42,15 @@ class History(Result):
     def plots(self) -> dict[str, Plot]:
         curves = {"KL to the ideal predictor": self.table["kl"].to_numpy()}
         draw = partial(training_curves, self.table.index.to_numpy(), curves, ylabel="KL (nats)")
-        return {"kl": Plot("KL to the ideal predictor during training. The optimum is 0.", draw)}
+        plots = {"kl": Plot("KL to the ideal predictor during training. The optimum is 0.", draw)}
+        if "accuracy" not in self.table:
+            return plots
+        columns = self.table.index, self.table["accuracy"], self.table["length"]
+        caption = "Accuracy on full-length sequences, and the length being trained on."
+        return {"accuracy": Plot(caption, partial(curriculum_curve, *columns))} | plots
 
     def record(self) -> dict[str, Any]:
-        return {"kl": self.kl, "steps": self.table}
+        record = {"kl": self.kl, "steps": self.table}
+        if self.finished_curriculum is not None:
+            record["finished_curriculum"] = self.finished_curriculum
+        return record

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from probekit.errors import ProbekitError
 from probekit.linear.arrays import Floats, Ints
-from probekit.models.model import Model
 from probekit.processes.process import Process
 from probekit.processes.rows import check_possible
 from probekit.processes.tokens import as_sequences
@@ -29,12 +28,18 @@ class Lesson(ABC):
 
     def __init__(self, process: Process, length: int, exact: bool) -> None:
         self.process, self.length, self.exact = process, length, exact
+        self.settings: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
 
     @abstractmethod
     def draw(self, n: int, rng: np.random.Generator, with_ideal: bool = False) -> Examples: ...
 
-    def is_finished(self, model: Model, logits: Tensor, examples: Examples) -> bool:
+    @property
+    def current_length(self) -> int:
+        """The length of the sequences that it draws now."""
+        return self.length
+
+    def is_finished(self, logits: Tensor, examples: Examples) -> bool:
         """Called after each step, with that step's batch."""
         return False
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,30 @@ import pandas as pd
 from probekit.errors import ProbekitError, require_choice, require_int, require_number
 from probekit.models.devices import on_device, seeded
 from probekit.models.model import Model
+from probekit.processes.groups import Group
 from probekit.processes.process import Process
 from probekit.reporting.files import PathLike
+from probekit.training.curriculum import Curriculum, stages
 from probekit.training.history import History
 from probekit.training.lessons import FromData, FromProcess, Lesson
 from probekit.training.schedules import SCHEDULES
 from probekit.training.trainer import Recipe, Trainer
 
 _MAX_BATCH_CELLS = 2**24
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    steps: int
+    batch_size: int
+    learning_rate: float
+    schedule: str
+
+
+_DEFAULTS = {
+    "next_token": _Defaults(1000, 64, 5e-3, "one_cycle"),
+    "state": _Defaults(5000, 128, 3e-3, "constant"),
+}
 
 
 def train(
@@ -35,6 +53,9 @@ def train(
     schedule: str | None = None,
     weight_decay: float = 0.01,
     clip: float = 1.0,
+    curriculum: Sequence[int] | None = None,
+    pass_accuracy: float | None = None,
+    patience: int | None = None,
     checkpoints: int = 10,
     folder: PathLike | None = None,
     seed: int = 0,
@@ -43,22 +64,30 @@ def train(
 ) -> History:
     """Train `model` in place to predict what the ideal observer of `process` would.
 
+    On a group, the model learns the running product, on longer sequences each time it passes a
+    length. Training stops when it passes the last.
+
     Args:
         model: From `transformer`, `recurrent`, `load` or `wrap`.
         process: Makes the sequences, and sets the ideal that KL is measured against.
-        steps: How many updates; 1,000 by default.
-        length: Tokens in a sequence. By default the model's context up to 128, else 16.
+        steps: How many updates; 1,000 by default. On a group it is a cap, 5,000 by default.
+        length: Tokens in a sequence. By default the model's context up to 128, else 16. On a
+            group, 60 or the context if that is shorter.
         data: Your own sequences, to train on in place of samples.
         validation: Your own sequences, to measure on. Without them, `data` is measured.
         targets: `"exact"` takes cross-entropy against the ideal distribution, which has the same
             expected gradient and far less noise. `"sampled"` takes it against the next token.
-            The default is `"exact"`, or `"sampled"` with `data`.
-        batch_size: Sequences in an update; 64 by default.
-        learning_rate: The peak rate; 0.005 by default.
+            The default is `"exact"`, or `"sampled"` with `data`. A group has only `"labels"`.
+        batch_size: Sequences in an update; 64 by default, and 128 on a group.
+        learning_rate: The peak rate; 0.005 by default, and 0.003 on a group.
         optimizer: `"adamw"` or `"sgd"`.
-        schedule: `"one_cycle"` (the default), `"cosine"` or `"constant"`.
+        schedule: `"one_cycle"` (the default), `"cosine"`, `"constant"` (the default on a group) or
+            `"plateau"`, which halves the rate when the loss has stalled for 300 steps.
         weight_decay: As the optimiser defines it.
         clip: The largest gradient norm; 0 turns clipping off.
+        curriculum: On a group, the lengths to train on in turn. By default 2, 4, 8, ... and `length`.
+        pass_accuracy: The accuracy on a fresh batch that counts as good; 0.95 by default.
+        patience: How many good batches in a row pass a length; 50 by default.
         checkpoints: How many log-spaced copies of the model to keep.
         folder: Where to save them. The same call then goes on from where a killed one stopped.
         seed: Sets the batches and any dropout.
@@ -70,38 +99,43 @@ def train(
             "train takes a probekit model and then a process. For your own module, use wrap first."
         )
     matched = model.for_process(process)
-    length = matched.default_length if length is None else require_int("length", length)
-    matched.check_length(length)
-    if targets is None:
-        targets = "exact" if data is None else "sampled"
-    require_choice("targets", targets, ("exact", "sampled"))
+    targets = _targets(process, targets, data)
+    lesson: Lesson
+    if isinstance(process, Group) and data is None:
+        lengths = stages(curriculum, length, matched.context)
+        lesson = Curriculum(process, lengths, _or(pass_accuracy, 0.95), _or(patience, 50))
+    elif any(option is not None for option in (curriculum, pass_accuracy, patience)):
+        raise ProbekitError(
+            "curriculum, pass_accuracy and patience apply only to a group, without data=. "
+            "Leave them out."
+        )
+    else:
+        length = require_int("length", _or(length, matched.default_length))
+        matched.check_length(length)
+        lesson = _plain_lesson(process, length, targets != "sampled", data)
+    matched.check_length(lesson.length)
+    exam = lesson  # the data is measured, unless there is a validation set
+    if data is None or validation is not None:
+        exam = _plain_lesson(process, lesson.length, lesson.exact, validation)
+
+    usual = _DEFAULTS[process.predicts]
+    largest_batch = _MAX_BATCH_CELLS // lesson.length
     require_choice("optimizer", optimizer, ("adamw", "sgd"))
-    require_choice("schedule", schedule or "one_cycle", SCHEDULES)
+    require_choice("schedule", _or(schedule, usual.schedule), SCHEDULES)
     recipe = Recipe(
-        steps=require_int("steps", 1000 if steps is None else steps),
-        batch_size=require_int(
-            "batch_size", 64 if batch_size is None else batch_size, 1, _MAX_BATCH_CELLS // length
-        ),
-        learning_rate=require_number(
-            "learning_rate", 5e-3 if learning_rate is None else learning_rate
-        ),
+        steps=require_int("steps", _or(steps, usual.steps)),
+        batch_size=require_int("batch_size", _or(batch_size, usual.batch_size), 1, largest_batch),
+        learning_rate=require_number("learning_rate", _or(learning_rate, usual.learning_rate)),
         optimizer=optimizer,
-        schedule=schedule or "one_cycle",
+        schedule=_or(schedule, usual.schedule),
         weight_decay=require_number("weight_decay", weight_decay),
         clip=require_number("clip", clip),
         checkpoints=require_int("checkpoints", checkpoints, 0, 1000),
         seed=require_int("seed", seed, 0),
     )
-    exact = targets == "exact"
-    lesson: Lesson = (
-        FromProcess(process, length, exact)
-        if data is None
-        else FromData(process, length, exact, data)
-    )
-    exam = lesson if validation is None else FromData(process, lesson.length, exact, validation)
 
     working = on_device(matched, device)
-    working.training_length, working.training_objective = lesson.length, targets
+    working.training_objective = targets
     trainer = Trainer(working, lesson, exam, recipe, None if folder is None else Path(folder))
     try:
         with seeded(seed, working.device):
@@ -109,19 +143,63 @@ def train(
     finally:
         if working.network is not model.network:
             model.network.load_state_dict(working.network.state_dict())
-    model.training_length, model.training_objective = lesson.length, targets
+    model.training_length, model.training_objective = working.training_length, targets
 
-    table = pd.DataFrame(trainer.measurements).set_index("step")
     measured_on = "fresh sequences" if data is None else "the training data"
-    ideal = "estimated" if process.estimated else "ideal"
+    return _history(trainer, targets, measured_on if validation is None else "the validation data")
+
+
+def _or(given: Any, default: Any) -> Any:
+    return default if given is None else given
+
+
+def _targets(process: Process, given: str | None, data: Any) -> str:
+    if process.predicts == "state":
+        require_choice("targets for a group", _or(given, "labels"), ["labels"])
+        return "labels"
+    targets = _or(given, "exact" if data is None else "sampled")
+    require_choice("targets", targets, ("exact", "sampled"))
+    return targets
+
+
+def _plain_lesson(process: Process, length: int, exact: bool, data: Any) -> Lesson:
+    if data is None:
+        return FromProcess(process, length, exact)
+    return FromData(process, length, exact, data)
+
+
+def _history(trainer: Trainer, targets: str, measured_on: str) -> History:
+    lesson, name, process = trainer.lesson, trainer.model.name, trainer.lesson.process
+    table = pd.DataFrame(trainer.measurements).set_index("step")
+    last = table.iloc[-1]
+    settings = {"process": process.name, "targets": targets, "length": lesson.length}
+    if process.predicts == "state":
+        summary = (
+            f"Trained on labels for {trainer.step:,} steps, the {name} has the product in "
+            f"{process.name} right at {last['accuracy']:.1%} of positions up to {lesson.length}, "
+            f"on {measured_on}."
+        )
+    else:
+        summary = (
+            f"Trained on {targets} targets for {trainer.step:,} steps, the {name} is "
+            f"{last['kl']:.2g} nats of KL from the {'estimated' if process.estimated else 'ideal'} "
+            f"predictor of {process.name}, on {measured_on}."
+        )
+    finished, warnings = None, []
+    if isinstance(lesson, Curriculum):
+        settings |= lesson.settings
+        finished = lesson.is_passed
+        if not finished:
+            warnings.append(
+                f"The curriculum was not finished: after {trainer.step:,} steps the {name} had not "
+                f"passed length {lesson.current_length}. Give it more steps, a larger state or "
+                "another layer; some layers cannot represent some groups."
+            )
     return History(
-        summary=(
-            f"Trained on {targets} targets for {trainer.step:,} steps, the {model.name} is "
-            f"{table['kl'].iloc[-1]:.2g} nats of KL from the {ideal} predictor of {process.name}, "
-            f"on {measured_on if validation is None else 'the validation data'}."
-        ),
+        summary=summary,
         table=table,
-        settings={"process": process.name, "targets": targets, "length": lesson.length}
-        | vars(recipe),
+        warnings=tuple(warnings),
+        settings=settings | vars(trainer.recipe),
         checkpoints=trainer.checkpoints(),
+        finished_curriculum=finished,
     )

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 _WARM_UP = 0.3
+_PLATEAU_WINDOW, _PLATEAU_PATIENCE, _PLATEAU_FLOOR = 100, 3, 1 / 64
 
 
 def _cosine(progress: float) -> float:
@@ -22,7 +24,30 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "one_cycle": _one_cycle,
     "cosine": _cosine,
     "constant": lambda progress: 1.0,
+    "plateau": lambda progress: 1.0,  # times the share that a Plateau keeps
 }
+
+
+@dataclass
+class Plateau:
+    """Halves the rate when the mean loss of 100 steps has not improved by 1% three times running."""
+
+    share: float = 1.0
+    best: float | None = None
+    stalls: int = 0
+    window: list[float] = field(default_factory=list)
+
+    def observe(self, loss: float) -> None:
+        self.window.append(loss)
+        if len(self.window) < _PLATEAU_WINDOW:
+            return
+        mean, self.window = sum(self.window) / len(self.window), []
+        if self.best is None or mean < 0.99 * self.best:
+            self.best, self.stalls = mean, 0
+            return
+        self.stalls += 1
+        if self.stalls == _PLATEAU_PATIENCE:
+            self.share, self.stalls = max(self.share / 2, _PLATEAU_FLOOR), 0
 
 
 def log_spaced(steps: int, count: int) -> set[int]:

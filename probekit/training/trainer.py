@@ -22,7 +22,7 @@ from probekit.models.store import read_tensors, write_tensors
 from probekit.reporting.progress import progress_bar
 from probekit.training.lessons import Examples, Lesson
 from probekit.training.resume import ResumeFile
-from probekit.training.schedules import SCHEDULES, log_spaced
+from probekit.training.schedules import SCHEDULES, Plateau, log_spaced
 
 _MEASUREMENTS = 20
 _EXAM_CELLS = 8192
@@ -43,6 +43,8 @@ class Recipe:
 
 
 class Trainer:
+    """Trains `model`, and keeps its `training_length` at the longest length that it has seen."""
+
     def __init__(
         self, model: Model, lesson: Lesson, exam: Lesson, recipe: Recipe, folder: Path | None
     ) -> None:
@@ -56,6 +58,8 @@ class Trainer:
         self.keep_at = log_spaced(recipe.steps, recipe.checkpoints)
         self.measure_at = self.keep_at | log_spaced(recipe.steps, _MEASUREMENTS)
         self.step, self.finished = 0, False
+        self.plateau = Plateau()
+        model.training_length = lesson.current_length
         self.measurements: list[dict[str, float]] = []
         self.kept: dict[int, Model | None] = {}  # None where it is in the folder
 
@@ -75,9 +79,12 @@ class Trainer:
             self.model.network.train()
             while not self.finished:
                 self._update()
-                if self.finished or self.step in self.measure_at:
+                promoted = self.lesson.current_length != self.model.training_length
+                if self.finished or promoted or self.step in self.measure_at:
                     self._take_stock()
                     bar.set_postfix(kl=f"{self.measurements[-1]['kl']:.1e}", refresh=False)
+                if promoted and not self.finished:  # longer sequences have a loss of their own
+                    self.model.training_length, self.plateau = self.lesson.current_length, Plateau()
                 if resume is not None and (self.finished or resume.is_due()):
                     resume.save(self._progress())
                 bar.update()
@@ -98,17 +105,19 @@ class Trainer:
         examples = self._batch(self.step)
         logits = self.model.forward(torch.tensor(examples.tokens, device=self.model.device)).logits
         loss = _cross_entropy(logits, examples)
-        self._check_finite(loss.item())
+        value = self._check_finite(loss.item())
         self.optimizer.zero_grad()
         loss.backward()
         if recipe.clip:
             torch.nn.utils.clip_grad_norm_(self.parameters, recipe.clip, foreach=True)
-        share = SCHEDULES[recipe.schedule](self.step / recipe.steps)
+        share = SCHEDULES[recipe.schedule](self.step / recipe.steps) * self.plateau.share
         self.optimizer.param_groups[0]["lr"] = recipe.learning_rate * share
         self.optimizer.step()
         self.step += 1
+        if recipe.schedule == "plateau":
+            self.plateau.observe(value)
         assert logits is not None
-        learned = self.lesson.is_finished(self.model, logits.detach(), examples)
+        learned = self.lesson.is_finished(logits.detach(), examples)
         self.finished = learned or self.step == recipe.steps
 
     def _batch(self, step: int) -> Examples:
@@ -118,9 +127,17 @@ class Trainer:
     def _take_stock(self) -> None:
         logits, ideal = self.model.logits(self.exam.tokens), self.exam.ideal
         assert ideal is not None
-        loss = self._check_finite(_cross_entropy(logits, self.exam).item())
-        kl = float(kl_from_ideal(ideal, logits).sum() / ideal.sum())  # padding has no mass
-        self.measurements.append({"step": self.step, "loss": loss, "kl": kl})
+        loss = _cross_entropy(logits, self.exam).item()
+        if self.model.training_length == self.lesson.length:
+            self._check_finite(loss)  # past the length trained on so far, a state may overflow
+        with np.errstate(invalid="ignore"):
+            kl = float(kl_from_ideal(ideal, logits).sum() / ideal.sum())  # padding has no mass
+        row = {"step": self.step, "loss": loss, "kl": kl}
+        if self.lesson.process.predicts == "state":
+            chosen = np.take_along_axis(ideal, to_numpy(logits.argmax(-1, keepdim=True)), -1)
+            row["accuracy"] = float(chosen.sum() / ideal.sum())
+            row["length"] = self.model.training_length or self.lesson.length
+        self.measurements.append(row)
         if self.step in self.keep_at or (self.finished and self.keep_at):
             self.kept[self.step] = self.model.copy() if self.folder is None else None
             if self.folder is not None and self.model.kind is None:
@@ -147,12 +164,15 @@ class Trainer:
             "measurements": self.measurements,
             "kept": list(self.kept),
             "lesson": self.lesson.state,
+            "plateau": vars(self.plateau),
+            "training_length": self.model.training_length,
         }
 
     def _take_up(self, saved: dict[str, Any]) -> None:
         self.step, self.finished = saved["step"], saved["finished"]
         self.measurements, self.kept = saved["measurements"], dict.fromkeys(saved["kept"])
-        self.lesson.state = saved["lesson"]
+        self.lesson.state, self.plateau = saved["lesson"], Plateau(**saved["plateau"])
+        self.model.training_length = saved["training_length"]
 
     def _fingerprint(self) -> str:
         """Differs between runs with other settings, data or initial weights.
@@ -160,7 +180,7 @@ class Trainer:
         Real numbers are left out or rounded, since their last bits vary between machines.
         """
         digest = hashlib.sha256(f"{self.recipe} {self.lesson.process.name}".encode())
-        digest.update(f"{self.lesson.exact} {self.lesson.state}".encode())
+        digest.update(f"{self.lesson.exact} {self.lesson.settings}".encode())
         digest.update(self.exam.tokens.tobytes() + self._batch(0).tokens.tobytes())
         for parameter in self.parameters:
             signs = to_numpy(parameter).real > 0
