@@ -107,8 +107,8 @@ def distinct_beliefs(beliefs: Floats) -> tuple[Ints, Ints]:
 
 def _keys(beliefs: Floats) -> np.ndarray:
     # The support is part of the key: a state that is merely unlikely still allows its tokens.
-    keys = np.ascontiguousarray(2 * np.round(beliefs * 1e11 + 0.123).astype(np.int64))
-    keys += beliefs > 0 if (beliefs >= 0).all() else 0
+    keys = 2 * np.round(beliefs * 1e11 + 0.123) + 0.0  # adding 0 turns -0 into 0
+    keys = np.ascontiguousarray(keys + (beliefs > 0 if (beliefs >= 0).all() else 0))
     return keys.view(f"V{keys.shape[1] * 8}").ravel()
 
 

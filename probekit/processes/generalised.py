@@ -13,7 +13,6 @@ from probekit.processes import kernels
 from probekit.processes.operators import OperatorProcess, as_numbers, as_operators
 
 _TOLERANCE = 1e-6  # float32 rounding passes
-_ROUND_OFF = 1e-14  # a probability this small is a 0 that cancellation left behind
 _CHECKED_VALUES = 2**18
 
 
@@ -59,10 +58,10 @@ class GeneralisedProcess(OperatorProcess):
             right = np.ones(len(step)) if sums_to_1 else _fixed_vector(step, "ones")
             if start is not None and not sums_to_1:
                 right = _scaled(right, start)  # an eigenvector has no scale of its own
-        elif floor is None and np.abs(step @ right - right).max() > _TOLERANCE * abs(right).max():
+        if floor is None and np.abs(step @ right - right).max() > _TOLERANCE * abs(right).max():
             raise ProbekitError(
                 "The sum of transitions does not leave ones unchanged, so probabilities would not "
-                "sum to 1. Leave ones out, or pass floor= if the operators are estimates."
+                "sum to 1. Correct either, or pass floor= if the operators are estimates."
             )
         start = _scaled(_fixed_vector(step.T, "initial") if start is None else start, right)
         super().__init__(operators, start, ones=right, name=name, symbols=symbols, states=states)
@@ -76,7 +75,7 @@ class GeneralisedProcess(OperatorProcess):
     def next_token_from(self, beliefs: Floats) -> Floats:
         chances = self.unfloored_next_token_from(beliefs)
         if self.floor is None:
-            return np.where(np.abs(chances) < _ROUND_OFF, 0.0, chances)
+            return chances
         chances = np.maximum(chances, self.floor)
         return chances / chances.sum(axis=-1, keepdims=True)
 
@@ -100,7 +99,6 @@ class GeneralisedProcess(OperatorProcess):
                 tokens, start, self.initial, self.transitions, self._emission, self.ones, self.floor
             )
         beliefs, log_probs = super()._filter(tokens, start)
-        log_probs[~(log_probs >= math.log(_ROUND_OFF))] = -np.inf
         if start is None:  # a start from elsewhere may lie outside what the process can reach
             self._refuse_negative(beliefs[np.isfinite(log_probs.cumsum(axis=1))])
         return beliefs, log_probs

@@ -10,13 +10,17 @@ from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import connected_components
 
 from probekit.errors import ProbekitError, notify
-from probekit.linear.arrays import Floats, Ints
-from probekit.processes import kernels
-from probekit.processes.operators import OperatorProcess, as_numbers, as_operators, check_size
+from probekit.linear.arrays import Floats
+from probekit.processes.operators import (
+    OperatorProcess,
+    as_numbers,
+    as_operators,
+    check_size,
+    frozen,
+)
 
 _EXACT = 1e-6  # float32 rounding passes without a word
-_ROUNDED = 0.002  # rows typed to three decimals pass with a notice
-_NEAR_UNDERFLOW = 1e-250
+_ROUNDED = (0.002, 0.005)  # the least and most that a row typed to three decimals may miss 1 by
 
 
 class HMM(OperatorProcess):
@@ -74,7 +78,8 @@ class HMM(OperatorProcess):
         if not len(moves) == moves.shape[1] == len(emits):
             raise ProbekitError(
                 f"transition must be [S, S] and emission [S, V] for S states, got {moves.shape} "
-                f"and {emits.shape}. Each row of emission belongs to one state."
+                f"and {emits.shape}. Each row of emission belongs to one state"
+                + (", so transpose it." if len(moves) == emits.shape[1] else ".")
             )
         check_size(emits.shape[1], len(moves))
         moves /= row_sums("transition", moves)[:, None]
@@ -85,20 +90,8 @@ class HMM(OperatorProcess):
             process, moves * emits.T[:, None, :], start, first=start * emits.T,
             name=name, symbols=symbols, states=states,
         )  # fmt: skip
-        process.matrices = (moves, emits)
+        process.matrices = (frozen(moves), frozen(emits))
         return process
-
-    def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
-        beliefs, log_probs = super()._filter(tokens, start)
-        # A state whose probability underflows could never come back, though the data may ask it to.
-        fading = ((beliefs > 0) & (beliefs < _NEAR_UNDERFLOW)).any(axis=(1, 2))
-        if fading.any():
-            opening = self._opening(tokens, start)
-            with np.errstate(divide="ignore"):
-                logs = np.log(self.transitions)
-            for s in np.flatnonzero(fading):
-                beliefs[s], log_probs[s] = kernels.filter_in_logs(tokens[s], opening[s], logs)
-        return beliefs, log_probs
 
 
 def row_sums(name: str, array: Floats) -> Floats:
@@ -106,8 +99,8 @@ def row_sums(name: str, array: Floats) -> Floats:
 
     For [symbol, from, to], a row is everything that leaves one state.
     """
-    table = array.sum(axis=0) if array.ndim == 3 else np.atleast_2d(array)
-    sums = table.sum(axis=1)
+    layers = array.reshape((1,) * (3 - array.ndim) + array.shape)
+    sums, is_rounding = _sums(layers, axes=(0, 2))
 
     def label(row: int) -> str:
         over = " (over all symbols)" if array.ndim == 3 else ""
@@ -120,16 +113,25 @@ def row_sums(name: str, array: Floats) -> Floats:
             f"{name}{where.tolist()} is {array[tuple(where)]:g}, and a probability cannot be "
             f"negative. {label(row)} sums to {sums[row]:.6g}; correct that entry."
         )
-    worst = int(np.abs(sums - 1).argmax())
-    miss = abs(sums[worst] - 1)
-    if miss > _ROUNDED + 1e-12:
-        transposed = array.ndim > 1 and np.allclose(table.sum(axis=0), 1, rtol=0, atol=_ROUNDED)
-        cure = "Its columns do sum to 1, so transpose it." if transposed else "Correct that row."
+    worst = int((np.abs(sums - 1) + ~is_rounding).argmax())
+    if not is_rounding[worst]:
+        transposed = array.ndim > 1 and _sums(layers, axes=(0, 1))[1].all()
+        cure = "Its columns do sum to 1, so transpose it." if transposed else "Correct it."
+        if not transposed and abs(sums[worst] - 1) < 0.05:
+            cure = "Correct it, or if it is rounded, give three decimals or more."
         raise ProbekitError(f"{label(worst)} sums to {sums[worst]:.6g}, not 1. {cure}")
-    if miss > _EXACT:
+    if abs(sums[worst] - 1) > _EXACT:
         notify(f"{label(worst)} sums to {sums[worst]:.6g}. Taken as rounding, and renormalised.")
     # Rows that are already exact stay so to the last bit, which keeps a saved process the same.
     return np.where(np.abs(sums - 1) < 1e-13, 1.0, sums)
+
+
+def _sums(layers: Floats, axes: tuple[int, int]) -> tuple[Floats, np.ndarray]:
+    """The sums, and for each whether rounding its entries to three decimals explains its miss."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = layers.sum(axis=axes)
+    allowed = np.clip(0.0005 * (layers != 0).sum(axis=axes), *_ROUNDED)
+    return sums, np.abs(sums - 1) <= allowed + 1e-12
 
 
 def stationary(transition: Floats) -> Floats:
@@ -151,6 +153,7 @@ def stationary(transition: Floats) -> Floats:
     mass = np.ones(len(moves))
     for k in range(1, len(moves)):
         mass[k] = mass[:k] @ moves[:k, k]
+        mass[: k + 1] /= mass[: k + 1].sum()  # a long chain of large ratios would overflow
     distribution = np.zeros(len(transition))
     distribution[recurrent] = mass / mass.sum()
     return distribution

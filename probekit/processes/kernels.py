@@ -4,10 +4,14 @@ operators [V, S, S] take one belief to the next, up to scale; first [V, S] is th
 after the first token; ones [S] sums a belief (it is all ones for an HMM).
 """
 
+import math
+
 import numpy as np
 from numba import njit
 
 from probekit.linear.arrays import Floats, Ints
+
+_NO_EXPONENT = -(2**60)
 
 
 @njit(cache=True, inline="always")
@@ -56,22 +60,59 @@ def step_each(beliefs: Floats, tokens: Ints, operators: Floats) -> Floats:
 
 
 @njit(cache=True, nogil=True)
-def filter_in_logs(tokens: Ints, opening: Floats, log_operators: Floats) -> tuple[Floats, Floats]:
-    """Beliefs [L, S] and log P(token) [L] for one sequence, where no state can underflow."""
-    beliefs, log_probs = np.zeros((len(tokens), len(opening))), np.full(len(tokens), -np.inf)
-    logs = np.log(opening)
+def fading_sequences(beliefs: Floats, threshold: float) -> Ints:
+    """Which sequences have a coordinate below `threshold`, but not 0, before their last token."""
+    n, length, size = beliefs.shape
+    fading = np.zeros(n, np.bool_)
+    for s in range(n):
+        for t in range(length - 1):
+            for j in range(size):
+                fading[s] |= 0.0 < abs(beliefs[s, t, j]) < threshold
+    return np.flatnonzero(fading)
+
+
+@njit(cache=True, inline="always")
+def _wide_dot(digits: Floats, exponents: Ints, weights: Floats) -> tuple[float, int]:
+    """The sum of digits × 2^exponents × weights, in the same form."""
+    top = _NO_EXPONENT
+    for i in range(len(digits)):
+        if weights[i] != 0.0 and digits[i] != 0.0:
+            top = max(top, exponents[i])
+    total = 0.0
+    for i in range(len(digits)):
+        if weights[i] != 0.0 and digits[i] != 0.0 and exponents[i] - top > -1100:
+            total += math.ldexp(digits[i] * weights[i], exponents[i] - top)
+    digit, exponent = math.frexp(total)
+    return digit, (top + exponent if digit != 0.0 else 0)
+
+
+@njit(cache=True, nogil=True)
+def filter_wide(
+    tokens: Ints, opening: Floats, operators: Floats, ones: Floats
+) -> tuple[Floats, Floats]:
+    """Beliefs [L, S] and log P(token) [L] for one sequence, where no state can underflow.
+
+    Each coordinate carries its own exponent. Unlike logarithms, that keeps signs and every digit.
+    """
+    size = len(ones)
+    beliefs, log_probs = np.zeros((len(tokens), size)), np.full(len(tokens), -np.inf)
+    digits, exponents = np.empty(size), np.empty(size, np.int64)
+    for j in range(size):
+        digits[j], exponents[j] = math.frexp(opening[j])
     for t in range(len(tokens)):
         if t > 0:
-            before, logs = logs, np.full(len(logs), -np.inf)
-            for i in range(len(logs)):
-                for j in range(len(logs)):
-                    logs[j] = np.logaddexp(logs[j], before[i] + log_operators[tokens[t], i, j])
-        top = logs.max()
-        if top == -np.inf:
+            old_digits, old_exponents = digits.copy(), exponents.copy()
+            for j in range(size):
+                column = operators[tokens[t], :, j]
+                digits[j], exponents[j] = _wide_dot(old_digits, old_exponents, column)
+        total, power = _wide_dot(digits, exponents, ones)
+        if not total > 0.0:
             break
-        log_probs[t] = top + np.log(np.exp(logs - top).sum())
-        logs -= log_probs[t]
-        beliefs[t] = np.exp(logs)
+        log_probs[t] = math.log(total) + power * math.log(2.0)
+        for j in range(size):
+            digits[j] /= total
+            exponents[j] -= power
+            beliefs[t, j] = math.ldexp(digits[j], max(exponents[j], -1100))
     return beliefs, log_probs
 
 

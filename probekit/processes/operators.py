@@ -1,5 +1,6 @@
 """Processes in which each token acts on the belief as a matrix."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from probekit.processes import kernels
 from probekit.processes.process import Process, names
 
 MAX_ENTRIES = 2**26  # symbols × states², 0.5 GB
+_ROUND_OFF = 1e-14  # with negative entries, a probability this small is a 0 left by cancellation
 
 
 class OperatorProcess(Process):
@@ -37,23 +39,27 @@ class OperatorProcess(Process):
     ) -> None:
         n_symbols, n_states, _ = transitions.shape
         self.name = str(name)
+        for kind, given in (("symbols", symbols), ("states", states)):
+            if not (given is None or np.iterable(given)):
+                raise ProbekitError(f"{kind} must be a list of names, got {given!r}.")
         self.symbols = names("symbols", symbols, n_symbols)
         self.states = names("states", states, n_states)
-        self.transitions = _frozen(transitions)
-        self.initial = _frozen(initial)
-        self.first = _frozen(initial @ transitions if first is None else first)
-        self.ones = _frozen(np.ones(n_states) if ones is None else ones)
-        self._emission = _frozen((self.transitions @ self.ones).T)
-        after_one = self.first.sum(axis=0)
-        self.shift_invariant = np.allclose(after_one @ self.transitions, self.first, atol=1e-9)
+        self.transitions = frozen(transitions)
+        self.initial = frozen(initial)
+        self.first = frozen(initial @ transitions if first is None else first)
+        self.ones = frozen(np.ones(n_states) if ones is None else ones)
+        self._emission = frozen((self.transitions @ self.ones).T)
+        # Below this, one more step could round a coordinate of the belief to 0.
+        self._fading = 1e-300 / np.abs(transitions[transitions != 0]).min(initial=1.0).item()
+        self.shift_invariant = self._starts_stationary()
 
     @property
     def first_token(self) -> Floats:
-        return self.first @ self.ones
+        return self._without_round_off(self.first @ self.ones)
 
     def next_token_from(self, beliefs: Floats) -> Floats:
         flat = np.reshape(beliefs, (-1, self.n_states)) @ self._emission
-        return flat.reshape(*np.shape(beliefs)[:-1], self.n_symbols)
+        return self._without_round_off(flat.reshape(*np.shape(beliefs)[:-1], self.n_symbols))
 
     def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
         return kernels.draw(uniform, self.first, self.transitions, self._emission, self.ones)
@@ -62,7 +68,22 @@ class OperatorProcess(Process):
         opening = self._opening(tokens, start)
         beliefs, chances = kernels.filter_rest(tokens, opening, self.transitions, self.ones)
         with np.errstate(divide="ignore"):
-            return beliefs, np.log(np.maximum(chances, 0))
+            log_probs = np.log(np.maximum(chances, 0))
+        # A state whose probability underflows could never come back, though the data may ask it to.
+        for s in kernels.fading_sequences(beliefs, self._fading):
+            beliefs[s], log_probs[s] = kernels.filter_wide(
+                tokens[s], opening[s], self.transitions, self.ones
+            )
+        if not self.on_simplex:
+            log_probs[~(log_probs >= math.log(_ROUND_OFF))] = -np.inf
+        return beliefs, log_probs
+
+    def _without_round_off(self, chances: Floats) -> Floats:
+        return chances if self.on_simplex else np.where(np.abs(chances) < _ROUND_OFF, 0.0, chances)
+
+    def _starts_stationary(self) -> bool:
+        after_one = self.first.sum(axis=0)
+        return np.allclose(after_one @ self.transitions, self.first, atol=1e-9)
 
     def _opening(self, tokens: Ints, start: Floats | None) -> Floats:
         if start is None:
@@ -111,7 +132,7 @@ def check_size(n_symbols: int, n_states: int) -> None:
         )
 
 
-def _frozen(array: Floats) -> Floats:
+def frozen(array: Floats) -> Floats:
     array = np.array(array, dtype=np.float64, order="C")
     array.flags.writeable = False
     return array

@@ -1,12 +1,73 @@
 """Turns what users pass as tokens into integer arrays, or says why it cannot."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from probekit.errors import ProbekitError
 from probekit.linear.arrays import Ints, to_numpy
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sequences:
+    """Sequences of any lengths, with the alphabet that their tokens count in.
+
+    Pass the whole record as `data=`: its symbols are then matched to the process's by name.
+
+    Attributes:
+        tokens: One array for each sequence.
+        symbols: The name of each token.
+    """
+
+    tokens: list[Ints]
+    symbols: tuple[str, ...]
+    _stored_as_numbers: bool = False
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __repr__(self) -> str:
+        total = sum(map(len, self.tokens))
+        return f"<{len(self):,} sequences: {total:,} tokens, {len(self.symbols):,} symbols>"
+
+    def tokens_in(self, symbols: Sequence[str]) -> list[Ints]:
+        """The same sequences, as tokens of another alphabet.
+
+        Symbols match by name. Whole numbers are taken as tokens where the alphabet has other names.
+        """
+        if tuple(symbols) == self.symbols:
+            return list(self.tokens)
+        index = {symbol: token for token, symbol in enumerate(symbols)}
+        by_name = np.array([index.get(name, -1) for name in self.symbols])
+        by_number = np.array(
+            [int(name) if is_token_number(name, len(symbols)) else -1 for name in self.symbols]
+        )
+        used = np.flatnonzero(np.bincount(np.concatenate(self.tokens)))
+        # In an alphabet such as 1, 2, 3, a written 1 is a name. A stored 1 could be either.
+        clashes = any(is_token_number(s, len(index)) and int(s) != k for s, k in index.items())
+        names_fit = (by_name[used] >= 0).all()
+        numbers_fit = (by_number[used] >= 0).all() and (self._stored_as_numbers or not clashes)
+        if names_fit and numbers_fit and (by_name != by_number)[used].any():
+            raise ProbekitError(
+                f"These numbers could be tokens, or names in the alphabet ({_listed(symbols)}). "
+                "Store names as strings, or store tokens with a list of symbols beside them."
+            )
+        mapping = by_number if numbers_fit and not names_fit else by_name
+        if (mapping[used] < 0).any():
+            foreign = (by_name < 0) & (by_number < 0)
+            foreign = foreign if foreign[used].any() else by_name < 0
+            number = next(k for k, tokens in enumerate(self.tokens) if foreign[tokens].any())
+            position = int(foreign[self.tokens[number]].argmax())
+            error = _outside(self.symbols[self.tokens[number][position]], position, symbols)
+            raise ProbekitError(f"Sequence {number}: {error}")
+        return [mapping[tokens] for tokens in self.tokens]
+
+
+def is_token_number(name: str, n_symbols: int) -> bool:
+    return re.fullmatch("0|[1-9][0-9]{0,17}", name) is not None and int(name) < n_symbols
 
 
 def as_tokens(tokens: Any, n_symbols: int | None) -> Ints:
@@ -48,16 +109,14 @@ def encode(sequence: Any, symbols: Sequence[str]) -> Ints:
     tokens = np.array([index.get(str(item), -1) for item in items], dtype=np.int64)
     if (tokens < 0).any():
         position = int(tokens.argmin())
-        listed = ", ".join(map(repr, symbols[:12])) + (", ..." if len(symbols) > 12 else "")
-        raise ProbekitError(
-            f"Symbol {str(items[position])[:40]!r} at position {position} is outside the alphabet "
-            f"({listed}). Correct the data, or use a process that has this symbol."
-        )
+        raise _outside(str(items[position]), position, symbols)
     return tokens
 
 
 def as_sequences(data: Any, symbols: Sequence[str]) -> list[Ints]:
-    """Sequences of any lengths: a Batch, an array, a list of sequences, or one sequence alone."""
+    """Sequences of any lengths: a file's, a Batch, an array, a list of them, or one alone."""
+    if isinstance(data, Sequences):
+        return data.tokens_in(symbols)
     data = getattr(data, "tokens", data)
     data = to_numpy(data) if hasattr(data, "shape") else data
     if not hasattr(data, "__len__") or len(data) == 0:
@@ -83,3 +142,14 @@ def as_sequences(data: Any, symbols: Sequence[str]) -> list[Ints]:
     if not sequences:
         raise ProbekitError("Every sequence in data is empty.")
     return sequences
+
+
+def _outside(symbol: str, position: int, symbols: Sequence[str]) -> ProbekitError:
+    return ProbekitError(
+        f"Symbol {symbol[:40]!r} at position {position} is outside the alphabet "
+        f"({_listed(symbols)}). Correct the data, or use a process that has this symbol."
+    )
+
+
+def _listed(symbols: Sequence[str]) -> str:
+    return ", ".join(map(repr, symbols[:12])) + (", ..." if len(symbols) > 12 else "")
