@@ -1,0 +1,121 @@
+"""Two arrays about the same rows, checked at the door and then read a batch at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from probekit.errors import ProbekitError
+from probekit.linear.arrays import Floats, Ints, is_tensor, precision, to_numpy
+from probekit.linear.moments import Moments
+
+_BATCH_VALUES = 2**21  # 16 MB of float64
+
+
+class PairedRows:
+    """Neither array is copied whole, so either may be memory-mapped or on a GPU.
+
+    Attributes:
+        used: The rows of positive weight. The others are never read.
+        weights: One for each row, summing to 1.
+        columns: Where each array stands in a batch, which holds the two side by side.
+    """
+
+    def __init__(self, x: Any, y: Any, weights: Any, names: tuple[str, str] = ("X", "Y")) -> None:
+        self.names = names
+        self.arrays = x, y = _matrix(names[0], x), _matrix(names[1], y)
+        if len(x) != len(y):
+            raise ProbekitError(
+                f"{names[0]} has {len(x):,} rows and {names[1]} has {len(y):,}. Row i of each must "
+                "describe the same input, so compute both on the same inputs."
+            )
+        self.weights = _shares(weights, len(x))
+        self.used = np.flatnonzero(self.weights)
+        if len(self.used) < 2:
+            raise ProbekitError("One row cannot be compared. Give two or more of positive weight.")
+        self.widths = x.shape[1], y.shape[1]
+        self.columns = slice(0, x.shape[1]), slice(x.shape[1], sum(self.widths))
+        self.epsilons = precision(x), precision(y)
+
+    def read(self, rows: Ints) -> Floats:
+        """Some rows of both arrays, side by side."""
+        parts = [to_numpy(array[rows]) for array in self.arrays]
+        for name, part in zip(self.names, parts, strict=True):
+            if not np.isfinite(part).all():
+                row, column = np.argwhere(~np.isfinite(part))[0]
+                raise ProbekitError(
+                    f"{name}[{rows[row]}, {column}] is {part[row, column]}. Every value must be "
+                    "finite: drop that row from both arrays, or give it a weight of 0."
+                )
+        return np.concatenate(parts, axis=1, dtype=np.float64)
+
+    def batches(self, rows: Ints | None = None) -> Iterator[tuple[Ints, Floats]]:
+        rows = self.used if rows is None else rows
+        size = max(256, _BATCH_VALUES // sum(self.widths))
+        for start in range(0, len(rows), size):
+            yield rows[start : start + size], self.read(rows[start : start + size])
+
+    def moments(self, rows: Ints | None = None) -> Moments:
+        """The moments of the two side by side."""
+        joint = Moments.empty(sum(self.widths))
+        with np.errstate(over="ignore", invalid="ignore"):
+            for index, batch in self.batches(rows):
+                joint.update(batch, None, self.weights[index])
+        if not np.isfinite(joint.xx).all():
+            raise ProbekitError(
+                "The values are so large that their squares overflow. Rescale them."
+            )
+        return joint
+
+    def repeats(self, columns: slice = slice(None)) -> Ints:
+        """A number for each used row, shared by equal rows, in order of first appearance."""
+        keys = [hash(row.tobytes()) for _, batch in self.batches() for row in batch[:, columns]]
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(first))[inverse]
+
+
+def effective_rows(weights: Floats) -> float:
+    """How many equally weighted rows would average out as much noise (Kish)."""
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+def weighted_sample(weights: Floats, size: int, seed: int) -> tuple[Ints, Floats]:
+    """At most `size` rows in order, weighted to stand for all. Heavy rows are always among them.
+
+    This is the priority sampling of Duffield, Lund and Thorup.
+    """
+    if len(weights) <= size:
+        return np.arange(len(weights)), weights
+    priority = weights / (1 - np.random.default_rng([seed, 2]).random(len(weights)))
+    order = np.argsort(-priority)
+    kept = np.sort(order[:size])
+    return kept, np.maximum(weights[kept], priority[order[size]])
+
+
+def _matrix(name: str, given: Any) -> Any:
+    try:
+        array = given if is_tensor(given) else np.asarray(given)
+        is_real = to_numpy(array[:1] if array.ndim else array).dtype.kind in "biuf"
+    except (ValueError, TypeError, RuntimeError):
+        is_real = False
+    if not is_real:
+        raise ProbekitError(f"{name} must be a dense array or tensor of real numbers.")
+    if array.ndim not in (1, 2) or 0 in array.shape:
+        cure = " Merge sequences and positions with reshape(-1, width)." if array.ndim == 3 else ""
+        raise ProbekitError(
+            f"{name} must be laid out as [rows, columns], got shape {tuple(array.shape)}.{cure}"
+        )
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _shares(weights: Any, n: int) -> Floats:
+    if weights is None:
+        return np.full(n, 1 / n)
+    weights = to_numpy(weights)
+    is_real = weights.dtype.kind in "biuf"
+    if not (is_real and weights.shape == (n,) and np.isfinite(weights).all()) or weights.min() < 0:
+        raise ProbekitError(f"weights must be {n:,} finite numbers, none negative, one a row.")
+    if not weights.any():
+        raise ProbekitError("Every weight is zero. Give some rows a positive weight.")
+    scaled = weights.astype(np.float64) / weights.max()
+    return scaled / scaled.sum()
