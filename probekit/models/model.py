@@ -212,14 +212,25 @@ class Model(ABC):
             twin.bos = require_int("bos", bos, 0, top)
         if symbols is not None:
             twin.symbols = tuple(require_int("Each id in symbols", id_, 0, top) for id_ in symbols)
+            twin._symbols_guessed = False
             if len(set(twin.symbols)) < len(twin.symbols) or twin.bos in twin.symbols:
                 raise ProbekitError("The ids in symbols and bos must all differ from each other.")
-        elif bos is not None and twin.symbols is None and self.n_embeddings is not None:
+        elif bos is not None and twin.symbols is not None and not twin._symbols_guessed:
+            return twin.translated(symbols=twin.symbols)
+        elif bos is not None and self.n_embeddings is not None:
             twin.symbols = tuple(id_ for id_ in range(self.n_embeddings) if id_ != bos)
             twin._symbols_guessed = True
         return twin
 
     _symbols_guessed = False
+
+    def token_id(self, token: int | str) -> int:
+        """The network's id for an entry of `symbols` or for `bos`."""
+        if isinstance(token, str):
+            raise ProbekitError(
+                f"{self.name} has no tokenizer, so give {token!r} as a token id: a whole number."
+            )
+        return token
 
     def for_process(self, process: Process) -> Self:
         """This model with its vocabulary matched to the process's, or the reason why not."""
@@ -233,7 +244,8 @@ class Model(ABC):
             model = self.translated(symbols=ids)
             model.assumptions += (
                 f"The model has more ids than {process.name} has symbols, so the symbols were "
-                f"taken to be the first {wanted}. Pass symbols= if they are others.",
+                f"taken to be the first {wanted}. Pass symbols= if they are others"
+                + (", and bos= if an id starts each sequence." if self.bos is None else "."),
             )
         elif size is not None and size != wanted:
             cure = "Check the process."

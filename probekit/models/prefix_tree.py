@@ -19,11 +19,14 @@ class PrefixTree:
         numbered[is_new] = torch.arange(len(sequence), device=ids.device)
         self.node = numbered.cummax(dim=0).values  # [n, l]: a shared cell takes the one above's
         self._path = self.node[sequence].flatten()  # [m * l]: each prefix's way from the root
-        self._later = torch.arange(ids.shape[1], device=ids.device) > self.positions[:, None]
+        # [m, l]: how far behind each prefix's end each position lies
+        self.lag = self.positions[:, None] - torch.arange(ids.shape[1], device=ids.device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Each prefix attends to its own ancestors, on and to [m, h, e]."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> Tensor:
+        """Each prefix attends to its own ancestors, on and to [m, h, e]. `bias` is [m, l, h]."""
         keys, values = (x.index_select(0, self._path).unflatten(0, (len(q), -1)) for x in (k, v))
-        scores = keys.mul_(q[:, None] * q.shape[-1] ** -0.5).sum(dim=-1)  # [m, l, h]
-        pattern = scores.masked_fill_(self._later[..., None], -torch.inf).softmax(dim=1)
+        scores = keys.mul_(q[:, None] * scale).sum(dim=-1)  # [m, l, h]
+        if bias is not None:
+            scores += bias
+        pattern = scores.masked_fill_(self.lag[..., None] < 0, -torch.inf).softmax(dim=1)
         return values.mul_(pattern[..., None]).sum(dim=1)
