@@ -95,7 +95,7 @@ def verdict_table(study: Study, evidence: Evidence, target: Target) -> pd.DataFr
         ]
         untrained = hardest(families) if families else None
         history, next_token = against(evidence.history), against(evidence.next_token)
-        ngram = against(evidence.ngram[site][1] if site in evidence.ngram else None)
+        ngram = against(evidence.best_ngram(site, name)[1])
         basic = hardest([untrained, history]) if untrained and history and held_out else None
         supported, beyond = verdicts(basic, next_token)
         low, high = jury.interval(errors) if held_out else (np.nan, np.nan)
@@ -224,6 +224,8 @@ def _settings(study: Study, evidence: Evidence, target: Target) -> dict[str, Any
         "split": rows.split,
         "groups": rows.n_groups,
         "untrained_draws": {family: len(draws) for family, draws in evidence.untrained.items()},
-        "ngram_order": {site: order for site, (order, _) in evidence.ngram.items()},
+        "ngram_order": {
+            site: evidence.best_ngram(site, target.name)[0] for site in evidence.ngrams
+        },
         "seed": study.seed,
     }

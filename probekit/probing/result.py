@@ -218,7 +218,7 @@ is easy to beat.
 untrained_r2: the same network with each parameter's entries permuted (or freshly initialised, if \
 that scores higher). It rules out random features of the input.
 history_r2: the last 16 tokens, each one-hot. It rules out a linear function of the raw input.
-ngram_r2: the largest look-up table of recent tokens that would fit in the site.
+ngram_r2: the best look-up table of recent tokens that would fit in the site.
 next_token_r2: the true next-token probabilities and their logarithms.
 gain: the share of the error left by the better of the untrained and history controls that the \
 site removes. p_value tests against both, and is corrected for the number of sites.

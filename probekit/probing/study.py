@@ -22,6 +22,7 @@ from probekit.processes.rows import Rows
 from probekit.reporting.progress import progress_bar
 
 PROTOCOLS = ("held_out", "in_sample")
+CONTROL = "control"  # the one site of a control's scores
 _MAX_FINITE_BELIEFS = 500
 
 
@@ -34,8 +35,16 @@ class Evidence:
     untrained: dict[str, list[Scores]]  # by family
     history: Scores | None
     next_token: Scores | None
-    ngram: dict[str, tuple[int, Scores]]  # by site, with its order
+    ngrams: dict[str, list[Scores]]  # by site: orders 1, 2, ... as far as they fit its width
     notes: list[str]
+
+    def best_ngram(self, site: str, target: str) -> tuple[int, Scores | None]:
+        """Not always the longest: it has entries that the training folds never fill."""
+        return min(
+            enumerate(self.ngrams[site], 1),
+            key=lambda found: found[1][target][CONTROL].by_group.sum(),
+            default=(0, None),
+        )
 
 
 def check_request(process: Any, protocol: str, split: str, seed: int) -> None:
@@ -67,7 +76,7 @@ class Study:
         ]
         identities = None if self.graph is None else distinct_beliefs(rows.beliefs)[1]
         self.questions = group_by_rows(rows, [*self.targets, *self.restarts], seed, identities)
-        self._ngrams: dict[int, Scores] = {}
+        self._ngrams: list[Scores] = []
 
     def question(self, target: str) -> Question:
         return next(question for question in self.questions if target in question.spreads)
@@ -89,7 +98,7 @@ class Study:
             widths = subject.widths | (
                 {CONCAT: sum(subject.widths.values())} if subject.concat else {}
             )
-            ngram = {site: self._ngram(width) for site, width in widths.items() if self._fits(1)}
+            ngram = {site: self._ngrams_within(width) for site, width in widths.items()}
             return Evidence(
                 subject, model, untrained, self._history, self._next_token, ngram, notes
             )
@@ -107,13 +116,13 @@ class Study:
 
         return self._control(features) if self._fits(2) else None
 
-    def _ngram(self, width: int) -> tuple[int, Scores]:
+    def _ngrams_within(self, width: int) -> list[Scores]:
         n_symbols = self.process.n_symbols
-        order = controls.ngram_order(n_symbols, self.rows.length, width)
-        if order not in self._ngrams:
+        longest = controls.ngram_order(n_symbols, self.rows.length, width) if self._fits(1) else 0
+        for order in range(len(self._ngrams) + 1, longest + 1):
             features = partial(controls.ngram_features, self.rows, n_symbols=n_symbols, order=order)
-            self._ngrams[order] = self._control(features)
-        return order, self._ngrams[order]
+            self._ngrams.append(self._control(features))
+        return self._ngrams[:longest]
 
     def _fits(self, columns_per_symbol: int) -> bool:
         return columns_per_symbol * self.process.n_symbols <= controls.MAX_CONTROL_WIDTH
@@ -131,9 +140,6 @@ class Study:
                 f"{self.process.name} is not one; use split='prefixes'."
             )
         return rows.with_groups(same, "beliefs", self.seed)
-
-
-CONTROL = "control"  # the one site of a control's scores
 
 
 def _counted(bar: Any, scores: Scores) -> Scores:

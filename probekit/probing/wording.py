@@ -119,10 +119,11 @@ def warnings(facts: Facts) -> list[str]:
             f"The next-token probabilities score {number(line['next_token_r2'])} by themselves, "
             "and no site clearly beats them. A model that holds only its prediction looks like this."
         )
+    order = facts.evidence.best_ngram(facts.site, facts.target)[0]
     # By the same margin that a verdict needs.
     if facts.supported and 1 - line["r2"] > (1 - LEAST_GAIN) * (1 - line["ngram_r2"]):
         found.append(
-            f"An n-gram table of the last {facts.evidence.ngram[facts.site][0]} tokens, which would "
+            f"An n-gram table of the last {order} tokens, which would "
             f"fit in {facts.site}, scores {number(line['ngram_r2'])}. A look-up table could "
             "explain this result."
         )

@@ -3,12 +3,15 @@
 import json
 import math
 import platform
+import textwrap
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from probekit.reporting.tables import described
 
 FORMAT = 1
 _LIBRARIES = ("belief-probekit", "numpy", "scipy", "scikit-learn", "torch", "transformer-lens")
@@ -17,6 +20,26 @@ _LIBRARIES = ("belief-probekit", "numpy", "scipy", "scikit-learn", "torch", "tra
 def results_json(sections: Mapping[str, Any]) -> str:
     record = {"format": FORMAT, **sections, "versions": _versions()}
     return json.dumps(plain(record), indent=1, allow_nan=False) + "\n"
+
+
+def recorded_text(record: Mapping[str, Any]) -> str:
+    """A results.json as it prints: the first result whole, and the summary of each other one."""
+    first, *others = [
+        part for part in record.values() if isinstance(part, dict) and "summary" in part
+    ]
+    shown = first["shown_table"]
+    table = pd.DataFrame(shown["data"], shown["index"], shown["columns"], dtype=object)
+    warnings = dict.fromkeys(w for part in (first, *others) for w in part["warnings"])
+    summaries = [textwrap.fill(part["summary"], 100) for part in others]
+    return "\n\n".join([described(first["summary"], table, list(warnings)), *summaries])
+
+
+def table_record(table: pd.DataFrame) -> dict[str, Any]:
+    """A table with the order of its lines and columns kept."""
+    labels = {"index": map(_key, table.index), "columns": map(_key, table.columns)}
+    return {axis: list(names) for axis, names in labels.items()} | {
+        "data": table.astype(object).values
+    }
 
 
 def plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ import jinja2
 
 from probekit.plots.style import png_bytes
 from probekit.reporting.files import PathLike, refuse_to_overwrite, write_file
-from probekit.reporting.record import plain, results_json
+from probekit.reporting.record import plain, results_json, table_record
 from probekit.reporting.tables import as_html
 
 if TYPE_CHECKING:
@@ -64,20 +65,25 @@ def render_fragment(result: Result) -> str:
 
 def _record(result: Result) -> dict[str, Any]:
     common = {"summary": result.summary, "warnings": result.warnings, "settings": result.settings}
-    return common | result.record()
+    return common | {"shown_table": table_record(result.shown_table())} | result.record()
 
 
 def _save_figures(folder: Path, key: str, result: Result) -> list[dict[str, Any]]:
-    figures = []
+    figures: list[dict[str, Any]] = []
+    stems: set[str] = set()
     for name, plot in result.plots().items():
         if not plot.in_report:
             continue
         figure = plot.figure()
         png = png_bytes(figure)
-        write_file(folder / f"{key}-{name}.png", png)
+        # A name may be the user's, so it is made safe for a file, and kept apart from its likes.
+        stem = re.sub(r"[^\w.-]", "_", f"{key}-{name}", flags=re.ASCII)[:100]
+        stem += f"-{len(figures)}" * (stem.lower() in stems)
+        stems.add(stem.lower())
+        write_file(folder / f"{stem}.png", png)
         pdf = io.BytesIO()
         figure.savefig(pdf, format="pdf", dpi=300, metadata={"CreationDate": None})
-        write_file(folder / f"{key}-{name}.pdf", pdf.getvalue())
+        write_file(folder / f"{stem}.pdf", pdf.getvalue())
         width = round(figure.get_figwidth() * 100)
         figures.append(
             {"caption": plot.caption, "png": base64.b64encode(png).decode(), "width": width}

@@ -1,6 +1,5 @@
 """What every analysis returns."""
 
-import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from probekit.errors import ProbekitError, require_choice
 from probekit.plots.style import figure_of
 from probekit.reporting.files import PathLike
 from probekit.reporting.report import render_fragment, save_results
-from probekit.reporting.tables import as_text
+from probekit.reporting.tables import described
 
 
 @dataclass(frozen=True)
@@ -91,10 +90,7 @@ class Result(ABC):
         return save_results(folder, [self], overwrite=overwrite)
 
     def __repr__(self) -> str:
-        warnings = [textwrap.fill(f"Warning: {warning}", 100) for warning in self.warnings]
-        return "\n\n".join(
-            [textwrap.fill(self.summary, 100), as_text(self.shown_table()), *warnings]
-        )
+        return described(self.summary, self.shown_table(), self.warnings)
 
     def _repr_html_(self) -> str:
         return render_fragment(self)

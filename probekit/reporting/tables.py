@@ -1,6 +1,8 @@
 """How tables and their numbers are shown."""
 
 import math
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,11 @@ def formatted(table: pd.DataFrame) -> pd.DataFrame:
 
 def as_text(table: pd.DataFrame) -> str:
     return formatted(table).to_string(max_rows=60)
+
+
+def described(summary: str, table: pd.DataFrame, warnings: Sequence[str]) -> str:
+    paragraphs = [textwrap.fill(f"Warning: {warning}", 100) for warning in warnings]
+    return "\n\n".join([textwrap.fill(summary, 100), as_text(table), *paragraphs])
 
 
 def as_html(table: pd.DataFrame) -> str:

@@ -1,0 +1,5 @@
+"""probekit compare"""
+
+
+def command() -> None:
+    """Not wired yet."""

@@ -1,0 +1,5 @@
+"""probekit fit_hmm"""
+
+
+def command() -> None:
+    """Not wired yet."""

@@ -1,0 +1,47 @@
+"""Options that several commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder for the report.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is already there.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... CUDA where present.")]
+Seed = Annotated[int, typer.Option(help="Sets every random choice.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress bars.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.steps=200."),
+]
+ProcessSpec = Annotated[
+    str | None,
+    typer.Option("--process", help="mess3, mess3:x=0.15,alpha=0.6, S3, or a process file."),
+]
+Length = Annotated[int | None, typer.Option(help="The longest prefix.")]
+Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Your own sequences.")]
+Bos = Annotated[str | None, typer.Option(help="The token that starts every sequence.")]
+Symbols = Annotated[
+    str | None,
+    typer.Option(help="The model's token for each symbol: 0,1,2 or ' A, B, C' or a JSON list."),
+]
+
+
+def token(text: str | None) -> int | str | None:
+    """An id if it is a bare number, else a string for the model's tokenizer."""
+    return int(text) if text is not None and text.isdecimal() else text
+
+
+def tokens(text: str | None) -> list[int | str] | None:
+    if text is None:
+        return None
+    try:
+        listed = json.loads(text)
+    except ValueError:
+        listed = None
+    if isinstance(listed, list):
+        return listed
+    items = text.split(",")
+    are_ids = all(item.strip().isdecimal() for item in items)
+    return [int(item) if are_ids else item for item in items]  # a string's spaces are part of it

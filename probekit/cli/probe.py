@@ -1,0 +1,75 @@
+"""probekit probe"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from probekit.cli import options
+from probekit.errors import ProbekitError
+
+
+def command(
+    checkpoint: Annotated[
+        str | None,
+        typer.Argument(help="A checkpoint, a folder of them, a run folder or a Hugging Face name."),
+    ] = None,
+    process: options.ProcessSpec = None,
+    out: options.Out = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Your own code, which returns the model."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The checkpoint's config, if it has none.")
+    ] = None,
+    bos: options.Bos = None,
+    symbols: options.Symbols = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option("--site", "--sites", help="Where to read; repeat it, or use commas."),
+    ] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="What to read; repeat it to rank several.")
+    ] = None,
+    length: options.Length = None,
+    data: options.Data = None,
+    max_rows: Annotated[int | None, typer.Option(help="The most prefixes to use.")] = None,
+    protocol: Annotated[str, typer.Option(help="held_out, or the paper's in_sample.")] = "held_out",
+    causal: Annotated[
+        bool, typer.Option(help="--no-causal runs each prefix alone, for a model that looks ahead.")
+    ] = True,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    overwrite: options.Overwrite = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Probe a model of your own for a process's beliefs, with every control.
+
+    A folder of checkpoints also gives the curve against training.
+    """
+    from probekit.reporting.report import check_free, save_results
+    from probekit.runs.own_model import chosen_process, probe_own
+
+    if (checkpoint is None) == (model is None):
+        raise ProbekitError(
+            "Name either a checkpoint or --model my_file.py:build. That function loads its own "
+            "weights."
+        )
+    if out is not None:
+        check_free(out, overwrite)
+    sites = [name.strip() for names in site for name in names.split(",")] if site else None
+    loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(symbols)}
+    probing: dict[str, Any] = {"sites": sites, "length": length, "protocol": protocol}
+    probing |= {"seed": seed, "device": device, "progress": not quiet}
+    if target:
+        probing["target"] = target[0] if len(target) == 1 else target
+    if max_rows is not None:
+        probing["max_rows"] = max_rows
+    results = probe_own(
+        checkpoint, model, chosen_process(process, checkpoint), data=data, config=config,
+        causal=causal, loading=loading, probing=probing,
+    )  # fmt: skip
+    print("\n\n".join(map(repr, results)))
+    if out is not None:
+        print(f"\nReport: {save_results(out, results, overwrite=overwrite)}")

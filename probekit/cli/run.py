@@ -1,0 +1,33 @@
+"""probekit run"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from probekit.cli.options import Assignments, Device, Overwrite, Quiet
+
+
+def command(
+    task: Annotated[str, typer.Argument(help="A built-in task's name, or a TOML file.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder; runs/TASK by default.")
+    ] = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    device: Device = None,
+    quiet: Quiet = False,
+) -> None:
+    """Run a task: make the data, train, analyse and write a report.
+
+    The same command again goes on with a run that was stopped, or prints one that finished.
+    """
+    from probekit.reporting.record import recorded_text
+    from probekit.runs.run import run_task
+    from probekit.runs.task import parse_overrides, read_task
+
+    resolved = read_task(task, parse_overrides(assignments or ()))
+    folder = out or Path("runs") / Path(task).resolve().stem
+    record = run_task(resolved, folder, overwrite=overwrite, device=device, progress=not quiet)
+    print(recorded_text(record))
+    print(f"\nReport: {folder / 'report.html'}")

@@ -1,0 +1,5 @@
+"""probekit sweep"""
+
+
+def command() -> None:
+    """Not wired yet."""

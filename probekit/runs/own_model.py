@@ -1,0 +1,65 @@
+"""Probing what a user names on the command line, with no task file."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from probekit.errors import ProbekitError, notify
+from probekit.processes.process import Process
+from probekit.processes.sequence_files import read_sequences
+from probekit.processes.specs import build_process
+from probekit.reporting.result import Result
+from probekit.runs.run import process_of
+
+
+def chosen_process(spec: str | None, checkpoint: str | None) -> Process:
+    """The one that was named, else that of the run folder."""
+    if spec is not None:
+        return build_process(spec)
+    process = None if checkpoint is None else process_of(Path(checkpoint))
+    if process is None:
+        raise ProbekitError("Say which process the model was trained on, as in --process mess3.")
+    return process
+
+
+def probe_own(
+    checkpoint: str | None,
+    builder: str | None,
+    process: Process,
+    *,
+    data: Path | None,
+    config: Path | None,
+    causal: bool,
+    loading: dict[str, Any],
+    probing: dict[str, Any],
+) -> list[Result]:
+    """The probe of the model, then the curve against training if it is the last of a folder."""
+    from probekit.models.loading import build_from_file, checkpoint_files, load
+    from probekit.probing.checkpoints import probe_checkpoints
+    from probekit.probing.probe import probe
+    from probekit.probing.subjects import split_concat
+
+    if data is not None:
+        probing = probing | {"data": read_sequences(data, symbols=process.symbols)}
+    if checkpoint is None:
+        assert builder is not None
+        if config is not None:
+            raise ProbekitError("--config describes a checkpoint. Leave it out with --model.")
+        sites = split_concat(probing["sites"])[0]
+        model = build_from_file(builder, sites=sites, causal=causal, **loading)
+        return [probe(model, process, **probing)]
+    model = load(checkpoint, config=config, causal=causal, **loading)
+    last = probe(model, process, **probing)
+    try:
+        n_checkpoints = len(checkpoint_files(checkpoint))
+    except ProbekitError:  # one file, or a model's own folder
+        n_checkpoints = 1
+    if n_checkpoints == 1 or (Path(checkpoint) / "model.safetensors.index.json").exists():
+        return [last]
+    if not causal or isinstance(probing.get("target"), list):
+        notify(
+            "Only the last checkpoint was probed: the curve needs one target and a causal model."
+        )
+        return [last]
+    curve = probe_checkpoints(checkpoint, process, config=config, **loading, **probing)
+    return [last, replace(curve, warnings=())]  # the last checkpoint's warnings stand above

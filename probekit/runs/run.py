@@ -1,0 +1,87 @@
+"""Runs a task into a run folder, going on from wherever an earlier attempt stopped."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from probekit.errors import ProbekitError
+from probekit.reporting.files import PathLike, read_text
+from probekit.reporting.record import FORMAT
+from probekit.reporting.report import save_results
+from probekit.runs.catalogue import read_toml
+from probekit.runs.folder import LEARNED_PROCESS, TASK_FILE, claimed
+from probekit.runs.stage import ANALYSES, PREPARATIONS, Run, stage
+from probekit.runs.task import Task
+
+if TYPE_CHECKING:
+    from probekit.processes.process import Process
+
+
+def run_task(
+    task: Task,
+    folder: PathLike,
+    *,
+    overwrite: bool = False,
+    device: str | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Run a resolved task, unless the folder holds it finished. Returns its results.json."""
+    folder = Path(folder)
+    if not task.keys() & {"train", "fit_hmm", *ANALYSES}:
+        raise ProbekitError(
+            "This task has nothing to run. Add a section such as [train] or [probe]."
+        )
+    if device is not None:
+        from probekit.models.devices import resolve_device
+
+        resolve_device(device)
+    with claimed(folder, task, overwrite):
+        if not all((folder / name).exists() for name in ("results.json", "report.html")):
+            _execute(Run(task, folder, device, progress))
+        return read_results(folder)
+
+
+def read_results(folder: PathLike) -> dict[str, Any]:
+    path = Path(folder) / "results.json"
+    try:
+        record = dict(json.loads(read_text(path, 2**30)))
+    except (json.JSONDecodeError, TypeError) as error:
+        raise ProbekitError(f"{path} is damaged. Delete it, and run the task again.") from error
+    if record.get("format") != FORMAT:
+        raise ProbekitError(f"{path} has format {record.get('format')!r}. Upgrade probekit.")
+    return record
+
+
+def process_of(folder: Path) -> Process | None:
+    """The process of a run folder, or None if it is not one."""
+    from probekit.processes.specs import build_process
+
+    if (folder / LEARNED_PROCESS).is_file() and (folder / TASK_FILE).is_file():
+        return build_process(folder / LEARNED_PROCESS)
+    task = read_toml(folder / TASK_FILE) if (folder / TASK_FILE).is_file() else {}
+    return build_process(task["process"], base=folder) if "process" in task else None
+
+
+def _execute(run: Run) -> None:
+    task = run.task
+    preparations = [section for section in PREPARATIONS if section in task]
+    analyses = [section for section in task if section in ANALYSES]
+    long_work = ["train"] * ("train" in task) + analyses
+    for section in preparations:
+        _execute_section(run, section)
+    for section in long_work:
+        if hasattr(stage(section), "check"):
+            stage(section).check(run, dict(task[section]))
+    for section in long_work:
+        _execute_section(run, section)
+    order = [section for section in (*analyses, *preparations, "train") if section in run.results]
+    results = {section: run.results[section] for section in order}
+    save_results(run.folder, results, overwrite=True)
+
+
+def _execute_section(run: Run, section: str) -> None:
+    result = stage(section).execute(run, dict(run.task[section]))
+    if result is not None:
+        run.results[section] = result

@@ -1,0 +1,56 @@
+"""[data]: the user's own sequences, which models are then trained and probed on."""
+
+from pathlib import Path
+
+import numpy as np
+
+from probekit.errors import ProbekitError, require_int, require_number
+from probekit.processes.sequence_files import read_sequences
+from probekit.processes.tokens import Sequences
+from probekit.runs.stage import Options, Run, absolute, keyword_options
+
+PYTHON_TOPICS = "pydoc_data.topics"  # a text that comes with Python
+_DEFAULT_HELD_BACK = 0.1
+
+
+def resolve(options: Options, base: Path) -> Options:
+    options = keyword_options(read_sequences, options, "data", extra=("chunk", "held_back"))
+    if Path(str(options["path"])).name != PYTHON_TOPICS:
+        options["path"] = absolute(options["path"], base)
+    share = options.get("held_back", _DEFAULT_HELD_BACK)
+    options["held_back"] = require_number("data.held_back", share, 0, 0.9)
+    if "chunk" in options:
+        require_int("data.chunk", options["chunk"], 2)
+    return options
+
+
+def execute(run: Run, options: Options) -> None:
+    chunk, share = options.pop("chunk", None), options.pop("held_back")
+    if "process" in run.task:
+        options.setdefault("symbols", run.process.symbols)
+        if chunk is not None and not run.process.shift_invariant:
+            raise ProbekitError(
+                f"{run.process.name} does not start from a stationary distribution, so a chunk "
+                "from mid-sequence is not one of its sequences. Leave data.chunk out."
+            )
+    is_topics = Path(options["path"]).name == PYTHON_TOPICS
+    found = _python_topics() if is_topics else read_sequences(**options)
+    tokens = list(found.tokens)
+    if chunk is not None:
+        tokens = [whole[i : i + chunk] for whole in tokens for i in range(0, len(whole), chunk)]
+    n_held = round(share * len(tokens))
+    if share and not 0 < n_held < len(tokens):
+        raise ProbekitError(
+            f"The data has {len(tokens)} sequences, too few to hold back {share:.0%}. Set "
+            "data.chunk to cut long ones up, or data.held_back = 0."
+        )
+    order = np.random.default_rng(run.task["seed"]).permutation(len(tokens))
+    run.data = Sequences([tokens[i] for i in order[n_held:]], found.symbols)
+    run.held_back = Sequences([tokens[i] for i in order[:n_held]], found.symbols) if share else None
+
+
+def _python_topics() -> Sequences:
+    from pydoc_data.topics import topics
+
+    symbols, tokens = np.unique(list("\n".join(topics.values())), return_inverse=True)
+    return Sequences([tokens.astype(np.int64)], tuple(symbols.tolist()))

@@ -1,0 +1,14 @@
+"""[process]: what makes the tokens."""
+
+from pathlib import Path
+
+from probekit.processes.specs import build_process, resolved_spec
+from probekit.runs.stage import Options, Run
+
+
+def resolve(options: Options, base: Path) -> Options:
+    return resolved_spec(options, base=base)
+
+
+def execute(run: Run, options: Options) -> None:
+    run.process = build_process(options)
