@@ -33,8 +33,9 @@ def read_document(path: Path) -> dict[str, Any]:
         raise ProbekitError(
             "A process file holds named entries: transitions, or transition and emission."
         )
+    document.pop("description", None)  # JSON has no comments
     version = document.pop("format", FORMAT)
-    if not isinstance(version, int | float) or version != FORMAT:
+    if str(version) not in (f"{FORMAT}", f"{FORMAT}.0"):
         raise ProbekitError(
             f"Its format is {version!r}, and this probekit reads format {FORMAT}. Upgrade probekit."
         )

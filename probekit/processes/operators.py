@@ -75,7 +75,13 @@ class OperatorProcess(Process):
                 tokens[s], opening[s], self.transitions, self.ones
             )
         if not self.on_simplex:
-            log_probs[~(log_probs >= math.log(_ROUND_OFF))] = -np.inf
+            log_probs[np.isnan(log_probs)] = -np.inf
+            # Tiny is impossible only if large terms cancelled; a faded component can come back.
+            for s, t in np.argwhere(np.isfinite(log_probs) & (log_probs < math.log(_ROUND_OFF))):
+                before = beliefs[s, t - 1] if t else self.initial if start is None else start[s]
+                terms = np.abs(before) @ np.abs(self.transitions[tokens[s, t]]) @ np.abs(self.ones)
+                if np.exp(log_probs[s, t]) < _ROUND_OFF * terms:
+                    log_probs[s, t] = -np.inf
         return beliefs, log_probs
 
     def _without_round_off(self, chances: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """Reads a user's own sequences from text, tables, JSON and NumPy files."""
 
 import itertools
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,8 @@ from probekit.errors import ProbekitError, notify, require_choice, require_int
 from probekit.linear.arrays import Ints
 from probekit.processes.containers import about_file, parse_json, read_npy, read_npz
 from probekit.processes.process import names
-from probekit.processes.sequence_text import (
-    Line,
-    is_number,
-    plain_number,
-    split_strings,
-    split_text,
-)
+from probekit.processes.sequence_headings import Line, is_number, plain_number
+from probekit.processes.sequence_text import split_strings, split_text
 from probekit.processes.tokens import Sequences, as_tokens, is_token_number
 from probekit.reporting.files import PathLike, read_text
 
@@ -97,6 +93,8 @@ def _read_lines(
     text, suffix = read_text(path, MAX_TEXT_BYTES), path.suffix.lower()
     if "\0" in text:
         raise ProbekitError("This is not a text file. Save it as text, CSV, JSON, .npy or .npz.")
+    if all(unicodedata.is_normalized("NFC", symbol) for symbol in alphabet or ()):
+        text = unicodedata.normalize("NFC", text)  # an accent typed apart is the same letter
     _check_count(text.count("\n") if unit != "text" and suffix != ".json" else 1)
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _read_json(text, suffix != ".json", alphabet, unit, column)
@@ -209,6 +207,8 @@ def _sequences(
             "whole number. Correct it, or if it is a symbol, list the alphabet with symbols=."
         )
     symbols = _alphabet({name for name, count in zip(found, counts, strict=True) if count})
+    if alphabet is None:
+        _notify_of_lookalikes(symbols)
     token_of = {symbol: token for token, symbol in enumerate(symbols)}
     tokens = np.array([token_of.get(name, -1) for name in found], dtype=np.int64)[codes]
     return Sequences([row for row in np.split(tokens, ends[:-1]) if len(row)], symbols, numbered)
@@ -231,6 +231,14 @@ def _stray(found: list[str], counts: Ints) -> int | None:
     if counts[numeric].sum() <= counts.sum() / 2:
         return None
     return next((k for k, name in enumerate(found) if counts[k] and not _is_whole(name)), None)
+
+
+def _notify_of_lookalikes(symbols: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for symbol in symbols[:10_000]:
+        bare = unicodedata.normalize("NFKC", symbol).casefold().strip(" .")
+        if len(symbol) > 1 and bare and (other := seen.setdefault(bare, symbol)) != symbol:
+            return notify(f"{other!r} and {symbol!r} are read as different symbols.")
 
 
 def _is_whole(name: str) -> bool:

@@ -1,0 +1,202 @@
+"""Tells a table's titles, headers and label columns from its sequences."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from probekit.errors import ProbekitError, notify, unknown
+
+_MAX_HEADINGS = 10
+_SEQUENCE_COLUMN = re.compile(r"(seq(uence)?|token|symbol|text|obs(ervation)?)s?", re.I)
+_ID_COLUMN = re.compile(r"|#|index|idx|name|row|Unnamed: 0|(.*[_ ])?id", re.I)
+_POSITION_COLUMN = re.compile(r"([^0-9]{0,30})([0-9]{1,9})")
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+class Line(NamedTuple):
+    number: int
+    cells: Sequence[str]
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def plain_number(cell: str) -> str:
+    """Spreadsheets and numpy.savetxt write the whole number 1 as 1.0 or 1.000e+00."""
+    if is_number(cell) and not cell.lstrip("-").isdigit() and abs(value := float(cell)) < 2**53:
+        return str(int(value)) if value.is_integer() else cell
+    return cell
+
+
+def has_separator(cell: str) -> bool:
+    return re.search(r"[\s,;]", cell) is not None
+
+
+def body(lines: list[Line], alphabet: Collection[str] | None, is_table: bool) -> list[Line]:
+    """The lines of data, without the columns that only label them."""
+    count = _count_headings(lines, alphabet, is_table)
+    if count:
+        notify(
+            f"Skipped up to line {lines[count - 1].number} as a title or header. If that is data, "
+            "pass skip_rows=0."
+        )
+    header, lines = lines[count - 1].cells if count else (), lines[count:]
+    width = max((len(line.cells) for line in lines), default=0)
+    named = [k for k, name in enumerate(header) if _SEQUENCE_COLUMN.fullmatch(name)]
+    if len(named) == 1 and 1 < width <= len(header):
+        return _column(lines, header, named[0])
+    if len(header) > 1 and _ID_COLUMN.fullmatch(header[0]):
+        if len({line.cells[0] for line in lines}) < len(lines):
+            raise ProbekitError(
+                f"The column {header[0]!r} repeats, as if a sequence took several rows. Write one "
+                "sequence a row."
+            )
+        header = header[1:]
+        lines = [Line(line.number, line.cells[1:]) for line in lines if len(line.cells) > 1]
+    _refuse_stray_columns(header)
+    _refuse_labels(lines)
+    return lines
+
+
+def named_column(lines: list[Line], column: str) -> list[Line]:
+    for count, header in enumerate(lines[:_MAX_HEADINGS]):
+        if column in header.cells:
+            return _column(lines[count + 1 :], header.cells, header.cells.index(column))
+    raise unknown("column", column, lines[0].cells if lines else ())
+
+
+def _count_headings(lines: list[Line], alphabet: Collection[str] | None, is_table: bool) -> int:
+    """How many of the first lines are unlike the lines of data below them."""
+    if len(lines) == 1 and is_table and alphabet is None and _reads_as_names(lines[0].cells):
+        return 1
+    top, widest = max(min(_MAX_HEADINGS, len(lines) - 1), 0), 0
+    for count, line in enumerate(lines[:top]):
+        if len(line.cells) > widest and _names_the_data(line, lines[count + 1 :][:2000], is_table):
+            return count + 1
+        widest = max(widest, len(line.cells))
+    for count, line in enumerate(lines[:top]):
+        below = lines[max(count + 1, min(top, len(lines) // 2)) :][:2000]
+        follows_header = count > 0 and len(lines[count - 1].cells) >= len(line.cells)
+        if not follows_header and _numbers_the_columns(line, below, is_table):
+            return count + 1
+        if not _is_unlike(line, below, alphabet, is_table):
+            return count
+    return top
+
+
+def _reads_as_names(cells: Sequence[str]) -> bool:
+    patterns = _SEQUENCE_COLUMN, _ID_COLUMN, _POSITION_COLUMN
+    return len(set(cells)) == len(cells) and all(
+        not is_number(cell) and any(p.fullmatch(cell) for p in patterns) for cell in cells
+    )
+
+
+def _names_the_data(line: Line, below: list[Line], is_table: bool) -> bool:
+    """Whether this is a header as wide as the table, with a column called sequence or the like."""
+    named = [cell for cell in line.cells if _SEQUENCE_COLUMN.fullmatch(cell)]
+    if not named or not (is_table or len(line.cells) <= 2):
+        return False
+    return all(len(o.cells) <= len(line.cells) and named[0] not in o.cells for o in below)
+
+
+def _numbers_the_columns(line: Line, below: list[Line], is_table: bool) -> bool:
+    """Whether this is the header 0, 1, 2, ... that pandas writes."""
+    cells = [cell for cell in line.cells if cell]
+    counts_up = cells in ([str(first + k) for k in range(len(cells))] for first in (0, 1))
+    if not counts_up or len(cells) < 3 or any(len(o.cells) > len(line.cells) for o in below):
+        return False
+    seen = [cell for other in below for cell in other.cells[:1000]]
+    symbols = set(map(plain_number, set(seen)))
+    if not line.cells[0] or (len(set(cells) - symbols) >= 2 and len(seen) >= 10 * len(symbols)):
+        return True
+    if is_table:
+        raise _either(line, "a header that numbers the columns")
+    return False
+
+
+def _is_unlike(
+    line: Line, below: list[Line], alphabet: Collection[str] | None, is_table: bool
+) -> bool:
+    """Whether most of what this line holds never occurs below it."""
+    cells = [cell for cell in line.cells if cell]
+    if all(len(other.cells) == 1 for other in below):
+        own, seen = _pieces([line], below, alphabet), _pieces(below, below, alphabet)
+    else:
+        own, seen = cells, [cell for other in below for cell in other.cells[:1000]]
+    counts = Counter(seen)
+    known = {*map(plain_number, counts), *(alphabet or ())}
+    new = [piece for piece in own if piece not in known and plain_number(piece) not in known]
+    if len(new) < len(own) / 2 or all(map(is_number, new)):
+        return False
+    if alphabet is not None or all(map(is_number, counts)):
+        return True
+    if len(set(cells)) < len(cells) or len(set(own)) <= len(own) / 3:
+        return False  # headings do not repeat themselves
+    # Good and Turing: where few symbols were seen only once, a line of new ones is not data.
+    is_closed = sum(count == 1 for count in counts.values()) <= len(seen) / 4
+    if is_closed and max(map(len, cells)) > 1:
+        return True
+    if is_closed or (is_table and len(new) == len(own)):
+        raise _either(line, "a header")
+    return False
+
+
+def _pieces(lines: list[Line], below: list[Line], alphabet: Collection[str] | None) -> list[str]:
+    """The would-be tokens of `lines`, if cut as the single cells of `below` are."""
+    strings = [" ".join(line.cells)[:2000] for line in lines]
+    others = [line.cells[0] for line in below]
+    if all(cell in (alphabet or ()) or (is_number(cell) and "." in cell) for cell in others):
+        return strings
+    if any(map(has_separator, others)):
+        return [word for string in strings for word in re.findall(r"[^\s,;\[\]()]+", string)]
+    return list("".join(strings))
+
+
+def _either(line: Line, reading: str) -> ProbekitError:
+    return ProbekitError(
+        f"Line {line.number} ({' '.join(line.cells)[:40]!r}) could be {reading}, or a sequence. "
+        f"Pass skip_rows={line.number} to leave it out, or skip_rows={line.number - 1} to read it."
+    )
+
+
+def _column(lines: list[Line], header: Sequence[str], index: int) -> list[Line]:
+    if too_long := next((line for line in lines if len(line.cells) > len(header)), None):
+        raise ProbekitError(
+            f"Line {too_long.number} has more cells than the header. Put quotes round a sequence "
+            "that holds the separator, or remove the header."
+        )
+    kept = [Line(line.number, line.cells[index : index + 1]) for line in lines]
+    return [line for line in kept if any(line.cells)]
+
+
+def _refuse_stray_columns(header: Sequence[str]) -> None:
+    """Where columns are called t0, t1, ..., any other is not a position in the sequence."""
+    matches = [_POSITION_COLUMN.fullmatch(name) for name in header]
+    numbers = [int(match[2]) for match in matches if match]
+    if len(numbers) < 3 or len({match[1] for match in matches if match}) > 1:
+        return
+    if None in matches:
+        raise ProbekitError(
+            f"The column {header[matches.index(None)]!r} is not numbered like the others, so it "
+            "may be no part of the sequences. Remove it, or pass skip_rows= to read every column."
+        )
+    if numbers != sorted(numbers):
+        raise ProbekitError(
+            f"The columns are out of order ({', '.join(header[:4])}, ...). Sort them, or pass "
+            "skip_rows= to read them from left to right."
+        )
+
+
+def _refuse_labels(lines: list[Line]) -> None:
+    firsts = [line.cells[0] for line in lines]
+    if len(lines) < 5 or len(set(firsts)) < len(firsts):
+        return
+    rest = {cell for line in lines for cell in line.cells[1:]}
+    counts_up = any(firsts == [str(first + k) for k in range(len(firsts))] for first in (0, 1))
+    if rest and (counts_up or len(set(firsts) - rest) > len(rest)):
+        raise ProbekitError(
+            f"The first column ({firsts[0][:20]!r}, {firsts[1][:20]!r}, ...) looks like labels. "
+            f"Head it 'id' or remove it; if it is data, pass skip_rows={lines[0].number - 1}."
+        )

@@ -1,0 +1,55 @@
+import itertools
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(scope="session")
+def sum_over_paths():
+    """P(tokens, last state) [S], from every path of hidden states."""
+
+    def joint(transitions, initial, tokens):
+        paths = np.array(list(itertools.product(range(len(initial)), repeat=len(tokens) + 1)))
+        chances = initial[paths[:, 0]]
+        for t, token in enumerate(tokens):
+            chances = chances * transitions[token, paths[:, t], paths[:, t + 1]]
+        return np.bincount(paths[:, -1], chances, len(initial))
+
+    return joint
+
+
+@pytest.fixture(scope="session")
+def random_rows():
+    """Rows of probabilities, about a third of them 0."""
+
+    def rows(rng, n_rows, width):
+        values = rng.random((n_rows, width)) * (rng.random((n_rows, width)) > 1 / 3)
+        values[np.arange(n_rows), rng.integers(width, size=n_rows)] += 0.1
+        return values / values.sum(axis=1, keepdims=True)
+
+    return rows
+
+
+@pytest.fixture(scope="session")
+def damaged_copies():
+    """Seeded copies of a file: cut short, or with bytes changed, lost, added or repeated."""
+    intruders = [b"\0", b'"', b",", b"\n", b"[", b"{", b"-", b"1e999", b"null", b"\xff", b"9" * 30]
+
+    def copies(content, count):
+        rng = np.random.default_rng(len(content))
+        for _ in range(count):
+            copy = content
+            for _ in range(rng.integers(1, 4)):
+                at, size = rng.integers(len(copy) + 1), rng.integers(1, 20)
+                head, tail = copy[:at], copy[at:]
+                copy = [
+                    head,
+                    head + rng.bytes(1) + tail[1:],
+                    head + bytes([rng.integers(32, 127)]) + tail[1:],
+                    head + tail[size:],
+                    head + tail[:size] + tail,
+                    head + intruders[rng.integers(len(intruders))] + tail,
+                ][rng.integers(6)]
+            yield copy
+
+    return copies
