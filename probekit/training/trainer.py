@@ -217,8 +217,10 @@ def _optimizer(parameters: list[Any], recipe: Recipe) -> torch.optim.Optimizer:
 def _cross_entropy(logits: Tensor | None, examples: Examples) -> Tensor:
     if logits is None:
         raise ProbekitError("This model has no logits to train. Give it an output layer.")
-    targets = torch.tensor(examples.targets).flatten(0, 1)
+    scores, targets = logits.flatten(0, 1), torch.tensor(examples.targets).flatten(0, 1)
+    if scores.shape[1] < 16:  # torch's softmax is slow along a last axis this short
+        scores, targets = scores.T[None], targets.t()[None]
     if not targets.is_floating_point():
-        return F.cross_entropy(logits.flatten(0, 1), targets.to(logits.device))
+        return F.cross_entropy(scores, targets.to(logits.device))
     targets = targets.to(logits)
-    return F.cross_entropy(logits.flatten(0, 1), targets, reduction="sum") / targets.sum()
+    return F.cross_entropy(scores, targets, reduction="sum") / targets.sum()

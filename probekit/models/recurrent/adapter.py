@@ -35,7 +35,7 @@ def recurrent(
 ) -> Recurrent:
     """A fresh recurrent model for `process`.
 
-    It is an embedding, blocks x + layer(LayerNorm(x)) with a GELU between them, and a linear readout.
+    It is an embedding, blocks x + layer(LayerNorm(x)) with GELU between them, and a linear readout.
 
     Args:
         process: Sets the vocabulary and the outputs.
@@ -175,7 +175,7 @@ class _Walk:
         return network.head(x)
 
     def _spans(self, site: str, length: int, offset: int = 0) -> list[tuple[Edit, int, int]]:
-        """The edits that touch `length` positions from `offset` on, and which of those positions."""
+        """The edits that touch `length` positions from `offset` on, each with its part of them."""
         first = self.position + offset
         spans = [
             (edit, max(edit.start - first, 0), length if edit.stop is None else edit.stop - first)
@@ -202,8 +202,8 @@ def _joined(chunks: list[Tensor]) -> Tensor:
 
 
 def _check_size(plan: Blueprint) -> None:
-    if plan.n_layers * plan.d_model * max(plan.d_model, plan.d_state) < 2**20 > plan.d_state**2:
-        return  # counting on the meta device imports more than a small model is worth
+    if plan.n_layers * max(plan.d_model, plan.d_state) ** 3 < MAX_PARAMETERS // 100:
+        return  # no layer grows faster than the cube, and the meta device is slow to start
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in Stack(plan).parameters())
     if size > MAX_PARAMETERS:

@@ -13,7 +13,7 @@ from probekit.models.recurrent.mamba import count_heads
 
 
 class DeltaProduct(RecurrentLayer):
-    """S = (I - beta k k') S + beta k v', m times a token, and y = Wo S'q. The state is [H, N, N]."""
+    """S = (I - beta k k') S + beta k v', m times a token; y = Wo S'q. The state is [H, N, N]."""
 
     affine, default_d_state = True, 16
 

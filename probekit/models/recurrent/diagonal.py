@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from probekit.errors import require_int
 from probekit.models.recurrent.layer import Inputs, RecurrentLayer
 from probekit.models.recurrent.mamba import CausalConvolution, log_uniform_steps
 
@@ -121,7 +122,7 @@ class PDSSM(RecurrentLayer):
 
     def __init__(self, d_model: int, d_state: int, *, n_matrices: int = 8) -> None:
         super().__init__(d_model, d_state)
-        self.select = nn.Linear(d_model, n_matrices)
+        self.select = nn.Linear(d_model, require_int("n_matrices", n_matrices, 1, 1024))
         self.matrices = nn.Parameter(torch.randn(n_matrices, d_state, d_state) / d_state**0.5)
         self.to_modulus = _perceptron(d_model, d_state)
         self.to_phase = _perceptron(d_model, d_state)

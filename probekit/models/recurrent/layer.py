@@ -25,7 +25,7 @@ class Carry(NamedTuple):
 
 
 class RecurrentLayer(nn.Module):
-    """Subclass this and write `step` to add a layer of your own, then pass the class to `recurrent`.
+    """For a layer of your own: subclass this, write `step`, and pass the class to `recurrent`.
 
     By default the state is a vector of `d_state` zeros, `step` gets the layer's input as it is, and
     the output is a linear map of the state. Override `initial`, `prepare`, `read` or `output` to
@@ -67,7 +67,7 @@ class RecurrentLayer(nn.Module):
         return self.out(reads)
 
     def _sweep(self, h: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Every position's read, and the last state. A layer may know a faster way than the loop."""
+        """Every position's read, and the last state. A layer may have a faster way."""
         return self._loop(h, inputs, None)
 
     def _loop(

@@ -133,7 +133,7 @@ class Mamba3(RecurrentLayer):
             raise ProbekitError("mamba3 rotates pairs, so d_state must be even.")
         self.sizes = [d_model, d_model, d_state, d_state, d_state // 2, heads, heads]
         self.project = nn.Linear(d_model, sum(self.sizes), bias=False)
-        self.dt_bias = nn.Parameter(_step_bias(heads))
+        self.dt_bias = nn.Parameter(torch.zeros(heads))  # a small dt would make every turn small
         self.a = nn.Parameter(torch.empty(heads).uniform_(-4, -1))
         self.B_bias = nn.Parameter(torch.ones(heads, d_state))
         self.C_bias = nn.Parameter(torch.ones(heads, d_state))

@@ -1,0 +1,124 @@
+"""From the measurements to a verdict, and to sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from probekit.tracking.perturbation import FOLLOWED_TO, PERTURBED_AT
+from probekit.tracking.separation import CROSSING
+
+if TYPE_CHECKING:
+    from probekit.tracking.result import Tracking
+
+PASSING = 0.9
+_SHRINKS, _GROWS = 0.9, 1.1  # round a return word
+_STAYS_APART = 0.5
+_BEST_FIRST = ("corrects", "carries", "amplifies")
+
+
+def layer_verdict(gains: Mapping[str, float]) -> str:
+    if gains["gain"] > _GROWS:
+        return "amplifies"
+    shrinks = gains["gain"] < _SHRINKS and gains["relative_gain"] < _SHRINKS
+    return "corrects" if shrinks and gains["separation_gain"] >= _STAYS_APART else "carries"
+
+
+def deciding_site(gains: pd.DataFrame) -> str:
+    """The worst layer among those that keep states apart; a layer that forgets them holds none."""
+    holding = gains[~(gains["separation_gain"] < _STAYS_APART)]
+    if holding.empty:
+        return str(gains["separation_gain"].idxmax())
+    return str(holding["verdict"].map(_BEST_FIRST.index).idxmax())
+
+
+def summary(result: Tracking, name: str, group: str, learned: bool) -> str:
+    accuracy = result.table["accuracy"]
+    if not learned:
+        early = result.by_position["accuracy"].loc[: result.settings["frozen_at"]]
+        return (
+            f"The {name} does not track {group}: it is right at only {early.mean():.0%} of "
+            f"positions up to {len(early)}, so its handling of errors is not judged."
+        )
+    passing = result.max_passing_length
+    reach = (
+        f"The {name} tracks {group} to length {passing:,}, with {accuracy[passing]:.1%} of "
+        f"positions right"
+        if passing
+        else f"The {name} tracks {group} at first, but not to length {accuracy.index[0]:,}"
+    )
+    if passing == accuracy.index[-1]:
+        reach += "; nothing longer was scored"
+    return " ".join(filter(None, [f"{reach}.", _errors(result), _outlook(result)]))
+
+
+def _errors(result: Tracking) -> str | None:
+    if result.return_words is None or result.recovery is None:
+        return "Whether it corrects errors was not measured."
+    gains = result.return_words.loc[deciding_site(result.return_words)]
+    error = f"a word that returns to the same state multiplies a small error by {gains['gain']:.3g}"
+    states = f"the distance between states by {gains['separation_gain']:.3g}"
+    if result.verdict == "corrects":
+        finding = f"It corrects errors: {error}, and {states}."
+    elif result.verdict == "amplifies":
+        finding = f"It amplifies errors: {error}."
+    elif gains["gain"] < _SHRINKS:
+        finding = f"It merely carries errors: {error}, but also {states}, which is no correction."
+    else:
+        finding = f"It merely carries errors: {error}."
+    left = result.recovery["error"].iloc[-1]
+    size = "below 1e-12 of" if left < 1e-12 else f"{left:.3g} times"
+    steps = FOLLOWED_TO - PERTURBED_AT
+    return f"{finding} Noise in its first layer is {size} its size {steps} steps later."
+
+
+def _outlook(result: Tracking) -> str:
+    horizon, crossing, failure = (
+        result.settings["horizon"], result.crossing_time, result.failure_position
+    )  # fmt: skip
+    if crossing is not None:
+        shared = crossing != result.moving_crossing_time
+        cause = "drifted" if shared else "spread"
+        outlook = (
+            f"It is expected to fail after position {crossing:,}, where its states have "
+            f"{cause} half the distance between them."
+        )
+    elif result.overflow_position is not None:
+        outlook = "Its states stay apart for as long as they are finite."
+    else:
+        outlook = f"Its states stay apart to position {horizon:,}, so they predict no failure."
+        if result.verdict != "corrects" and (result.drift_estimate or 0) > horizon:
+            outlook += f" At their early drift they would meet near {result.drift_estimate:,.0f}."
+    if failure is not None:
+        outlook += f" Accuracy first falls below {PASSING:.0%} at position {failure:,}."
+    if result.overflow_position is not None:
+        outlook += f" Its state overflows at position {result.overflow_position:,}."
+    return outlook
+
+
+def warnings(result: Tracking) -> list[str]:
+    found = []
+    crossing, failure = result.crossing_time, result.failure_position
+    if crossing is not None and result.moving_crossing_time is None:
+        found.append(
+            f"q passes {CROSSING} at position {crossing:,} against frozen centroids, and never "
+            "against moving ones, which absorb a drift that all rollouts share."
+        )
+    if crossing is not None and (failure or result.settings["length"]) > 10 * crossing:
+        found.append(
+            f"Accuracy holds far beyond the crossing at position {crossing:,}, so the crossing "
+            "time is a poor guide for this model."
+        )
+    if failure is not None and (crossing is None or crossing > 2 * failure):
+        found.append(
+            f"Accuracy fails at position {failure:,} before q gives any warning. q is a mean, so "
+            "it can miss a minority of rollouts that jump to a wrong state."
+        )
+    if result.overflow_position is not None:
+        found.append(
+            f"From position {result.overflow_position:,} some outputs are not finite. They count "
+            "as wrong, and R, M and q stop at the first of them."
+        )
+    return found
