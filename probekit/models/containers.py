@@ -13,13 +13,12 @@ from probekit.models.torch_files import Pickled, read_torch_file
 
 _LANDMARKS = ("embed.W_E", "unembed.W_U", "blocks.0.attn.W_Q")
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
-_CONFIG_MARKS = {"n_layers", "d_model", "d_head", "n_ctx", "act_fn", "normalization_type"}
 _DEPTH = 4
 
 
 class Contents(NamedTuple):
     weights: dict[str, Tensor]  # under HookedTransformer's own names
-    configs: list[dict[str, Any]]
+    saved: Any  # everything in the file
     assumptions: list[str]
 
 
@@ -40,7 +39,7 @@ def read_contents(path: Path) -> Contents:
             raise ProbekitError(f"{path} holds several models ({listed}). Save one of them alone.")
         assumptions.append(f"Of the weights under {listed}, {'.'.join(places[0])!r} were read.")
     weights = _without_prefix(candidates[places[0]], path)
-    return Contents(weights, find_configs(saved), assumptions)
+    return Contents(weights, saved, assumptions)
 
 
 def is_safetensors(path: Path) -> bool:
@@ -52,16 +51,14 @@ def is_safetensors(path: Path) -> bool:
     )
 
 
-def find_configs(saved: Any) -> list[dict[str, Any]]:
-    """Every dict in `saved` that uses HookedTransformerConfig's names."""
-    configs = []
+def dicts_in(saved: Any) -> Iterator[dict[Any, Any]]:
+    """Whatever in `saved` could be a config: dicts, objects' attributes and a model's `cfg`."""
     for _, value in _dicts(saved):
         if "_modules" in value:  # a whole model, perhaps inside DataParallel or torch.compile
-            held = [module.get("cfg") for _, module in _modules(value)]
-            configs += [config for config in map(_as_dict, held) if config is not None][:1]
-        elif _CONFIG_MARKS & value.keys():
-            configs.append(value)
-    return configs
+            held = (_as_dict(module.get("cfg")) for _, module in _modules(value))
+            yield next((config for config in held if config is not None), {})
+        else:
+            yield value
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _TABLES = re.compile(r"blocks\.\d+\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)")
 
 def load_hooked(path: Path, config: Any = None) -> Model:
     contents = read_contents(path)
-    options = gather_options(path, contents.configs, config)
+    options = gather_options(path, contents.saved, config)
     try:
         architecture = Architecture(contents.weights, options)
         weights = _Conversion(contents.weights, architecture).state_dict()

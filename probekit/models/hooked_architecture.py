@@ -163,7 +163,9 @@ class Architecture:
         if not any(re.fullmatch(pattern, key) and x.numel() for key, x in self._weights.items()):
             return []
         names = (f"blocks.{layer}.attn.{name}" for layer in range(self._chosen["n_layers"]))
-        return [self._weights[key] for key in names if self._shape(key, 2)]
+        if len({self._shape(key, 2) for key in names}) > 1:
+            raise ProbekitError(f"Its layers have attn.{name} tables of different sizes.")
+        return [self._weights[f"blocks.{i}.attn.{name}"] for i in range(self._chosen["n_layers"])]
 
     def _attention(self) -> None:
         stated = self._options.values

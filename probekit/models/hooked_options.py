@@ -15,20 +15,29 @@ import numpy as np
 from torch import Tensor
 
 from probekit.errors import ProbekitError
-from probekit.models.containers import find_configs
+from probekit.models.containers import dicts_in
 from probekit.models.transformer_config import TransformerConfig
 from probekit.reporting.files import read_text
 
 MAX_CONFIG_BYTES = 10_000_000
 
-COMPUTED = {
-    *TransformerConfig.model_fields,
-    *("use_attn_scale", "use_local_attn", "rotary_adjacent_pairs", "post_embedding_ln"),
-}
-_SWITCHES = ["attn_only", "gated_mlp", "parallel_attn_mlp", "final_rms", "scale_attn_by_inverse_layer_idx", "use_attn_scale", "use_local_attn", "rotary_adjacent_pairs", "post_embedding_ln"]
+_SWITCHES = {
+    "attn_only", "gated_mlp", "parallel_attn_mlp", "final_rms", "scale_attn_by_inverse_layer_idx",
+    "use_attn_scale", "use_local_attn", "rotary_adjacent_pairs", "post_embedding_ln",
+}  # fmt: skip
+_COMPUTED = {*TransformerConfig.model_fields, *_SWITCHES}
 
 # Not computed, so each must be off: None, False or not above 0.
-_UNSUPPORTED = ["use_qk_norm", "use_normalization_before_and_after", "attn_scores_soft_cap", "output_logits_soft_cap", "num_experts", "experts_per_token", "load_in_4bit", "use_NTK_by_parts_rope", "use_yarn_rope", "use_dynamic_ntk_rope", "use_logn_attn", "rotary_base_local", "rope_scaling", "clip_qkv", "relative_attention_max_distance", "relative_attention_num_buckets"]
+_UNSUPPORTED = {
+    "use_qk_norm", "use_normalization_before_and_after", "attn_scores_soft_cap", "num_experts",
+    "output_logits_soft_cap", "experts_per_token", "load_in_4bit", "quantization_method",
+    "use_NTK_by_parts_rope", "use_yarn_rope", "use_dynamic_ntk_rope", "rotary_base_local",
+    "rope_scaling", "rotary_scaling_factor", "use_logn_attn", "use_attention_sinks", "clip_qkv",
+    "relative_attention_max_distance", "relative_attention_num_buckets",
+}  # fmt: skip
+
+# A dict with any of these is a model's config. An optimiser's has an eps too.
+_MARKS = (_COMPUTED | _UNSUPPORTED) - {"eps", "window_size"}
 
 # Hooks, initialisation, provenance, and the settings of options that are off.
 _INERT = re.compile(
@@ -36,6 +45,7 @@ _INERT = re.compile(
     r"|ungroup_grouped_query_attention|original_architecture|from_checkpoint|tokenizer_\w+"
     r"|init_mode|init_weights|initializer_range|default_prepend_bos|trust_remote_code|dtype"
     r"|decoder_start_token_id|tie_word_embeddings|NTK_\w+|yarn_\w+|norm_topk_prob|\w*dropout\w*"
+    r"|uses_rms_norm|layer_norm_folding|train_seq_length|\w*(grad|clip)\w*_norm|\w*data_parallel"
 )
 _TRAINING = re.compile(
     r"(^|_)(seed|device|lr|learning|optimi[sz]er|optim|batch|epochs?|steps?|iters?|iteration|decay"
@@ -55,8 +65,9 @@ class Options(NamedTuple):
     assumptions: list[str]
 
 
-def gather_options(path: Path, inside: list[dict[str, Any]], passed: Any) -> Options:
+def gather_options(path: Path, saved: Any, passed: Any) -> Options:
     """The options that the configs state. What the user passed stands above what was found."""
+    inside = _configs(saved)
     found = [(f"the config in {path.name}", config) for config in inside]
     if not isinstance(passed, str | Path) and not any(map(_is_whole, inside)):
         found += _beside(path)
@@ -92,13 +103,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
+def _configs(saved: Any) -> list[dict[str, Any]]:
+    return [found for found in dicts_in(saved) if _MARKS & found.keys()]
+
+
 def _beside(path: Path) -> list[tuple[str, dict[str, Any]]]:
     stems = (path.stem, f"{path.stem}_config", f"{path.stem}.config", *_NAMES_BESIDE)
     files = [path.with_name(stem + suffix) for stem in stems for suffix in (".json", ".toml")]
     if path.parent.name == "checkpoints":
         files += [path.parent.with_name(f"{stem}.json") for stem in _NAMES_BESIDE]
     for file in filter(Path.is_file, files):
-        if configs := find_configs(read_config_file(file)):
+        if configs := _configs(read_config_file(file)):
             return [(str(file), config) for config in configs]
     return []
 
@@ -108,8 +123,8 @@ def _passed(config: Any) -> list[tuple[str, dict[str, Any]]]:
         return []
     if isinstance(config, str | Path):
         saved = read_config_file(Path(config))
-        configs = find_configs(saved)
-        if not configs and not (isinstance(saved, dict) and COMPUTED & saved.keys()):
+        configs = _configs(saved)
+        if not configs and not (isinstance(saved, dict) and _COMPUTED & saved.keys()):
             raise ProbekitError(
                 f"{config} has none of HookedTransformerConfig's options, such as act_fn. "
                 "Check that it is the model's config."
@@ -117,7 +132,7 @@ def _passed(config: Any) -> list[tuple[str, dict[str, Any]]]:
         return [(str(config), found) for found in configs or [saved]]
     if not isinstance(config, Mapping) and not hasattr(config, "n_layers"):
         raise ProbekitError(
-            f"config must be a dict or the path of a JSON or TOML file, got {type(config).__name__}."
+            f"config must be a dict, or a JSON or TOML file, got {type(config).__name__}."
         )
     return [("config=", dict(config if isinstance(config, Mapping) else vars(config)))]
 
@@ -131,19 +146,20 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
     unread = []
     for key, raw in config.items():
         key, value = str(key), raw.item() if isinstance(raw, np.generic) else raw
-        if key in COMPUTED:
+        if key in _COMPUTED:
             _add_computed(options, origin, key, value)
         elif key in _UNSUPPORTED:
-            if not (value is None or (isinstance(value, int | float) and value <= 0)):
+            if not _is_off(key, value):
                 raise ProbekitError(
                     f"{origin} sets {key}={_shown(value)}, which probekit's transformer does not "
                     "compute. Build the model yourself and pass it to wrap()."
                 )
         elif value is not None and not _INERT.fullmatch(key):
-            nearest = get_close_matches(key.lower()[:100], sorted(COMPUTED), n=1, cutoff=0.8)
-            if not nearest and _TRAINING.search(key):
+            nearest = get_close_matches(key.lower()[:100], sorted(_COMPUTED), n=1, cutoff=0.8)
+            architectural = nearest or _ARCHITECTURAL.search(key.lower())
+            if not architectural and _TRAINING.search(key):
                 continue
-            if nearest or strict or _ARCHITECTURAL.search(key.lower()):
+            if architectural or strict:
                 hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
                 raise ProbekitError(
                     f"{origin} has the unknown option {key!r}.{hint} If it does not change what "
@@ -157,17 +173,24 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
         )
 
 
+def _is_off(key: str, value: Any) -> bool:
+    if not isinstance(value, int | float):
+        return value is None
+    return value == 1 if key == "rotary_scaling_factor" else value <= 0
+
+
 def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
-    if key != "normalization_type" and (
-        value is None or (type(value) in (int, float) and value == -1)
-    ):
+    is_unset = value is None or (isinstance(value, int | float) and value == -1)
+    if is_unset and key != "normalization_type":
         return  # HookedTransformerConfig's two ways to say "work it out"
-    items = value if key == "attn_types" and isinstance(value, list | tuple) else [value]
-    wanted = (bool, int) if key in _SWITCHES else (int, float, str, type(None))
-    if any(type(item) not in wanted for item in items) or (
-        key in _SWITCHES and value not in (0, 1)
-    ):
-        expected = "true or false" if key in _SWITCHES else "a number or a name"
+    if key in _SWITCHES:
+        expected, fits = "true or false", isinstance(value, int) and value in (0, 1)
+    elif key == "attn_types":
+        expected = 'a list of "global" and "local"'
+        fits = isinstance(value, list | tuple) and all(x in ("global", "local") for x in value)
+    else:
+        expected, fits = "a number or a name", type(value) in (int, float, str, type(None))
+    if not fits:
         raise ProbekitError(f"{origin} has {key}={_shown(value)}, where {expected} is expected.")
     if options.values.get(key, value) != value:
         raise ProbekitError(

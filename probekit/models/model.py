@@ -99,7 +99,7 @@ class Model(ABC):
         return None
 
     def reinitialised(self, seed: int) -> Model | None:
-        """A freshly initialised twin, where the initialisation has structure that permuting loses."""
+        """A freshly initialised twin, where initialising gives a structure that permuting loses."""
         return None
 
     def architecture(self) -> dict[str, Any]:
@@ -255,7 +255,8 @@ class Model(ABC):
                     f"{wanted}), or symbols= to say which ids are the process's."
                 )
             raise ProbekitError(
-                f"The model's vocabulary has {size} symbols, but {process.name} has {wanted}. {cure}"
+                f"The model's vocabulary has {size} symbols, but {process.name} has {wanted}. "
+                f"{cure}"
             )
         elif self.symbols is None and self.bos is not None and self.bos < wanted:
             model = self.translated(symbols=[id_ for id_ in range(wanted + 1) if id_ != self.bos])

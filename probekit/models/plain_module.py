@@ -1,6 +1,7 @@
 """Any `nn.Module` as a model. What kind of network it is comes from running small inputs."""
 
 import inspect
+from bisect import bisect
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from probekit.models.model import Outputs
 from probekit.models.tapped import ROOT, Tapped, same_predictions
 from probekit.models.taps import Layout, Tap
 
+_LONGEST_TRIAL = 130
 _CONTEXT_NAMES = ("block_size", "n_ctx", "max_position_embeddings", "max_seq_len", "context_length")
 
 
@@ -42,6 +44,8 @@ class PlainModule(Tapped):
         self._read_embeddings()
         head = None if logits is False else self._find_logits(found[ROOT], insist=bool(logits))
         self.default_sites = self._blocks(head)
+        if self.max_positions is None and self.device.type == "cpu":  # a GPU may not recover
+            self.max_positions = self._longest_input()
         if head is not None:
             self.name_sites(self.taps | {f"{head}.input": Tap(head, before=True)})
             self.find_head(head, f"{head}.input")
@@ -66,8 +70,8 @@ class PlainModule(Tapped):
 
     def _takes_time_first(self) -> bool:
         """Time is the axis along which a changed token spreads, or else along which states vary."""
-        if any(self.layouts[tap].stepped for tap in self.taps.values()):
-            stepped = [self.layouts[tap] for tap in self.taps.values() if self.layouts[tap].stepped]
+        stepped = [self.layouts[tap] for tap in self.taps.values() if self.layouts[tap].stepped]
+        if stepped:
             down, across = (any(layout.axes[i] is None for layout in stepped) for i in (0, 1))
         else:
             ids, changed = self.trial_ids(), self.trial_ids()
@@ -104,6 +108,21 @@ class PlainModule(Tapped):
         visitors = [(Tap(path, before=True), partial(note, part)) for path, part in tables.items()]
         with self.evaluating():
             self.call_tapped(given, visitors)
+
+    def _longest_input(self) -> int | None:
+        """The context, where a mask or a table of positions ends before the default length."""
+
+        def fails(length: int) -> bool:
+            ids = torch.ones(2, length, dtype=torch.long)
+            try:
+                with self.evaluating():
+                    self._forward(ids, self.default_sites, ())
+            except ProbekitError:
+                return True
+            return False
+
+        lengths = range(len(self.trial_ids()), _LONGEST_TRIAL + 1)
+        return lengths[bisect(lengths, False, 1, key=fails) - 1] if fails(lengths[-1]) else None
 
     def _find_logits(self, candidates: list[Layout], insist: bool) -> str | None:
         """Set `output`, and return the linear layer that it came from, if one did.

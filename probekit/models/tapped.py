@@ -125,6 +125,20 @@ class Tapped(Model):
         self.sites = tuple(self.taps)
         self.editable_sites = tuple(site for site in self.sites if site not in read_only)
 
+    def with_submodules(self, names: Sequence[str]) -> Self:
+        """This model with a site for each of `names` that is a submodule."""
+        twin, paths = copy.copy(self), {path for path, _ in self.network.named_modules()}
+        added = {name: Tap(name) for name in names if name in paths and name not in self.sites}
+        for name, tap in added.items():
+            if tap not in self.layouts:
+                raise ProbekitError(
+                    f"The submodule {name!r} does not give one vector for each token: it is never "
+                    "called, is called several times, or its output lacks the batch or time axis "
+                    f"of the input. Choose another, such as {self.default_sites[0]!r}."
+                )
+        twin.name_sites(self.taps | added, [s for s in self.sites if s not in self.editable_sites])
+        return twin
+
     def copy(self) -> Self:
         return self._with_network(copy_module(self.network))
 
@@ -138,9 +152,9 @@ class Tapped(Model):
             twin.call_tapped(self.trial_ids(), ())
         if reached:
             raise ProbekitError(
-                f"A copy of {self.name} still computes with the original's weights, which it must "
-                "reach through a global variable. Make them attributes of the module, or pass "
-                "freshly built modules as untrained=."
+                f"A copy of {self.name} still computes with the original's weights, so it cannot "
+                "be its own control. Have its forward and its hooks reach them through the module, "
+                "not through a global variable."
             )
         return twin
 

@@ -50,6 +50,9 @@ class Pickled:
         record.args, record.state, record.entries = args, None, {}
         return record
 
+    def __call__(self, *args: Any) -> "Pickled":
+        return Pickled(*args)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
@@ -168,7 +171,7 @@ class _Archive:
             self.storages[key, dtype] = flat
         flat = self.storages[key, dtype]
         # Strides of 0 let a few bytes pose as a huge tensor, which the first copy would allocate.
-        if math.prod(int(size) for size in shape) > max(len(flat), 2**20):
+        if math.prod(int(size) for size in shape) > max(len(flat), 4096):
             raise ProbekitError(f"A tensor in {self.path} is far larger than its data. Save again.")
         tensor = flat.as_strided(shape, stride, offset)
         return -tensor if len(rest) > 2 and rest[2] and rest[2].get("neg") else tensor

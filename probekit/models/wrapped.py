@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -10,6 +11,7 @@ from probekit.models.hugging_face import HuggingFaceModel
 from probekit.models.lens import LensModel, is_instance, is_lens_model
 from probekit.models.model import Model
 from probekit.models.plain_module import PlainModule
+from probekit.models.tapped import Tapped
 
 
 def wrap(
@@ -28,8 +30,8 @@ def wrap(
     Args:
         module: Returns a tensor, a tuple, a dict or an object with `.logits`.
         sites: The submodules to read, by name. By default its recurrent layers and the members of
-            its lists of blocks. Transformer-lens and Hugging Face models have the sites of
-            probekit's own transformer instead, such as `blocks.0.hook_resid_post`.
+            its lists of blocks. Transformer-lens and Hugging Face models also have the sites of
+            probekit's own transformer, such as `blocks.0.hook_resid_post`.
         bos: The token that starts every sequence, if the module was trained with one.
         symbols: Its token for each of the process's symbols: ids or, with a tokenizer, strings.
         context: The most ids that it can read, BOS included, where it does not show that itself.
@@ -49,6 +51,8 @@ def wrap(
         model = HuggingFaceModel(module, context)
     else:
         model = PlainModule(module, context, time_first, logits)
+    if not isinstance(model, PlainModule) and (time_first or logits is False):
+        raise ProbekitError(f"{model.name} has a known layout. Leave time_first and logits out.")
     return configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
 
 
@@ -61,16 +65,14 @@ def configured(
     causal: bool,
 ) -> Model:
     """The model with the options that every door takes. It announces its assumptions."""
-    if symbols is not None and (
-        isinstance(symbols, str) or not hasattr(symbols, "__len__") or not len(symbols)
-    ):
-        raise ProbekitError(
-            f"symbols must be a list with a token for each symbol, got {symbols!r}."
-        )
+    if symbols is not None and (np.ndim(symbols) != 1 or not len(symbols)):
+        raise ProbekitError(f"symbols must be a list, one token for each symbol, got {symbols!r}.")
     model = model.translated(
         None if bos is None else model.token_id(bos),
         None if symbols is None else [model.token_id(symbol) for symbol in symbols],
     )
+    if sites is not None and isinstance(model, Tapped):
+        model = model.with_submodules([sites] if isinstance(sites, str) else list(map(str, sites)))
     model.default_sites = model.resolve_sites(sites)
     model.causal = model.causal and causal
     if model.assumptions:
