@@ -50,10 +50,6 @@ class Corpus:
         """How many sequences hold about `n_tokens` tokens."""
         return max(1, round(n_tokens * len(self) / self.n_tokens))
 
-    def heads(self, length: int) -> Corpus:
-        """The first `length` tokens of each sequence."""
-        return Corpus(self.tokens, self.starts, np.minimum(self.lengths, length))
-
     def cut(self, length: int) -> Corpus:
         """Each sequence in consecutive pieces of at most `length`."""
         pieces = -(-self.lengths // length)

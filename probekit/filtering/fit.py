@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ METHODS = {
 }
 MAX_STATES = 1024
 _PAPER_STEPS = {"belief_net": 2000, "baum_welch": 20, "spectral": 1}
+_WARM_UP = 1000  # steps of Belief Net; splitting gains more than further steps would
 _FEW_TOKENS_A_PARAMETER = 10
 _NEGLIGIBLE = 0.002  # of what the best size gains over symbol frequencies
 _IDLE = 0.01  # of an even share of the tokens
@@ -58,6 +59,7 @@ def fit_hmm(
     symbols: int | str | Sequence[str] | None = None,
     validation: Any = 0.1,
     chunk_length: int | None = None,
+    shift_invariant: bool | None = None,
     restarts: int = 4,
     split_states: bool = True,
     split_rounds: int = 40,
@@ -72,8 +74,9 @@ def fit_hmm(
     """Learn an HMM from sequences. The result's `.process` is a process like any other.
 
     Args:
-        sequences: One text, an integer array, or a list of sequences of any lengths. A string is
-            read as characters, so give a sequence of words as a list inside a list.
+        sequences: One text, an integer array, a list of sequences of any lengths, or what
+            `read_sequences` returns. A string is read as characters, so give a sequence of words
+            as a list inside a list.
         n_states: How many states. Given a range or a list, it chooses the fewest whose validation
             loss is not clearly worse than the best.
         method: `"belief_net"`, `"baum_welch"` or `"spectral"`. The spectral method has no restarts
@@ -83,11 +86,14 @@ def fit_hmm(
         validation: The share to hold out, or sequences to validate on.
         chunk_length: Longer sequences are cut into pieces of this length. By default, twenty or
             more sequences of up to 1,024 tokens stay whole, and other data is cut at up to 256.
+        shift_invariant: Whether the sequences are stretches of something longer, so that a start
+            is like any other position. By default, whether most of the data had to be cut.
         restarts: How many random starts. Probing uses the others to test its verdict.
         split_states: Whether to escape local optima by reusing idle states to split overworked
             ones, and then finish with Baum-Welch. False gives the paper's plain recipe.
         split_rounds: How many splits to try.
-        steps: The most steps of the method itself: 2,000 of Belief Net, or 20 of Baum-Welch.
+        steps: The most steps of the method itself. By default 20 of Baum-Welch, and 2,000 of
+            Belief Net, or 1,000 where splitting follows.
         patience: Stop after this many checks without progress; 0 never stops early. There is a
             check every 50 steps of Belief Net, and every iteration of Baum-Welch.
         batch_size: Sequences in a step of Belief Net.
@@ -97,11 +103,13 @@ def fit_hmm(
         progress: Whether to show a bar.
     """
     require_choice("method", method, METHODS)
-    if not isinstance(split_states, bool):
-        raise ProbekitError(f"split_states must be True or False, got {split_states!r}.")
+    if not (isinstance(split_states, bool) and isinstance(shift_invariant, bool | None)):
+        raise ProbekitError("split_states and shift_invariant must be True or False.")
+    if steps is None:
+        steps = _WARM_UP if split_states and method == "belief_net" else _PAPER_STEPS[method]
     recipe = Recipe(
         method=method,
-        steps=require_int("steps", _PAPER_STEPS[method] if steps is None else steps, 1, 10**7),
+        steps=require_int("steps", steps, 1, 10**7),
         batch_size=require_int("batch_size", batch_size),
         learning_rate=require_number("learning_rate", learning_rate, 1e-6, 10),
         dropout=require_number("dropout", dropout, 0, 0.9),
@@ -111,17 +119,22 @@ def fit_hmm(
     restarts, seed = require_int("restarts", restarts, 1, 100), require_int("seed", seed, 0)
     sizes = _sizes(n_states)
     data = hold_out(sequences, symbols, validation, chunk_length, seed)
+    if shift_invariant is not None:
+        data = replace(data, mid_stream=shift_invariant)
     _check_support(sizes[-1], data, method)
 
     settings: dict[str, Any] = {"method": method}
     if method == "spectral":
         candidates = [_spectral_candidate(data, size) for size in sizes]
     else:
-        settings = vars(recipe) | {"restarts": restarts}
+        unused = () if method == "belief_net" else ("batch_size", "learning_rate", "dropout")
+        settings = {k: v for k, v in vars(recipe).items() if k not in unused}
+        settings["restarts"] = restarts
         runs = [[Restart(data, n, recipe, [seed, n, k]) for k in range(restarts)] for n in sizes]
         _run_all([run for group in runs for run in group], progress)
         candidates = [_best_restart(group, data) for group in runs]
-    settings |= {"n_states": sizes, "chunk_length": data.chunk_length, "seed": seed}
+    settings |= {"n_states": sizes, "chunk_length": data.chunk_length}
+    settings |= {"shift_invariant": data.mid_stream, "seed": seed}
     return _result(candidates, data, settings)
 
 

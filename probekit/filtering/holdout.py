@@ -14,7 +14,7 @@ from probekit.errors import ProbekitError, require_int
 from probekit.filtering.corpus import Corpus
 from probekit.linear.arrays import Floats, is_tensor, to_numpy
 from probekit.processes.process import Process, names
-from probekit.processes.tokens import as_sequences, as_tokens
+from probekit.processes.tokens import Sequences, as_sequences, as_tokens
 
 MAX_SYMBOLS = 2**16
 MAX_CHUNK_LENGTH = 2**14
@@ -120,6 +120,8 @@ def baseline_surprisals(data: Holdout) -> dict[str, Floats]:
 def _unwrapped(data: Any) -> Any:
     if isinstance(data, os.PathLike):
         raise ProbekitError(f"{data} is a path. Read it with read_sequences, and pass the result.")
+    if isinstance(data, Sequences):
+        return data
     data = getattr(data, "tokens", data)
     data = to_numpy(data) if is_tensor(data) or hasattr(data, "to_numpy") else data
     is_sized = isinstance(data, Sequence) or (isinstance(data, np.ndarray) and data.ndim > 0)
@@ -133,14 +135,21 @@ def _stated_alphabet(symbols: Any) -> tuple[str, ...]:
         return names("symbols", None, require_int("symbols", symbols, 2, MAX_SYMBOLS))
     if not hasattr(symbols, "__len__") or isinstance(symbols, set | frozenset):
         raise ProbekitError("symbols must be their number, or their names in the order of tokens.")
-    return names("symbols", symbols, require_int("The number of symbols", len(symbols), 2))
+    return names(
+        "symbols", symbols, require_int("The alphabet's size", len(symbols), 2, MAX_SYMBOLS)
+    )
 
 
 def _found_alphabet(parts: list[Any]) -> tuple[str, ...]:
     """The names that occur, sorted; or for integers, 0 up to the largest."""
+    if isinstance(parts[0], Sequences):
+        records = [part for part in parts if isinstance(part, Sequences)]
+        return tuple(dict.fromkeys(symbol for record in records for symbol in record.symbols))
     found: set[str] = set()
     largest = -1
     for data in parts:
+        if isinstance(data, Sequences):  # as_sequences matches its names to the alphabet
+            continue
         is_table = isinstance(data, np.ndarray) and data.dtype.kind in "iubf"
         is_flat = not hasattr(data[0], "__len__")
         for sequence in [data] if isinstance(data, str) or is_table or is_flat else data:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from probekit.filtering.forward_backward import Tables
@@ -56,6 +55,7 @@ class HMMFit(Result):
     singular_values: Floats | None = None
     negative_share: float | None = None
     _data: Holdout
+    _match: HMMMatch | None = None
 
     @property
     def training(self) -> list[Ints]:
@@ -73,8 +73,7 @@ class HMMFit(Result):
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
         """As for any result, and with process.npz, which `load_process` reads."""
-        check_free(folder, overwrite)
-        refuse_to_overwrite(Path(folder) / PROCESS_FILE, overwrite)
+        check_free_for_fit(folder, overwrite)
         self.process.save(Path(folder) / PROCESS_FILE, overwrite=overwrite)
         return super().save(folder, overwrite=overwrite)
 
@@ -97,6 +96,8 @@ class HMMFit(Result):
             )
         if isinstance(self.process, HMM) and self.process.matrices is not None:
             plots |= self._hmm_plots(Tables(self.process.initial, *self.process.matrices))
+        if self._match is not None:
+            plots |= {f"known_{name}": plot for name, plot in self._match.plots().items()}
         return plots
 
     def _hmm_plots(self, hmm: Tables) -> dict[str, Plot]:
@@ -127,10 +128,12 @@ class HMMFit(Result):
         }
 
     def details(self) -> dict[str, pd.DataFrame | str]:
-        if self.states.empty:
-            return {}
-        restarts = pd.DataFrame({"validation_loss": np.array(self.restart_losses)})
-        return {"States": self.states, "Restarts": restarts}
+        tables = {"States": self.states}
+        if len(self.restart_losses) > 1:
+            tables["Restarts"] = pd.DataFrame({"validation_loss": self.restart_losses})
+        if self._match is not None:
+            tables["States matched to the known process"] = self._match.table
+        return {heading: table for heading, table in tables.items() if not table.empty}
 
     def record(self) -> dict[str, Any]:
         return {
@@ -142,4 +145,17 @@ class HMMFit(Result):
             "by_n_states": self.table,
             "states": self.states,
             "curve": self.curve.to_dict(orient="list"),
+            "known": None if self._match is None else self._match.record(),
         }
+
+
+def check_free_for_fit(folder: PathLike, overwrite: bool) -> None:
+    check_free(folder, overwrite)
+    refuse_to_overwrite(Path(folder) / PROCESS_FILE, overwrite)
+
+
+def with_match(fit: HMMFit, known: Process) -> HMMFit:
+    """One result that reports both the fit and its error against `known`."""
+    found = fit.against(known)
+    summary, warnings = f"{fit.summary} {found.summary}", fit.warnings + found.warnings
+    return replace(fit, summary=summary, warnings=warnings, _match=found)

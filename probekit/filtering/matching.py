@@ -38,7 +38,7 @@ class HMMMatch(Result):
         matrices: `(known, learned)` for `"transition"` and `"emission"`, in the order of `table`.
     """
 
-    key = "match_hmm"
+    key = "known_hmm"
     title = "The learned process against the known one"
 
     excess_loss: float
@@ -47,9 +47,7 @@ class HMMMatch(Result):
     matrices: dict[str, tuple[Floats, Floats]]
 
     def shown_table(self) -> pd.DataFrame:
-        if self.table.empty:
-            return pd.DataFrame({"validation_loss": self.losses})
-        return self.table.nlargest(10, "emission_error") if len(self.table) > 10 else self.table
+        return pd.DataFrame({"validation_loss": self.losses}) if self.table.empty else self.table
 
     def plots(self) -> dict[str, Plot]:
         plots = {}
@@ -75,6 +73,11 @@ def match(learned: Process, known: Process, data: Holdout, baselines: dict[str, 
     table = pd.DataFrame(columns=["learned_state", "share", "transition_error", "emission_error"])
     matrices: dict[str, tuple[Floats, Floats]] = {}
     warnings = []
+    if (data.chunk_length or data.mid_stream) and not known.shift_invariant:
+        warnings.append(
+            f"The sequences start in mid-stream, but {known.name} reads each from its own start, "
+            "which overstates its loss. Fit on whole sequences, with a larger chunk_length."
+        )
     if isinstance(learned, HMM) and isinstance(known, HMM):
         table, matrices = _matched_states(learned, known, data.validation)
         moves, emits = (
@@ -84,7 +87,6 @@ def match(learned: Process, known: Process, data: Holdout, baselines: dict[str, 
         summary += (
             f" After matching states, rows differ by a total variation of {moves:.2g} in "
             f"transitions and {emits:.2g} in emissions, on average over the tokens."
-            + " The table shows the ten states whose emissions differ most."
             * (len(table) > 10)
         )
         if learned.n_states != known.n_states:

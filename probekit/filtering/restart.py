@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from probekit.filtering.forward_backward import Tables, expected_counts, mean_loss, surprisals
+from probekit.filtering.forward_backward import Tables, mean_loss, surprisals
 from probekit.filtering.holdout import Holdout
 from probekit.filtering.splitting import split_rounds
+from probekit.filtering.states import visit_shares
 from probekit.filtering.updates import (
     baum_welch,
     belief_net,
-    normalised,
     probabilities,
     random_logits,
     smoothed,
@@ -29,7 +29,7 @@ _CONVERGED = 1e-6  # nats
 # slow machine as on a fast one. A token costs states² of them, and some overhead.
 _OVERHEAD = 300
 _SAMPLE_WORK, _SMALLEST_SAMPLE = 1e8, 50_000
-_POLISH_WORK, _POLISH_STEPS = 3e10, (6, 500)
+_POLISH_WORK, _POLISH_STEPS = 1.5e10, (6, 500)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ class Restart:
                 advance(share)
                 left -= share
             advance(max(left, 0))
-        self.hmm = smoothed(self._with_start(self.hmm), self.data.training)
+        if self.data.mid_stream:  # chunks have no true beginning, so every position informs it
+            self.hmm = self.hmm._replace(initial=visit_shares(self.hmm, self.data.training))
+        self.hmm = smoothed(self.hmm, self.data.training)
         return self
 
     def _watched(self, stage: str, n_checks: int) -> Iterator[None]:
@@ -122,7 +124,8 @@ class Restart:
         recipe, checked = self.recipe, set(self._check_steps())
         hmms = belief_net(
             self.logits, self.data.training, self.rng,
-            batch_size=recipe.batch_size, learning_rate=recipe.learning_rate, dropout=recipe.dropout,
+            batch_size=recipe.batch_size, learning_rate=recipe.learning_rate,
+            dropout=recipe.dropout,
         )  # fmt: skip
         for step, hmm in enumerate(hmms, 1):
             if step in checked:
@@ -130,15 +133,3 @@ class Restart:
 
     def _check_steps(self) -> list[int]:
         return [*range(_STEPS_PER_CHECK, self.recipe.steps, _STEPS_PER_CHECK), self.recipe.steps]
-
-    def _with_start(self, hmm: Tables) -> Tables:
-        """Belief Net's loss leaves the first token out, and chunks have no true beginning."""
-        if self.data.mid_stream:
-            visits = expected_counts(hmm, self.sample, np.float32)[0].emission.sum(axis=1)
-            return hmm._replace(initial=visits / visits.sum())
-        if list(self.n_checks) == ["belief_net"]:
-            openings = self.data.training.heads(16)
-            for _ in range(10):
-                counts, _ = expected_counts(hmm, openings, np.float32)
-                hmm = hmm._replace(initial=normalised(counts).initial)
-        return hmm

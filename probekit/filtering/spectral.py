@@ -83,7 +83,7 @@ def check_spectral(n_states: int, n_symbols: int) -> None:
     if n_states > n_symbols:
         raise ProbekitError(
             f"The spectral method cannot find more states ({n_states}) than there are symbols "
-            f"({n_symbols}). Use at most {n_symbols} states, or the method belief_net or baum_welch."
+            f"({n_symbols}). Use at most {n_symbols} states, or another method."
         )
     if n_symbols > MAX_SPECTRAL_SYMBOLS:
         raise ProbekitError(

@@ -64,16 +64,13 @@ def baum_welch(
 
 
 def loss_gradient(logits: Tables, corpus: Corpus, dtype: DTypeLike = np.float64) -> Tables:
-    """The gradient of `mean_loss` by the logits."""
-    hmm = probabilities(logits)
+    """The gradient of -log P(sequences), a token, by the logits.
+
+    The paper leaves first tokens unscored. A process has to predict them too, so they count here.
+    """
+    hmm, n_tokens = probabilities(logits), corpus.n_tokens
     counts, _ = expected_counts(hmm, corpus, dtype)
-    # First tokens are unscored, so take away the counts that they alone would give.
-    first_tokens = np.bincount(corpus.tokens[corpus.starts], minlength=hmm.emission.shape[1])
-    joint = hmm.initial[:, None] * hmm.emission + 1e-200
-    alone = joint * (first_tokens / joint.sum(axis=0))
-    counts = Tables(counts.initial - alone.sum(axis=1), counts.transition, counts.emission - alone)
-    scored = corpus.n_scored
-    return each(lambda p, n: (p * n.sum(axis=-1, keepdims=True) - n) / scored, hmm, counts)
+    return each(lambda p, n: (p * n.sum(axis=-1, keepdims=True) - n) / n_tokens, hmm, counts)
 
 
 def belief_net(

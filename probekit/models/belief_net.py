@@ -16,7 +16,6 @@ from probekit.linear.arrays import to_numpy
 from probekit.models.model import Edit, Model, Outputs
 from probekit.processes.hmm import HMM
 from probekit.processes.operators import check_size
-from probekit.processes.process import Process
 from probekit.processes.state_emitting import state_emitting
 
 _ZERO = 1e-30  # stands in for a probability of 0, so that every logit and gradient is finite
@@ -140,12 +139,6 @@ class BeliefNetModel(Model):
 
         found = dict(zip(self.sites, self.network._filter(ids, edited), strict=True))
         return Outputs(self.network._predict(found["prior"]), {site: found[site] for site in sites})
-
-
-def belief_net(process: Process, *, n_states: int | None = None, seed: int = 0) -> BeliefNetModel:
-    """An untrained Belief Net for `process`, by default with as many states as it has."""
-    n_states = process.n_states if n_states is None else n_states
-    return BeliefNet(n_states, process.n_symbols, seed=seed).as_model()
 
 
 def _log(chances: Tensor) -> Tensor:
