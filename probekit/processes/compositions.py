@@ -234,7 +234,7 @@ def _nested(prefix: str, part: Process, belief_of_part: Target) -> dict[str, Tar
 
 
 def _kronecker(arrays: Sequence[Floats]) -> Floats:
-    return reduce(np.kron, arrays)
+    return reduce(lambda left, right: np.asarray(np.kron(left, right), np.float64), arrays)
 
 
 def _tuples(names: Sequence[Sequence[str]]) -> list[str] | None:

@@ -94,7 +94,8 @@ def belief_levels(process: Process, length: int) -> Iterator[tuple[Floats, Float
     for _ in range(length):
         parent, _, chance, children = _children(process, beliefs, limit)
         first, same = distinct_beliefs(children)
-        beliefs, probabilities = children[first], np.bincount(same, probabilities[parent] * chance)
+        beliefs = children[first]
+        probabilities = np.bincount(same, probabilities[parent] * chance).astype(np.float64)
         yield probabilities, beliefs
 
 

@@ -227,7 +227,7 @@ def _without_padding(codes: Ints, lengths: Ints, is_padding: np.ndarray) -> tupl
 
 def _stray(found: list[str], counts: Ints) -> int | None:
     """Among numbers, the first cell that is a measurement, a missing value or a stray word."""
-    numeric = np.array([is_number(name) or name in _PADDING for name in found])
+    numeric = np.array([is_number(name.replace(",", ".")) or name in _PADDING for name in found])
     if counts[numeric].sum() <= counts.sum() / 2:
         return None
     return next((k for k, name in enumerate(found) if counts[k] and not _is_whole(name)), None)

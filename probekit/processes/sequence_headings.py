@@ -130,13 +130,15 @@ def _is_unlike(
     new = [piece for piece in own if piece not in known and plain_number(piece) not in known]
     if len(new) < len(own) / 2 or all(map(is_number, new)):
         return False
+    is_wordy = max(map(len, cells)) > 1
     if alphabet is not None or all(map(is_number, counts)):
-        return True
+        return is_wordy or len(new) == len(own)
     if len(set(cells)) < len(cells) or len(set(own)) <= len(own) / 3:
         return False  # headings do not repeat themselves
     # Good and Turing: where few symbols were seen only once, a line of new ones is not data.
     is_closed = sum(count == 1 for count in counts.values()) <= len(seen) / 4
-    if is_closed and max(map(len, cells)) > 1:
+    is_clear = len(seen) >= 30 or all(len(symbol) == 1 for symbol in counts)
+    if is_wordy and is_closed and (is_clear or _reads_as_names(cells)):
         return True
     if is_closed or (is_table and len(new) == len(own)):
         raise _either(line, "a header")

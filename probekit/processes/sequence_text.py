@@ -29,6 +29,8 @@ def split_text(
     column: str | None,
 ) -> list[Line]:
     """Each sequence as its symbols, with the number of its line."""
+    if unit == "auto" and alphabet is not None and " " in alphabet:
+        unit = "character" if all(len(symbol) == 1 for symbol in alphabet) else unit
     numbered = enumerate(text.split("\n"), 1)
     raw = {
         number: line
@@ -36,7 +38,10 @@ def split_text(
         if line.strip(_SEPARATORS + ' "\xa0\x1a') or (unit == "character" and line.strip())
     }
     if not is_table and unit == "character" and column is None:
-        return [Line(number, line) for number, line in raw.items()]
+        whole = [Line(number, [line]) for number, line in raw.items()]
+        if skip_rows is None and not any(has_separator(line.cells[0]) for line in whole[-3:]):
+            whole = body(whole, alphabet, is_table=False)
+        return split_strings(whole, unit, alphabet)
     raw = {number: line for number, line in raw.items() if not line.startswith("```")}
     if all(re.fullmatch(r"\[[^][,]*,[^][]*\],?\s*", line) for line in raw.values()):
         raw = {number: line.strip("[], ").replace("'", '"') for number, line in raw.items()}
@@ -84,12 +89,12 @@ def split_strings(lines: list[Line], unit: str, alphabet: Collection[str] | None
 
 
 def _is_one_token_a_line(distinct: set[str], count: int, alphabet: Collection[str] | None) -> bool:
-    plain = set(map(plain_number, distinct))
+    plain, joined = set(map(plain_number, distinct)), "".join(distinct)
     if all(len(string) == 1 for string in plain):
         return True
     if alphabet is not None:
         as_words = all(s in alphabet or plain_number(s) in alphabet for s in distinct)
-        as_characters = set("".join(distinct)) <= set(alphabet)
+        as_characters = set(joined) <= set(alphabet)
         if as_words != as_characters or all(len(symbol) == 1 for symbol in alphabet):
             return as_words
     if all(map(is_number, distinct)):
@@ -97,8 +102,8 @@ def _is_one_token_a_line(distinct: set[str], count: int, alphabet: Collection[st
             return True
         if any(re.fullmatch(r"0\d+|\d{7,}", string) for string in distinct):
             return False
-    elif len(distinct) > count / 2:
-        return False
+    elif count == 1 or (len(distinct) > count / 2 and len(set(joined)) <= len(joined) / 2):
+        return False  # lines seldom repeat, and characters do
     raise ProbekitError(
         f"A line such as {max(sorted(distinct), key=len)[:40]!r} could be one token or a sequence "
         "of characters. Pass unit='word' for one token a line, or unit='character'."

@@ -85,6 +85,7 @@ def test_encodings_make_no_difference(tmp_path, layout, encoding):
 def test_lines_without_separators_are_characters(tmp_path, name, alphabet, heading):
     path = write(tmp_path / name, heading + table(spelled(alphabet), ""))
     assert listed(path) == listed(path, symbols=alphabet) == RAGGED
+    assert listed(path, unit="character") == RAGGED
 
 
 @pytest.mark.parametrize("alphabet", ALPHABETS.values(), ids=ALPHABETS)
@@ -166,6 +167,9 @@ def test_an_accent_typed_apart_is_the_same_symbol(tmp_path):
     [
         ("s.csv", "0,1,2\n2,1,0\n1,1,2", "Line 1.*numbers the columns.*skip_rows=1"),
         ("s.csv", "a,b\nc,d", "could be a header"),
+        ("s.csv", "sun,rain\nfog,fog\nfog,fog,fog", "could be a header"),
+        ("s.csv", "0;1;1\n1,5;0,5;1", "'1,5' in line 2"),
+        ("s.json", '["sun", "rain", "sun"]', "unit='word'"),
         ("s.txt", "10\n11\n12", "one token or a sequence of characters"),
         ("s.txt", "sun\nsun\nrain\nsun\nrain", "unit='word'"),
         ("s.csv", "0,1,1\n1,,0", "Line 2 has an empty cell at position 1"),
