@@ -156,7 +156,9 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
                 )
         elif value is not None and not _INERT.fullmatch(key):
             nearest = get_close_matches(key.lower()[:100], sorted(_COMPUTED), n=1, cutoff=0.8)
-            architectural = nearest or _ARCHITECTURAL.search(key.lower())
+            # A size under another name does no harm, since the weights show every size.
+            is_near = nearest and not nearest[0].startswith(("n_", "d_"))
+            architectural = is_near or _ARCHITECTURAL.search(key.lower())
             if not architectural and _TRAINING.search(key):
                 continue
             if architectural or strict:

@@ -1,9 +1,10 @@
 """Any `nn.Module` as a model. What kind of network it is comes from running small inputs."""
 
+import copy
 import inspect
 from bisect import bisect
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from probekit.errors import ProbekitError
 from probekit.models.model import Outputs
 from probekit.models.tapped import ROOT, Tapped, same_predictions
 from probekit.models.taps import Layout, Tap
+from probekit.processes.process import Process
 
 _LONGEST_TRIAL = 130
 _CONTEXT_NAMES = ("block_size", "n_ctx", "max_position_embeddings", "max_seq_len", "context_length")
@@ -22,6 +24,7 @@ class PlainModule(Tapped):
 
     _needs_targets = False
     _gives_probabilities = False
+    _head_is_doubtful = False
 
     def __init__(
         self, module: nn.Module, context: int | None, time_first: bool | None, logits: bool | None
@@ -49,6 +52,15 @@ class PlainModule(Tapped):
         if head is not None:
             self.name_sites(self.taps | {f"{head}.input": Tap(head, before=True)})
             self.find_head(head, f"{head}.input")
+
+    def for_process(self, process: Process) -> Self:
+        model = self
+        if self._head_is_doubtful and process.predicts == "next_token":
+            fitting = (process.n_outputs, process.n_outputs + self._offset)
+            if self.n_logits not in fitting:  # a last linear layer, but not one over the vocabulary
+                model = copy.copy(self)
+                model._go_without_logits()
+        return super(PlainModule, model).for_process(process)
 
     def call(self, ids: Tensor) -> Any:
         if self._needs_targets:  # without them, nanoGPT gives the last position's logits alone
@@ -139,17 +151,24 @@ class PlainModule(Tapped):
                 self._gives_probabilities, output = True, output.log()
             head = next((path for path in linears if same_predictions(found[path], output)), None)
             self.n_logits = output.shape[-1]
-            evident = layout.key == "logits" or self._gives_probabilities or head is not None
-            if evident or insist or self.n_logits == self.n_embeddings:
+            evident = layout.key == "logits" or self._gives_probabilities or insist
+            if evident or self.n_logits == self.n_embeddings:
                 return head
-        self.output = self.n_logits = None
+            if head is not None:
+                self._head_is_doubtful = self.n_embeddings is not None
+                return head
         if insist:
             raise ProbekitError(f"{self.name} does not return a vector for every position.")
+        self._go_without_logits()
+        return None
+
+    def _go_without_logits(self) -> None:
+        self.output = self.n_logits = self.head = self.final_site = None
+        self._head_is_doubtful = False
         self.assumptions += (
             f"What {self.name} returns does not look like logits at every position, so its "
             "predictions are not checked. Pass logits=True or logits=False to say which it is.",
         )
-        return None
 
     def _blocks(self, head: str | None) -> tuple[str, ...]:
         """Recurrent layers and the members of a list; failing those, the top-level submodules."""

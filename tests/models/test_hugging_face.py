@@ -1,0 +1,132 @@
+"""Small models built here, so that nothing is downloaded."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import probekit as pk
+from probekit.models.model import Edit
+from tests.models.hooked_reference import tokens_for
+from tests.models.modules import built
+
+TOKENS, SYMBOLS, BOS = tokens_for(), [30, 4, 17], 1
+IDS = torch.nn.functional.pad(torch.tensor(SYMBOLS)[TOKENS], (1, 0), value=BOS)
+SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.3}
+SIZES |= {"bos_token_id": BOS, "eos_token_id": BOS, "pad_token_id": 0}
+HEADS = {"num_attention_heads": 2, "max_position_embeddings": 32}
+CONFIGS = {
+    "gpt2": HEADS,
+    "gpt_neox": HEADS | {"intermediate_size": 8},
+    "gemma2": HEADS | {"intermediate_size": 8, "num_key_value_heads": 1, "head_dim": 8}
+    | {"final_logit_softcapping": 1.0},
+    "mamba": {"state_size": 4},
+}  # fmt: skip
+
+
+def language_model(kind="gpt2"):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **CONFIGS[kind])
+    return built(transformers.AutoModelForCausalLM.from_config, config)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_sites_are_the_residual_stream_before_the_final_norm(kind):
+    network = language_model(kind)  # fresh, so its dropout is on
+    model = pk.wrap(network, symbols=SYMBOLS, bos=BOS)
+    logits, found = model.run(TOKENS, model.sites)
+    expected = network.eval()(IDS, output_hidden_states=True)
+    first = expected.hidden_states[0 if kind == "mamba" else 1]  # Mamba leaves out the embedding
+    final_norm = [part for part in network.base_model.modules() if "Norm" in type(part).__name__][
+        -1
+    ]
+    torch.testing.assert_close(found["blocks.0.hook_resid_post"], first[:, 1:])
+    torch.testing.assert_close(found["blocks.1.hook_resid_pre"], first[:, 1:])
+    last = final_norm(found["blocks.1.hook_resid_post"])
+    torch.testing.assert_close(last, expected.hidden_states[-1][:, 1:])
+    torch.testing.assert_close(found["ln_final.hook_out"], last)
+    torch.testing.assert_close(logits, expected.logits[:, 1:, SYMBOLS])
+    assert (model.unembedding() is None) == (kind == "gemma2")  # its cap is not linear
+
+
+def test_the_head_computes_only_the_symbols():
+    network = language_model()
+    model, sizes = pk.wrap(network, symbols=SYMBOLS), []
+    network.lm_head.register_forward_hook(lambda _m, _args, output: sizes.append(output.numel()))
+    logits, _ = model.run(TOKENS, edits=[Edit("ln_final.hook_out", torch.zeros_like, 3)])
+    assert sizes == [0]
+    assert logits[:, :3].all() and not logits[:, 3:].any()
+
+
+def test_a_twin_draws_the_rows_in_use_from_the_whole_table():
+    network = language_model()
+    twin = pk.wrap(network, symbols=SYMBOLS, bos=BOS).untrained(0).network
+    assert twin.lm_head.weight is twin.transformer.wte.weight
+    rows, table = twin.lm_head.weight[[BOS, *SYMBOLS]], network.lm_head.weight
+    assert torch.isin(rows, table).all() and len(rows.unique()) == rows.numel()
+    assert not torch.isin(rows, table[[BOS, *SYMBOLS]]).all()
+    ours, theirs = (net.transformer.h[1].mlp.c_fc.weight.flatten() for net in (twin, network))
+    assert torch.equal(ours.sort().values, theirs.sort().values) and not torch.equal(ours, theirs)
+
+
+def test_a_live_model_probes_directly_and_by_submodule():
+    network = language_model()
+    result = pk.probe(network, pk.mess3(), length=6, progress=False)
+    assert any("first 3" in warning for warning in result.warnings)
+    assert network.training
+    headless = pk.wrap(network.transformer, ["h.1.mlp"], symbols=SYMBOLS)
+    assert headless.activations(TOKENS)["h.1.mlp"].shape == (5, 7, 16)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    words = {"?": 0, "<s>": BOS, "A": 30, "B": 4, "C": 17}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="?")
+    wrapped.save_pretrained(tmp_path)
+    language_model().half().save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_a_folder_loads_with_strings_for_symbols(folder):
+    model = pk.load(folder, symbols=["A", "B", "C"], bos="<s>")
+    expected = language_model().half().float().eval()(IDS).logits[:, 1:, SYMBOLS]
+    torch.testing.assert_close(model.logits(TOKENS), expected)
+    assert model.context == 31
+    for symbols, message in [
+        (["A", "B C"], "2 tokens"),
+        (["D"], "vocabulary"),
+        (["A", 30], "differ"),
+    ]:
+        with pytest.raises(pk.ProbekitError, match=message):
+            pk.load(folder, symbols=symbols)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"n_embd": 10**7}, "number of parameters"),
+        ({"n_layer": 10**9}, "number of layers"),
+        ({"n_layer": 1}, "unexpected weights"),
+        ({"n_embd": 8}, "Could not load"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "custom code"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(folder, change, message):
+    (folder / "mine.py").write_text(f"open({str(folder / 'marker')!r}, 'w').close()")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(pk.ProbekitError, match=message):
+        pk.load(folder)
+    assert not (folder / "marker").exists()
+
+
+def test_a_missing_weight_is_not_filled_in(folder):
+    weights = load_file(folder / "model.safetensors")
+    kept = {name: x.clone() for name, x in weights.items() if name != "transformer.ln_f.bias"}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(pk.ProbekitError, match=r"missing weights: transformer\.ln_f\.bias"):
+        pk.load(folder)

@@ -1,0 +1,350 @@
+"""The forms that checkpoints come in, whole and damaged."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import probekit as pk
+from probekit.models import loading, store
+from probekit.models.loading import as_model, build_from_file, checkpoint_files
+from tests.models.hooked_reference import forward, random_checkpoint, tokens_for, worst_error
+
+pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
+DATA = Path(__file__).parent / "data"
+
+# Neither option shows in the weights, so a match shows that the config was found.
+WEIGHTS, CONFIG = random_checkpoint(act_fn="gelu", parallel_attn_mlp=True)
+
+
+def is_exact(model):
+    return worst_error(model, tokens_for(), forward(WEIGHTS, CONFIG, tokens_for())) < 1e-4
+
+
+def prefixed(prefix):
+    return {prefix + name: x for name, x in WEIGHTS.items()}
+
+
+OPTIMISER = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"eps": 1e-8}]}
+FORMS = {
+    "model.pt": {"model": WEIGHTS, "config": CONFIG | {"attn_scale": np.sqrt(8)}},
+    "trained.pth": {"model_state_dict": prefixed("module."), "optim": OPTIMISER, "cfg": CONFIG},
+    "lightning.ckpt": {"state_dict": prefixed("net._orig_mod."), "hyper_parameters": CONFIG},
+    "args.bin": {"weights": WEIGHTS, "args": argparse.Namespace(**CONFIG, out=Path("a"))},
+    "ema.pt": {"ema": random_checkpoint(1)[0], "model": WEIGHTS, "arch": CONFIG},
+    "pair.pt": (WEIGHTS, CONFIG),
+    "misnamed.safetensors": {"model": WEIGHTS, **CONFIG},
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_wrapped_with_a_config_inside(tmp_path, name, protocol):
+    torch.save(FORMS[name], tmp_path / name, pickle_protocol=protocol)
+    assert is_exact(pk.load(tmp_path / name))
+
+
+def test_a_config_beside_passed_or_in_the_header(tmp_path):
+    save_file(WEIGHTS, tmp_path / "header.safetensors", {"config": json.dumps(CONFIG)})
+    assert is_exact(pk.load(tmp_path / "header.safetensors"))
+    torch.save(WEIGHTS, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    assert not is_exact(pk.load(tmp_path / "old.pt"))
+    assert is_exact(pk.load(tmp_path / "old.pt", config=CONFIG))
+    (tmp_path / "mine.toml").write_text('[model]\nact_fn = "gelu"\nparallel_attn_mlp = true')
+    assert is_exact(pk.load(tmp_path / "old.pt", config=tmp_path / "mine.toml"))
+    (tmp_path / "config.json").write_text('{"parallel_attn_mlp": true}', encoding="utf-16")
+    assert is_exact(pk.load(tmp_path / "old.pt", config={"act_fn": "gelu"}))
+
+
+def rewrite(path, change, compression=zipfile.ZIP_STORED):
+    """Change the members of a torch file and keep its checksums right."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, content in members.items():
+            archive.writestr(name, change(name, content))
+
+
+def test_saved_on_a_gpu(tmp_path):
+    torch.save(FORMS["model.pt"], tmp_path / "gpu.pt")
+    cpu, cuda = b"X\x03\x00\x00\x00cpu", b"X\x06\x00\x00\x00cuda:1"
+    rewrite(tmp_path / "gpu.pt", lambda _, content: content.replace(cpu, cuda))
+    assert cuda in (tmp_path / "gpu.pt").read_bytes()
+    assert is_exact(pk.load(tmp_path / "gpu.pt"))
+
+
+def test_a_whole_pickled_model_whose_classes_are_gone():
+    allowed = set(torch.serialization.get_safe_globals())
+    model, expected = pk.load(DATA / "whole_model.pt"), load_file(DATA / "whole_model.safetensors")
+    assert worst_error(model, expected["tokens"], expected) < 1e-4
+    assert not model.assumptions
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_a_pickled_subclass_may_compute_anything_so_is_refused(tmp_path):
+    path = tmp_path / "model.pt"
+    path.write_bytes((DATA / "whole_model.pt").read_bytes())
+    theirs = b"transformer_lens.components.mlps.mlp\nMLP"
+    rewrite(path, lambda _, content: content.replace(theirs, b"my_project\nSparseMLP"))
+    with pytest.raises(pk.ProbekitError, match=r"my_project\.SparseMLP"):
+        pk.load(path)
+
+
+def test_the_five_containers(shared_data):
+    expected = load_file(shared_data / "hooked-transformer/relu/expected.safetensors")
+    files = list((shared_data / "containers").iterdir())
+    assert len(files) == 5
+    for file in files:
+        assert worst_error(pk.load(file), expected["tokens"], expected) < 1e-4, file.name
+
+
+def test_the_published_checkpoints_predict_their_processes(shared_data):
+    for folder, process in [
+        ("shai2024/mess3", pk.mess3()),
+        ("shai2024/rrxor", pk.rrxor()),
+        ("wrapped-checkpoint", pk.mess3()),
+    ]:
+        batch = process.sample(200, 9, seed=0)
+        predicted = pk.load(shared_data / "published" / folder).logits(batch.tokens).softmax(-1)
+        assert np.abs(predicted.numpy() - batch.next_token).mean() < 0.02, folder
+
+
+class MakesFolder:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_cannot_call_a_function(tmp_path, zipped):
+    marker, path = tmp_path / "marker", tmp_path / "model.pt"
+    saved = FORMS["model.pt"] | {"extra": MakesFolder(marker)}
+    torch.save(saved, path, _use_new_zipfile_serialization=zipped)
+    with contextlib.suppress(pk.ProbekitError):
+        pk.load(path)
+    assert not marker.exists()
+    torch.load(path, weights_only=False)
+    assert marker.exists()  # so the file would have called it
+
+
+def test_each_bad_file_has_its_own_message(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "good.pt")
+    save_file(WEIGHTS, tmp_path / "good.safetensors")
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    contents = {
+        "cut.pt": ((tmp_path / "good.pt").read_bytes()[:5000], "truncated"),
+        "cut.safetensors": ((tmp_path / "good.safetensors").read_bytes()[:-9], "truncated"),
+        "lfs.pt": (pointer, "git lfs pull"),
+        "lfs.safetensors": (pointer, "git lfs pull"),
+        "empty.pt": (b"", "empty"),
+        "page.pt": (b"<!DOCTYPE html>", "web page"),
+    }
+    for name, (content, message) in contents.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(pk.ProbekitError, match=message):
+            pk.load(tmp_path / name)
+    for saved, message in [
+        (torch.nn.LSTM(2, 2).state_dict(), "unknown architecture.*weight_ih_l0"),
+        ({"loss": [1.0]}, "no weights"),
+        ({"teacher": WEIGHTS, "student": dict(WEIGHTS)}, "several models"),
+        (WEIGHTS | {"embed.W_E": torch.zeros(1).expand(10**9, 12)}, "larger than its data"),
+    ]:
+        torch.save(saved, tmp_path / "other.pt")
+        with pytest.raises(pk.ProbekitError, match=message):
+            pk.load(tmp_path / "other.pt")
+
+
+def test_an_archive_that_unpacks_to_far_more_is_refused(tmp_path):
+    torch.save({"embed.W_E": torch.zeros(2_000_000)}, tmp_path / "model.pt")
+    rewrite(tmp_path / "model.pt", lambda _, content: content, zipfile.ZIP_DEFLATED)
+    with pytest.raises(pk.ProbekitError, match="would unpack to 8 MB"):
+        pk.load(tmp_path / "model.pt")
+
+
+def small_model(seed=0):
+    return pk.transformer(pk.mess3(), seed, n_layers=1, d_model=8, d_mlp=8, n_heads=1)
+
+
+@pytest.mark.parametrize("change", [{"d_model": 10**9}, {"d_model": 10**7}, {"n_layers": 2}])
+def test_a_description_that_outgrows_its_weights_is_refused(tmp_path, change):
+    model = small_model()
+    description = {"kind": "transformer", "architecture": model.architecture() | change}
+    path = store.write_tensors(tmp_path / "m.safetensors", model.network.state_dict(), description)
+    with pytest.raises(pk.ProbekitError, match="do not fit"):
+        pk.load(path)
+
+
+@pytest.fixture(scope="module")
+def good_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("good")
+    weights, config = random_checkpoint(n_layers=1, positional_embedding_type="rotary")
+    torch.save({"model": weights, "config": config}, folder / "torch.pt")
+    save_file(weights, folder / "bare.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    small_model().save(folder / "own")
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "own.json"}
+    return files | {"whole.pt": (DATA / "whole_model.pt").read_bytes()}
+
+
+def damaged(content, random):
+    content = bytearray(content)
+    for _ in range(random.randint(1, 3)):
+        at = random.randrange(min(len(content), random.choice([300, 3000, len(content)])) or 1)
+        patch = random.choice([b"", random.randbytes(1), b"9", b"0", b"-", b"99999999", b"\xff"])
+        content[at : at + random.choice([0, 1, 1, 1, 1, 8, len(content)])] = patch
+    return bytes(content)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["torch.pt", "whole.pt", "bare.safetensors", "own.safetensors", "config.json"]),
+    st.randoms(use_true_random=True),
+)
+def test_damage_gives_a_model_or_a_probekit_error(tmp_path, good_files, name, random):
+    for other in ("bare.safetensors", "config.json", name):
+        (tmp_path / other).write_bytes(good_files[other])
+    path = tmp_path / name
+    if name.endswith(".pt") and random.random() < 0.8:  # get past the checksums
+        rewrite(path, lambda member, x: damaged(x, random) if member.endswith("data.pkl") else x)
+    else:
+        path.write_bytes(damaged(good_files[name], random))
+    with contextlib.suppress(pk.ProbekitError):
+        model = pk.load(tmp_path / "bare.safetensors" if name == "config.json" else path)
+        assert model.logits([0]).shape[:2] == (1, 1)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "LN", "local"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("a"), inner),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=150)
+@given(st.dictionaries(st.sampled_from(list(CONFIG)), JSON, max_size=2), st.booleans())
+def test_any_value_in_a_config_gives_a_model_or_a_probekit_error(tmp_path, changes, has_tables):
+    weights, config = random_checkpoint(
+        positional_embedding_type="rotary", normalization_type="LNPre", use_local_attn=True,
+        attn_types=["local", "global"], window_size=3,
+    )  # fmt: skip
+    kept = {
+        k: x for k, x in weights.items() if has_tables or not k.endswith(("mask", "sin", "cos"))
+    }
+    torch.save(kept, tmp_path / "model.pt")
+    with contextlib.suppress(pk.ProbekitError):
+        assert pk.load(tmp_path / "model.pt", config=config | changes).logits([0]).shape == (
+            1,
+            1,
+            3,
+        )
+
+
+def test_own_checkpoints_and_run_folders(tmp_path):
+    models = {step: small_model(step) for step in (9, 1000)}
+    models[1000].training_length = 6
+    for step, model in models.items():
+        model.save(tmp_path / "checkpoints" / f"step-{step:08}")
+    for stray in ("resume.state", ".step-00002000.safetensors"):
+        (tmp_path / "checkpoints" / stray).write_bytes(b"partial")
+    last = tmp_path / "checkpoints/step-00001000.safetensors"
+    for source in (tmp_path, tmp_path / "checkpoints", last, last.with_suffix(".json")):
+        loaded = pk.load(source)
+        assert torch.equal(loaded.logits(tokens_for()), models[1000].logits(tokens_for()))
+        assert loaded.training_length == 6
+    with pytest.raises(pk.ProbekitError, match="own architecture"):
+        pk.load(tmp_path, config={"act_fn": "gelu"})
+    assert pk.load(last, sites=["ln_final.hook_out"]).default_sites == ("ln_final.hook_out",)
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("6400.pt 64000.pt 3187200.pt", [6400, 64000, 3187200]),
+        ("mess3_9_seed1.pt mess3_10_seed1.pt mess3_best.pt optimizer_10.pt", [9, 10]),
+        ("epoch=0-step=50-loss=0.91.ckpt epoch=1-step=100-loss=0.85.ckpt last.ckpt", [50, 100]),
+        ("model_500.pt model_1.5k.pt model_2M.pt", [500, 1500, 2_000_000]),
+    ],
+)
+def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
+    for name in names.split():
+        (tmp_path / name).touch()
+    in_order = [tmp_path / name for name in names.split()]
+    assert checkpoint_files(tmp_path) == list(zip(steps, in_order, strict=False))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "",
+        "best.pt last.pt",
+        "a_step5.pt b_step5.pt",
+        "s0_10.pt s1_20.pt",
+        "a1.pt a2.pt b3.pt b4.pt",
+    ],
+)
+def test_a_folder_without_one_order_is_refused(tmp_path, names):
+    for name in names.split():
+        (tmp_path / name).touch()
+    with pytest.raises(pk.ProbekitError, match=r"no checkpoint|order|both number"):
+        pk.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "symbols"),
+    [
+        ("nowhere/mess3", None),
+        ("runs/mess4", [0]),
+        ("model.pt", [0]),
+        ("./a/b", [0]),
+        ("a/b/c", [0]),
+    ],
+)
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch, source, symbols):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loading, "load_hugging_face", pytest.fail)
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(pk.ProbekitError, match="no file or folder"):
+        pk.load(source, symbols=symbols)
+
+
+def test_a_model_from_the_users_own_file(tmp_path):
+    (tmp_path / "my_sizes.py").write_text("WIDTH = 5")
+    (tmp_path / "mine.py").write_text(
+        "from torch import nn\nfrom my_sizes import WIDTH\n"
+        "class Net(nn.Sequential):\n"
+        "    def forward(self, ids): return self[1](self[0](ids).tanh().mul(WIDTH))\n"
+        "def build(): return Net(nn.Embedding(4, WIDTH), nn.Linear(WIDTH, 4))\n"
+        "def broken(): return 1 / 0\n"
+        "if __name__ == '__main__': raise SystemExit\n"
+    )
+    before = list(sys.path)
+    model = build_from_file(f"{tmp_path}/mine.py:build", bos=3, sites=["0"])
+    assert model.activations([0, 1])["0"].shape == (1, 2, 5)
+    assert model.copy().logits([0, 1]).shape == (1, 2, 3)
+    for name, message in [
+        (":biuld", "mean 'build'"),
+        (":broken", "ZeroDivision"),
+        ("", "py:build"),
+    ]:
+        with pytest.raises(pk.ProbekitError, match=message):
+            build_from_file(f"{tmp_path}/mine.py{name}")
+    assert sys.path == before
+
+
+def test_what_is_not_a_model_says_which_door_to_use():
+    with pytest.raises(pk.ProbekitError, match="load"):
+        as_model("model.pt")
+    with pytest.raises(pk.ProbekitError, match="wrap"):
+        pk.load(torch.nn.Linear(1, 1))
