@@ -1,5 +1,89 @@
 """probekit compare"""
 
+from pathlib import Path
+from typing import Annotated, Any
 
-def command() -> None:
-    """Not wired yet."""
+import typer
+
+from probekit.cli import options
+from probekit.errors import ProbekitError
+
+
+def command(
+    checkpoints: Annotated[
+        list[str],
+        typer.Argument(help="Two or more checkpoints, run folders or Hugging Face names."),
+    ],
+    process: options.ProcessSpec = None,
+    out: options.Out = None,
+    config: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="For checkpoints that lack one; once, or once for each."),
+    ] = None,
+    bos: options.Bos = None,
+    symbols: options.Symbols = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option("--site", "--sites", help="Where to read; repeat it, or use commas."),
+    ] = None,
+    site_b: Annotated[
+        list[str] | None,
+        typer.Option("--site-b", "--sites-b", help="The second model's sites, if they differ."),
+    ] = None,
+    measure: Annotated[
+        list[str] | None,
+        typer.Option(help="cka, cca, gulp, procrustes, shape_angle or svd_distance; repeat it."),
+    ] = None,
+    length: options.Length = None,
+    data: options.Data = None,
+    max_rows: Annotated[int | None, typer.Option(help="The most prefixes to use.")] = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    overwrite: options.Overwrite = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Compare what models predict and how they represent it.
+
+    More than two give the matrix of every pair. --bos and --symbols apply to them all.
+    """
+    from probekit.reporting.report import check_free
+
+    if len(checkpoints) < 2:
+        raise ProbekitError("Name two models or more, as in: probekit compare A B --process mess3")
+    if config and len(config) not in (1, len(checkpoints)):
+        raise ProbekitError("Give --config once for all the checkpoints, or once for each.")
+    if out is not None:
+        check_free(out, overwrite)
+
+    from probekit.models.loading import load
+    from probekit.processes.sequence_files import read_sequences
+    from probekit.runs.own_model import chosen_process
+    from probekit.similarity.comparison import compare
+
+    chosen = chosen_process(process, checkpoints[0])
+    loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(symbols)}
+    models = [
+        load(name, config=config[index % len(config)] if config else None, **loading)
+        for index, name in enumerate(checkpoints)
+    ]
+    given: dict[str, Any] = {
+        "sites": _listed(site),
+        "sites_b": _listed(site_b),
+        "measures": _listed(measure),
+        "length": length,
+        "data": data and read_sequences(data, symbols=chosen.symbols),
+        "max_rows": max_rows,
+    }
+    result = compare(
+        *(models if len(models) == 2 else [models]), chosen, seed=seed, device=device,
+        progress=not quiet, **{key: value for key, value in given.items() if value is not None},
+    )  # fmt: skip
+    labels = result.models.index
+    print(*(f"{label}: {name}" for label, name in zip(labels, checkpoints, strict=True)), sep="\n")
+    print(f"\n{result!r}")
+    if out is not None:
+        print(f"\nReport: {result.save(out, overwrite=overwrite)}")
+
+
+def _listed(repeats: list[str] | None) -> list[str] | None:
+    return [name.strip() for names in repeats for name in names.split(",")] if repeats else None

@@ -156,5 +156,5 @@ def _same_shape(u: Any, v: Any) -> tuple[Floats, Floats]:
 def _check_size(n_values: int) -> None:
     if n_values > _MAX_VALUES:
         raise ProbekitError(
-            f"{n_values:,} values are past the limit of {_MAX_VALUES:,}. Use fewer or shorter paths."
+            f"{n_values:,} values are past the limit of {_MAX_VALUES:,}. Use fewer paths."
         )

@@ -26,10 +26,9 @@ def heat_map(
     ax, scores = axes_or_new(ax, size=(4.8, 4.2)), np.asarray(scores, dtype=float)
     ax.imshow(scores, vmin=0, vmax=top, cmap="Blues_r" if distance else "Blues", aspect="auto")
     ax.set_yticks(range(len(rows)), [literal(name, 32) for name in rows], fontsize="small")
-    ax.set_xticks(
-        range(len(columns)), [literal(name, 32) for name in columns], fontsize="small",
-        rotation=35, ha="right", rotation_mode="anchor",
-    )  # fmt: skip
+    ax.set_xticks(range(len(columns)), [literal(name, 32) for name in columns], fontsize="small")
+    for label in ax.get_xticklabels() if max(len(str(name)) for name in columns) > 4 else ():
+        label.set(rotation=35, ha="right", rotation_mode="anchor")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
     if max(scores.shape) <= _MAX_ANNOTATED:

@@ -5,10 +5,12 @@ X [n, d] and Y [n, e] are centred. Cx = X'X/n, Cy = Y'Y/n and Cxy = X'Y/n.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import block_diag, null_space, orth
 
 from probekit.linear.arrays import Floats
 from probekit.linear.moments import Moments
@@ -40,7 +42,7 @@ class Representation:
 
     @cached_property
     def deviations(self) -> Floats:
-        return np.sqrt(np.diag(self.covariance))
+        return np.sqrt(np.diag(self.covariance).clip(min=0))
 
     @cached_property
     def varies(self) -> np.ndarray:
@@ -70,18 +72,46 @@ class Representation:
     def is_constant(self) -> bool:
         return not self.varies.any()
 
+    def remover(self, readouts: Sequence[Floats]) -> Floats:
+        """The map [d, d] that regresses out what some readouts, each [d, k], read."""
+        back = self.whitening.T @ self.covariance  # from whitened coordinates to X
+        read = np.hstack([orth(back @ readout, rcond=1e-6) for readout in readouts])
+        rest = null_space(read.T, rcond=1e-6)
+        return self.whitening @ rest @ rest.T @ back
+
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    """Two representations in the same joint moments. Neither may be constant."""
+    """Two representations in the same joint moments. The measures need both to vary."""
 
     x: Representation
     y: Representation
 
     @classmethod
-    def of(cls, x: Floats, y: Floats, weights: Floats | None = None) -> Pair:
+    def of(cls, x: Floats, y: Floats, weights: Floats) -> Pair:
         joint, d = Moments.of(np.hstack([x, y]), None, weights), x.shape[1]
         return cls(Representation(joint, slice(0, d)), Representation(joint, slice(d, None)))
+
+    @property
+    def is_defined(self) -> bool:
+        return not (self.x.is_constant or self.y.is_constant)
+
+    def mapped(self, map_x: Floats, map_y: Floats) -> Pair:
+        """The pair X @ map_x and Y @ map_y."""
+        both = block_diag(map_x, map_y)
+        joint, d = Moments.empty(both.shape[1]), map_x.shape[1]
+        whole = np.block([[self.x.covariance, self.cross], [self.cross.T, self.y.covariance]])
+        joint.weight, joint.xx = 1.0, both.T @ whole @ both
+        return Pair(
+            Representation(joint, slice(0, d), self.x.epsilon),
+            Representation(joint, slice(d, None), self.y.epsilon),
+        )
+
+    def unexplained(self) -> float:
+        """The share of variance that the best linear map misses, in the worse direction."""
+        of_y = ((self.x.whitening.T @ self.cross) ** 2).sum() / self.y.variance
+        of_x = ((self.cross @ self.y.whitening) ** 2).sum() / self.x.variance
+        return max(0.0, 1 - float(min(of_x, of_y)))
 
     @cached_property
     def cross(self) -> Floats:

@@ -162,7 +162,7 @@ def identify(
     }  # fmt: skip
     return Identifiability(
         summary=f"{_fixed(models, unembeddings)} There, a linear map from the second model to the "
-        f"first leaves {residual:.2%} of the variance unexplained. "
+        f"first leaves {100 * residual:.3g}% of the variance unexplained. "
         + _guarantee(distance, fg, rank, conditions),
         table=pd.Series(figures, dtype=object).to_frame("value"),
         settings={"seed": seed, "labels": pivots.labels.tolist(), "inputs": len(a.weights)},

@@ -172,7 +172,7 @@ def rsa(
     both = rows.read(rows.used[kept])
     x, y = (pdist(both[:, columns])[:, None] for columns in rows.columns)
     pair = Pair.of(x, y, squareform(np.outer(shares, shares), checks=False))
-    if pair.x.is_constant or pair.y.is_constant:
+    if not pair.is_defined:
         raise ProbekitError(
             "Every two rows are equally far apart, so the distances have no correlation. "
             "Use more rows, or cka."

@@ -79,7 +79,7 @@ def checked_predictions(a: Any, b: Any, weights: Any) -> tuple[Predictions, Pred
         if miss.max() > max(1e-3, 8 * epsilon):
             raise ProbekitError(
                 f"Row {rows.used[miss.argmax()]} of {name} is not a row of log probabilities: its "
-                "exponentials do not sum to 1. Apply log_softmax to logits, or log to probabilities."
+                "exponentials do not sum to 1. Take log_softmax of logits, or log of chances."
             )
         found.append(Predictions(both[:, columns], rows.weights[rows.used], epsilon))
         if found[-1].rank == 0:
@@ -93,8 +93,8 @@ def checked_predictions(a: Any, b: Any, weights: Any) -> tuple[Predictions, Pred
 def check_size(n_inputs: int, n_labels: int) -> None:
     if n_labels > MAX_LABELS or n_inputs * n_labels > MAX_VALUES:
         raise ProbekitError(
-            f"{n_inputs:,} rows of {n_labels:,} labels are past the limits of {MAX_LABELS:,} labels "
-            f"and {MAX_VALUES:,} values in all. Use fewer rows or labels."
+            f"{n_inputs:,} rows of {n_labels:,} labels are past the limits of {MAX_LABELS:,} "
+            f"labels and {MAX_VALUES:,} values in all. Use fewer rows or labels."
         )
 
 
