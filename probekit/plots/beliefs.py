@@ -1,19 +1,16 @@
-"""Clouds of beliefs, and the graph of a finite set of them."""
+"""Clouds of beliefs and of their readouts."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch, Polygon
+from matplotlib.patches import Polygon
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components, shortest_path
 
 from probekit.errors import ProbekitError
 from probekit.plots.projection import Projection
-from probekit.plots.style import DASHES, GREY, PALETTE, axes_or_new, literal, panels
+from probekit.plots.style import axes_or_new, literal, panels
 
 _MAX_CORNER_LABELS = 12
 
@@ -68,7 +65,7 @@ def cloud(
     ax.add_patch(Polygon(projection.corners, fill=False, edgecolor="#999999", linewidth=0.7))
     if len(projection.corners) <= _MAX_CORNER_LABELS:
         for corner, label in zip(projection.corners, projection.labels, strict=True):
-            ax.text(*corner * 1.13, literal(label, 10), ha="center", va="center", color=GREY)
+            ax.text(*corner * 1.13, literal(label, 10), ha="center", va="center")
     return ax
 
 
@@ -81,65 +78,3 @@ def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Fig
             ax.set_ylabel("")
             ax.tick_params(labelleft=False)
     return figure
-
-
-def belief_graph(
-    beliefs: ArrayLike,
-    successors: ArrayLike,
-    *,
-    symbols: Sequence[str] | None = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """Draw a finite set of beliefs, in columns by how many tokens it takes to reach them.
-
-    Args:
-        beliefs: [B, S], the prior first, as from `process.belief_graph()`.
-        successors: [B, V]: where each token leads, or -1.
-        symbols: A name for each token.
-        ax: Where to draw.
-    """
-    values, successors = np.asarray(beliefs), np.asarray(successors)
-    source, token = np.nonzero(successors >= 0)
-    target = successors[source, token]
-    edges = csr_array((np.ones(len(source)), (source, target)), shape=(len(values),) * 2)
-    depth = shortest_path(edges, unweighted=True, indices=0)
-    _, component = connected_components(edges, connection="strong")
-    is_transient = np.isin(component, component[source[component[source] != component[target]]])
-    height = np.zeros(len(values))
-    for level in np.unique(depth):
-        column = np.flatnonzero(depth == level)
-        height[column] = (len(column) - 1) / 2 - np.arange(len(column))
-    xy, is_small = np.column_stack([depth, height]), len(values) <= 10 and values.shape[1] <= 4
-    ax = axes_or_new(ax, size=(7.5, 3.2 if is_small else 4.8))
-
-    def style(symbol: int) -> dict:
-        return {"color": PALETTE[symbol % len(PALETTE)], "linestyle": DASHES[symbol % len(DASHES)]}
-
-    for a, b, symbol in zip(source, target, token, strict=True):
-        bend = 0.08 if depth[b] > depth[a] else 0.25
-        loop = np.array([0.05, 0.0]) * (a == b)
-        arrow = FancyArrowPatch(
-            xy[a] - loop, xy[b] + loop, arrowstyle="-|>", mutation_scale=9, linewidth=0.9,
-            connectionstyle=f"arc3,rad={-2.5 if a == b else bend + 0.12 * symbol}", alpha=0.8,
-            shrinkA=7 * (a != b), shrinkB=7 * (a != b), **style(symbol),
-        )  # fmt: skip
-        ax.add_patch(arrow)
-    faces = np.where(is_transient, "white", "#333333")
-    ax.scatter(*xy.T, s=110, c=faces, edgecolors="#333333", zorder=3)
-    for place, belief in zip(xy, values, strict=True) if is_small else ():
-        text = f"({', '.join(f'{p:.2g}' for p in belief)})"
-        box = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.85}
-        ax.annotate(
-            text, place, (0, -19), textcoords="offset points", ha="center", size=8, bbox=box
-        )
-    names = symbols or range(successors.shape[1])
-    keys = [Line2D([], [], label=f"token {literal(n)}", **style(z)) for z, n in enumerate(names)]
-    for face, label in (("white", "left for good"), ("#333333", "returned to")):
-        keys.append(Line2D([], [], ls="", marker="o", mfc=face, mec="#333333", label=label))
-    ax.legend(
-        handles=keys[-12:], loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8
-    )
-    ax.set(xlabel="Fewest tokens from the prior", xticks=np.unique(depth), yticks=[])
-    ax.set(xlim=(-0.5, depth.max() + 0.5), ylim=(height.min() - 0.7, height.max() + 0.7))
-    ax.spines["left"].set_visible(False)
-    return ax

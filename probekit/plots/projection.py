@@ -7,7 +7,7 @@ from matplotlib.colors import to_rgb
 from numpy.typing import ArrayLike, NDArray
 
 _CORNER_COLOURS = np.array([to_rgb(colour) for colour in ("#0050C8", "#E03C00", "#E8C800")])
-_MARGIN = 0.1
+_MARGIN = 0.13
 
 
 class Projection:

@@ -45,7 +45,7 @@ class CheckpointsResult(Result):
     results: Mapping[int, ProbeResult]
 
     def animate(self, site: str | None = None, *, seconds: float = 0.6) -> FuncAnimation:
-        """The readout as training goes on. It plays in a notebook; `.save("movie.gif")` keeps it."""
+        """The readout through training. It plays in a notebook; `.save("movie.gif")` keeps it."""
         return movie(self._clouds(site, list(self.results)), self._last.projection(), seconds)
 
     def shown_table(self) -> pd.DataFrame:

@@ -50,7 +50,7 @@ def fit_warnings(kl: Floats, process: Process, rows: Rows) -> list[str]:
         where = f"position{'s' * (len(outliers) > 1)} {listed} (counting from 0)"
         is_last = list(outliers.index) == [rows.length - 1]
         cure = (
-            f"The last position may never have been trained; length={rows.length - 1} leaves it out."
+            f"The last position may never have been trained; length={rows.length - 1} omits it."
             if is_last
             else "The model may not have been trained there, or may expect a BOS token."
         )

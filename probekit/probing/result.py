@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from probekit.errors import require_choice
 from probekit.linear.arrays import Floats, Ints
 from probekit.linear.estimators import RidgeProbe
-from probekit.plots import beliefs, curves, scores
+from probekit.plots import beliefs, curves, graph, scores
 from probekit.plots.projection import Projection
 from probekit.probing.explorer import explorer_data
 from probekit.processes.enumeration import BeliefGraph
@@ -79,7 +79,7 @@ class ProbeResult(Result):
     _readouts: Mapping[str, RidgeProbe]
 
     def readout(self, site: str | None = None) -> RidgeProbe:
-        """The probe for a site, fitted on every row. For "concat", join the sites in table order."""
+        """A site's probe, fitted on every row. For "concat", join the sites in table order."""
         return self._readouts[self._known(site)]
 
     @property
@@ -103,7 +103,7 @@ class ProbeResult(Result):
                 several_panels=True,
             ),
             "sites": Plot(
-                "Each site beside its controls. The axis stretches towards 1 where scores crowd it.",
+                "Each site beside its controls. The axis is stretched where scores crowd 1.",
                 partial(scores.site_scores, self.table, xlabel=_capital(self.score_name)),
             ),
             "distances": Plot(
@@ -133,7 +133,7 @@ class ProbeResult(Result):
         if self.graph is not None and len(self.graph) <= _MAX_DRAWN_BELIEFS:
             plots["graph"] = Plot(
                 "The process's beliefs, and the tokens that lead from one to another.",
-                partial(beliefs.belief_graph, self.graph.beliefs, self.graph.successors),
+                partial(graph.belief_graph, self.graph),
             )
         return plots
 
@@ -186,7 +186,7 @@ class ProbeResult(Result):
         line = self.geometry.loc[site].astype(float)
         titles = (
             f"r² {line['distance_r2']:.2f} (untrained {line['untrained_distance_r2']:.2f})",
-            f"r² {format_cell(line['next_token_distance_r2'])[:4]}",
+            f"r² {line['next_token_distance_r2']:.2f}",
         )
         points = self.points
         arrays = (points.readout[site], points.truth, points.next_token)

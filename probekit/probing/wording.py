@@ -117,7 +117,7 @@ def warnings(facts: Facts) -> list[str]:
     if facts.supported and line["beyond_next_token"] is not pd.NA and not line["beyond_next_token"]:
         found.append(
             f"The next-token probabilities score {number(line['next_token_r2'])} by themselves, "
-            "and no site clearly beats them. A model that holds only its prediction looks like this."
+            "and no site clearly beats them. The model may hold only its prediction."
         )
     order = facts.evidence.best_ngram(facts.site, facts.target)[0]
     # By the same margin that a verdict needs.

@@ -266,13 +266,15 @@ def _rows_of_data(
 
 def check_possible(process: Process, sequence: Ints, number: int) -> None:
     """Refuse an impossible sequence of any length, without holding all its beliefs."""
-    belief, stride = None, 16_384
+    belief, stride = None, 2**24 // process.n_states
     for start in range(0, len(sequence), stride):
         beliefs, log_probs = process._filter(sequence[None, start : start + stride], belief)
         if np.isneginf(log_probs).any():
             position = start + int(np.isneginf(log_probs[0]).argmax())
             raise ImpossibleSequence(process, sequence, number, position)
         belief = beliefs[:, -1].copy()
+        if process.on_simplex:  # only the support matters, and a faint state must not be lost
+            belief = (belief > 0) / np.count_nonzero(belief)
 
 
 def _check_size(n_rows: int, process: Process) -> None:

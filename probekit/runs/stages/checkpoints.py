@@ -1,4 +1,4 @@
-"""[checkpoints]: the arguments of `probe_checkpoints`, on this run's training or a loaded folder."""
+"""[checkpoints]: the arguments of `probe_checkpoints`, for the training or a loaded folder."""
 
 from pathlib import Path
 

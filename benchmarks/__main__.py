@@ -1,0 +1,67 @@
+"""Times probekit against its peers, in one process with the same threads.
+
+    python -m benchmarks [NAME ...]
+
+Each contest first checks that both sides give the same answer.
+"""
+
+import os
+import platform
+import sys
+import time
+
+import torch
+
+from benchmarks import contests, scaling
+
+CONTESTS = {  # name: (the work, the peer, the least speed-up wanted, the contest)
+    "activations": ("Activations of every Mess3 prefix", "run_with_cache", 5, contests.activations),
+    "probe": ("Default probe, with controls", "cache and LinearRegression", 1, contests.probe),
+    "ridge": ("RidgeProbe, 100,000 x 256", "RidgeCV", 10, contests.ridge),
+    "sample": ("Sampling Mess3, 10,000 x 100", "hmmlearn", 100, contests.sampling),
+    "baum-welch": ("Baum-Welch iteration, 64 states", "hmmlearn", 10, contests.baum_welch),
+    "train": ("300 training steps", "a loop over the bridge", 1 / 0.85, contests.training),
+}
+_SECONDS_EACH = 25
+
+
+def best_times(ours, *peers):
+    """The least of up to five runs of each, taken in turns. The peer is the fastest one."""
+    times, began = [], time.perf_counter()
+    while len(times) < 2 or (len(times) < 5 and time.perf_counter() - began < _SECONDS_EACH):
+        times.append([seconds(function) for function in (ours, *peers)])
+    return min(turn[0] for turn in times), min(min(turn[1:]) for turn in times)
+
+
+def seconds(function):
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
+def main(names):
+    print(
+        f"{platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}\n"
+    )
+    print(
+        "| Work | Peer | probekit (s) | Peer (s) | Speed-up | Target |\n|---|---|--:|--:|--:|--:|"
+    )
+    for name, (work, peer, target, contest) in CONTESTS.items():
+        if name in names:
+            ours, theirs = best_times(*contest())
+            missed = "" if theirs / ours >= target else ", missed"
+            print(
+                f"| {work} | {peer} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.3g}x "
+                f"| {target:.3g}x{missed} |",
+                flush=True,
+            )
+    if "scaling" in names:
+        scaling.main()
+
+
+if __name__ == "__main__":
+    known = [*CONTESTS, "scaling"]
+    if not set(sys.argv[1:]) <= set(known):
+        sys.exit(f"Choose from: {', '.join(known)}.")
+    main(sys.argv[1:] or known)

@@ -1,0 +1,111 @@
+"""Networks whose contents are known by construction, for calibrating the verdict.
+
+What each one knows is in its parameters, so that permuting them takes it away, as it would from
+a trained network. Each has one site, `hidden`.
+"""
+
+import numpy as np
+import torch
+from torch import nn
+
+WIDTH = 64
+
+
+def parameter(values):
+    return nn.Parameter(torch.tensor(np.array(values), dtype=torch.float32))
+
+
+def lagged(tokens, n_lags, padding):
+    """The last `n_lags` tokens at each position, the latest first. [n, L, n_lags]"""
+    padded = nn.functional.pad(tokens, (n_lags - 1, 0), value=padding)
+    return padded.unfold(1, n_lags, 1).flip(-1)
+
+
+class RecentTokens(nn.Module):
+    """A random linear function of the last few tokens."""
+
+    def __init__(self, n_symbols, n_lags, rng):
+        super().__init__()
+        self.table = parameter(rng.normal(size=(n_lags, n_symbols + 1, WIDTH)))
+        self.hidden = nn.Identity()
+
+    def forward(self, tokens):
+        n_lags, n_entries, _ = self.table.shape
+        recent = lagged(tokens, n_lags, n_entries - 1)
+        self.hidden(self.table[torch.arange(n_lags), recent].sum(dim=-2))
+
+
+class Hiding(nn.Module):
+    """Mixes a signal with a random recurrent network's state, and adds noise to every coordinate.
+
+    The noise is a hash of the prefix, since an activation may depend on nothing else.
+    """
+
+    def __init__(self, n_symbols, n_signals, noise, rng):
+        super().__init__()
+        n_distractors = WIDTH // 2
+        self.drive = parameter(rng.normal(size=(n_symbols, n_distractors)))
+        self.recur = parameter(rng.normal(size=(n_distractors,) * 2) / n_distractors**0.5)
+        self.mixing = parameter(rng.normal(size=(n_signals + n_distractors, WIDTH)))
+        self.register_buffer(
+            "noise", noise * torch.tensor(rng.normal(size=(10_007, WIDTH))).float()
+        )
+        self.hidden = nn.Identity()
+
+    def forward(self, tokens, signal):
+        state = torch.zeros(len(tokens), len(self.recur))
+        key, parts = torch.zeros_like(tokens[:, 0]), []
+        for t in range(tokens.shape[1]):
+            state = torch.tanh(state @ self.recur + self.drive[tokens[:, t]])
+            key = (key * 131 + tokens[:, t] + 1) % len(self.noise)
+            parts.append(torch.cat([signal[:, t], state], -1) @ self.mixing + self.noise[key])
+        return self.hidden(torch.stack(parts, dim=1))
+
+
+class Filter(nn.Module):
+    """Runs a process's exact filter and predicts from it.
+
+    The site holds the belief, or with `holds="next_token"` only the prediction.
+    """
+
+    def __init__(self, process, noise, rng, holds="beliefs"):
+        super().__init__()
+        self.transitions, self.initial = parameter(process.transitions), parameter(process.initial)
+        self.holds = holds
+        self.scale = float(1 / process.sample(500, 8).beliefs.std(axis=(0, 1)).mean())
+        n_signals = process.n_states if holds == "beliefs" else process.n_symbols
+        self.hiding = Hiding(process.n_symbols, n_signals, noise, rng)
+
+    def forward(self, tokens):
+        belief, beliefs = self.initial.expand(len(tokens), -1), []
+        for t in range(tokens.shape[1]):
+            belief = torch.einsum("ni,nij->nj", belief, self.transitions[tokens[:, t]]) + 1e-12
+            belief = belief / belief.sum(dim=-1, keepdim=True)
+            beliefs.append(belief)
+        held = torch.stack(beliefs, dim=1)
+        chances = held @ self.transitions.sum(dim=-1).T + 1e-12
+        self.hiding(tokens, self.scale * (held if self.holds == "beliefs" else chances))
+        return chances.log()
+
+
+class NgramTable(nn.Module):
+    """Looks up the mean belief given the last n tokens, for the largest n that fits its width."""
+
+    def __init__(self, process, length, rng):
+        super().__init__()
+        self.n_symbols = process.n_symbols
+        self.order = int(np.log(WIDTH + 0.5) / np.log(self.n_symbols))
+        batch = process.sample(5000, length, seed=int(rng.integers(2**31)))
+        entries = self.entries(torch.tensor(batch.tokens)).numpy().ravel()
+        sums = np.zeros(((self.n_symbols + 1) ** self.order, process.n_states))
+        np.add.at(sums, entries, batch.beliefs.reshape(len(entries), -1))
+        self.table = parameter(sums / np.maximum(sums.sum(axis=1, keepdims=True), 1))
+        self.mixing = parameter(rng.normal(size=(process.n_states, WIDTH)))
+        self.hidden = nn.Identity()
+
+    def entries(self, tokens):
+        digits = (self.n_symbols + 1) ** torch.arange(self.order)
+        return (lagged(tokens, self.order, self.n_symbols) * digits).sum(dim=-1)
+
+    def forward(self, tokens):
+        self.hidden(self.table[self.entries(tokens)] @ self.mixing)

@@ -1,0 +1,38 @@
+"""Probes the released checkpoints of Shai et al. (2024), beside the figures to match.
+
+    python benchmarks/reproduce/belief_geometry.py FOLDER
+
+FOLDER holds mess3/ and rrxor/ from github.com/adamimos/epsilon-transformers.
+"""
+
+import sys
+import warnings
+from pathlib import Path
+
+import probekit as pk
+
+LAST = "blocks.3.hook_resid_post"
+MESS3_MSE = {64000: 0.011825, 640000: 0.008408, 3187200: 0.002481, 629209600: 0.000386}
+
+
+def main(folder):
+    warnings.simplefilter("ignore", pk.ProbekitWarning)
+    for tokens, published in MESS3_MSE.items():
+        model = pk.load(folder / "mess3" / f"{tokens}.pt")
+        mse = pk.probe(model, pk.mess3(), sites=LAST, protocol="in_sample").table.at[LAST, "mse"]
+        print(f"Mess3 in-sample MSE at {tokens:,} tokens: {mse:.6f} (published {published})")
+    print(pk.probe(model, pk.mess3()), end="\n\n")
+
+    model = pk.load(folder / "rrxor")
+    print(pk.probe(model, pk.rrxor(), protocol="in_sample").table["mse"])
+    stream = [site for site in model.sites if "resid" in site]
+    geometry = pk.probe(model, pk.rrxor(), sites=stream, protocol="in_sample").geometry
+    print(
+        "Published: 0.95 with beliefs, 0.31 with the next token.", geometry.loc["concat"], sep="\n"
+    )
+    for seed in range(3):
+        print(pk.probe(model, pk.rrxor(), seed=seed), end="\n\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
