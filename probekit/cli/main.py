@@ -1,4 +1,4 @@
-"""The `probekit` command. Each subcommand imports its work only when it runs, so --help is quick."""
+"""The `probekit` command. A subcommand imports its work only when it runs, so --help is quick."""
 
 import sys
 import warnings

@@ -1,11 +1,22 @@
 """probekit run"""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from probekit.cli.options import Assignments, Device, Overwrite, Quiet
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        typer.echo("Stopped. To go on, run the same command again, without --overwrite.", err=True)
+        raise typer.Exit(130) from None
 
 
 def command(
@@ -23,11 +34,13 @@ def command(
     The same command again goes on with a run that was stopped, or prints one that finished.
     """
     from probekit.reporting.record import recorded_text
+    from probekit.runs.catalogue import default_folder
     from probekit.runs.run import run_task
     from probekit.runs.task import parse_overrides, read_task
 
     resolved = read_task(task, parse_overrides(assignments or ()))
-    folder = out or Path("runs") / Path(task).resolve().stem
-    record = run_task(resolved, folder, overwrite=overwrite, device=device, progress=not quiet)
+    folder = out or default_folder(task)
+    with resumable():
+        record = run_task(resolved, folder, overwrite=overwrite, device=device, progress=not quiet)
     print(recorded_text(record))
     print(f"\nReport: {folder / 'report.html'}")

@@ -24,11 +24,23 @@ def find_task(source: PathLike, kind: str = "") -> Path:
     builtin, path = builtin_tasks(kind), Path(source)
     if isinstance(source, str) and source in builtin:
         return builtin[source]
-    if (path / "task.toml").is_file():
-        return path / "task.toml"
+    noun = kind.removesuffix("s") or "task"
+    if (path / f"{noun}.toml").is_file():
+        return path / f"{noun}.toml"
     if path.is_file() or path.suffix or len(path.parts) > 1:
         return path
-    raise unknown(kind.removesuffix("s") or "task", str(source), builtin)
+    if source in builtin_tasks("" if kind else "sweeps"):
+        verb = "run" if kind else "sweep"
+        raise ProbekitError(f"{source} is not a {noun}. Use: probekit {verb} {source}")
+    raise unknown(noun, str(source), builtin)
+
+
+def default_folder(source: PathLike) -> Path:
+    """runs/NAME, where NAME is that of the file, or of the folder that holds a task.toml."""
+    path = Path(source).resolve()
+    is_anonymous = path.name in ("task.toml", "sweep.toml")
+    named = path.parent if is_anonymous else path
+    return Path("runs") / named.name.removesuffix(".toml")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

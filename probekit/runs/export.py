@@ -12,7 +12,7 @@ from probekit.processes.specs import KINDS, build_process
 from probekit.reporting.files import refuse_to_overwrite, write_file
 from probekit.runs.catalogue import builtin_tasks, find_task, read_toml
 from probekit.runs.stage import SECTIONS
-from probekit.runs.task import overridden
+from probekit.runs.task import anchored, overridden
 
 
 def export_sample(
@@ -31,7 +31,7 @@ def export_sample(
     task, base = _task(source)
     for key in overrides:
         require_choice("key for a sample", key.split(".")[0], ("process", "seed"))
-    task = overridden(task, overrides)
+    task = overridden(task, anchored(overrides, Path()))
     if "process" not in task:
         raise ProbekitError(f"{source} has no [process] to sample from.")
     process = build_process(task["process"], base=base)

@@ -1,6 +1,5 @@
-"""The run folder: claimed by one command at a time, and never taken from another run or the user."""
+"""The run folder: claimed by one command at a time, never taken from another run or the user."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,21 +11,26 @@ from filelock import FileLock, Timeout
 from probekit.errors import ProbekitError
 from probekit.reporting.files import PARTIAL_SUFFIX, read_text, write_file
 from probekit.runs.catalogue import MAX_TASK_BYTES, read_toml
+from probekit.runs.inputs import input_files, inputs_digest
 from probekit.runs.stage import SECTIONS
 from probekit.runs.task import Task, resolve_task
 
 TASK_FILE, LOCK_FILE, LEARNED_PROCESS = "task.toml", ".lock", "process.npz"
+SWEEP_FILE = "sweep.toml"
 _HEADER = "# The resolved task of this run, written by probekit.\n"
 _INPUTS = "# Inputs: "
-_PRODUCTS = (
+_REPORT = (
     "results.json",  # first: it marks a finished run
     "report.html",
+    *(f"figures/{section}-*.{suffix}" for section in SECTIONS for suffix in ("png", "pdf")),
+)
+_WORK = (
     LEARNED_PROCESS,
     "checkpoints*/resume.state",
     "checkpoints*/step-*.safetensors",
     "checkpoints*/step-*.json",
-    *(f"figures/{section}-*.{suffix}" for section in SECTIONS for suffix in ("png", "pdf")),
 )
+HALF_WRITTEN = [f"{place}.*{PARTIAL_SUFFIX}" for place in ("", "*/")]
 _LITTER = (LOCK_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
 
 
@@ -39,7 +43,7 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise ProbekitError(
-            f"Another probekit command is working in {folder}. Wait for it, or choose another --out."
+            f"Another probekit command is working in {folder}. Wait, or choose another --out."
         ) from None
     except OSError as error:
         raise ProbekitError(
@@ -54,35 +58,34 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def claimed(folder: Path, task: Task, overwrite: bool) -> Iterator[None]:
     """Hold a folder that is empty, or that holds this same run, finished or not."""
-    if not overwrite:
-        _refuse_another(folder, task)  # before the lock file can litter a folder of the user's
+    refuse = refuse_to_clear if overwrite else refuse_another
+    refuse(folder, task)  # before the lock file can litter a folder of the user's
     with locked(folder):
+        refuse(folder, task)
         if overwrite:
-            _remove(folder, _PRODUCTS)
-        else:
-            _refuse_another(folder, task)
-        _remove(folder, [f"{place}.*{PARTIAL_SUFFIX}" for place in ("", "*/")])
-        is_new = overwrite or not (folder / TASK_FILE).exists()
+            clear(folder)
+        remove(folder, HALF_WRITTEN)
+        is_new = not (folder / TASK_FILE).exists()
         if is_new:
             write_file(folder / TASK_FILE, _HEADER + _inputs_line(task) + tomli_w.dumps(task))
         try:
             yield
         except ProbekitError:
-            if is_new and _contents(folder) == [TASK_FILE]:
+            if is_new and contents(folder) == [TASK_FILE]:
                 (folder / TASK_FILE).unlink()  # refused before any work: leave it free for the fix
             raise
 
 
-def _refuse_another(folder: Path, task: Task) -> None:
-    contents = _contents(folder)
-    if not contents:
+def refuse_another(folder: Path, task: Task) -> None:
+    names = contents(folder)
+    if not names:
         return
-    text = read_text(folder / TASK_FILE, MAX_TASK_BYTES) if TASK_FILE in contents else ""
-    if not text.startswith(_HEADER):
-        holds = f"files that are not a run's ({', '.join(contents[:3])})"
+    refuse_to_replace_own(folder / TASK_FILE, _HEADER)
+    if TASK_FILE not in names:
+        holds = f"files that are not a run's ({', '.join(names[:3])})"
     elif difference := _difference(_stored_task(folder), task):
         holds = f"another run ({difference})"
-    elif _inputs_line(task) not in text:
+    elif _inputs_line(task) not in read_text(folder / TASK_FILE, MAX_TASK_BYTES):
         holds = "a run of this task on input files that have since changed"
     else:
         return
@@ -109,27 +112,57 @@ def _difference(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
 
 def _inputs_line(task: Task) -> str:
     """A digest of the files that the task names, so that changed data is another run."""
-    digest = hashlib.sha256()
-    for path in _paths(task):
-        with suppress(OSError), Path(path).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return f"{_INPUTS}{digest.hexdigest()[:16]}\n\n"
+    return f"{_INPUTS}{inputs_digest(task)}\n\n"
 
 
-def _paths(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("path"), str):
-        yield value["path"]
-    children = [value[key] for key in sorted(value)] if isinstance(value, dict) else value
-    for child in children if isinstance(children, list) else ():
-        yield from _paths(child)
+def refuse_to_replace_own(path: Path, header: str) -> None:
+    """Even --overwrite leaves a task file that the user wrote."""
+    if path.exists() and not written_by_probekit(path, header):
+        raise ProbekitError(
+            f"{path} is a file of your own, and a run keeps its settings under that name. "
+            "Choose another --out."
+        )
 
 
-def _contents(folder: Path) -> list[str]:
+def written_by_probekit(path: Path, header: str) -> bool:
+    return path.is_file() and read_text(path, MAX_TASK_BYTES).startswith(header)
+
+
+def refuse_to_clear(folder: Path, task: Task) -> None:
+    refuse_to_replace_own(folder / TASK_FILE, _HEADER)
+    if (folder / SWEEP_FILE).exists() and (folder / "cells").is_dir():
+        raise ProbekitError(f"{folder} holds a sweep. Choose another --out.")
+    inputs = {file.resolve() for file in input_files(task)}
+    for path in _products(folder):
+        if path.resolve() in inputs:
+            raise ProbekitError(
+                f"This task reads {path}, which --overwrite would delete. Choose another --out."
+            )
+
+
+def clear(folder: Path) -> None:
+    """Remove what a run wrote, and nothing else."""
+    for path in _products(folder):
+        path.unlink()
+    (folder / TASK_FILE).unlink(missing_ok=True)
+
+
+def is_finished(folder: Path) -> bool:
+    return all((folder / name).exists() for name in ("results.json", "report.html"))
+
+
+def _products(folder: Path) -> list[Path]:
+    """Checkpoints and processes are a run's only where a run has been."""
+    patterns = (*_REPORT, *(_WORK if (folder / TASK_FILE).exists() else ()))
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def contents(folder: Path) -> list[str]:
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     return sorted(n for n in names if n not in _LITTER and not n.endswith(PARTIAL_SUFFIX))
 
 
-def _remove(folder: Path, patterns: Iterable[str]) -> None:
+def remove(folder: Path, patterns: Iterable[str]) -> None:
     for pattern in patterns:
         for path in folder.glob(pattern):
             path.unlink()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import ProbekitError
+from probekit.errors import ProbekitError, require_int
 from probekit.reporting.files import PathLike, read_text
 from probekit.reporting.record import FORMAT
 from probekit.reporting.report import save_results
 from probekit.runs.catalogue import read_toml
-from probekit.runs.folder import LEARNED_PROCESS, TASK_FILE, claimed
+from probekit.runs.folder import LEARNED_PROCESS, TASK_FILE, claimed, is_finished
 from probekit.runs.stage import ANALYSES, PREPARATIONS, Run, stage
 from probekit.runs.task import Task
 
@@ -29,18 +30,31 @@ def run_task(
 ) -> dict[str, Any]:
     """Run a resolved task, unless the folder holds it finished. Returns its results.json."""
     folder = Path(folder)
-    if not task.keys() & {"train", "fit_hmm", *ANALYSES}:
-        raise ProbekitError(
-            "This task has nothing to run. Add a section such as [train] or [probe]."
-        )
+    _require_work(task)
     if device is not None:
         from probekit.models.devices import resolve_device
 
         resolve_device(device)
     with claimed(folder, task, overwrite):
-        if not all((folder / name).exists() for name in ("results.json", "report.html")):
+        if not is_finished(folder):
             _execute(Run(task, folder, device, progress))
         return read_results(folder)
+
+
+def rehearse(task: Task) -> None:
+    """Raise whatever mistake in a resolved task can show without its long work."""
+    _require_work(task)
+    with TemporaryDirectory() as scratch:
+        run = Run(task, Path(scratch), "cpu", progress=False)
+        for section in PREPARATIONS:
+            if section == "fit_hmm" and section in task:
+                return  # the rest needs the learned process
+            if section in task:
+                _execute_section(run, section)
+        _check(run)
+        if "train" in task:
+            require_int("train.steps", task["train"].get("steps", 1))
+            stage("train").execute(run, task["train"] | {"steps": 1, "checkpoints": 0})
 
 
 def read_results(folder: PathLike) -> dict[str, Any]:
@@ -64,17 +78,27 @@ def process_of(folder: Path) -> Process | None:
     return build_process(task["process"], base=folder) if "process" in task else None
 
 
+def _require_work(task: Task) -> None:
+    if not task.keys() & {"train", "fit_hmm", *ANALYSES}:
+        raise ProbekitError(
+            "This task has nothing to run. Add a section such as [train] or [probe]."
+        )
+
+
+def _check(run: Run) -> None:
+    for section, options in run.task.items():
+        if section in ("train", *ANALYSES) and hasattr(stage(section), "check"):
+            stage(section).check(run, dict(options))
+
+
 def _execute(run: Run) -> None:
     task = run.task
     preparations = [section for section in PREPARATIONS if section in task]
     analyses = [section for section in task if section in ANALYSES]
-    long_work = ["train"] * ("train" in task) + analyses
     for section in preparations:
         _execute_section(run, section)
-    for section in long_work:
-        if hasattr(stage(section), "check"):
-            stage(section).check(run, dict(task[section]))
-    for section in long_work:
+    _check(run)
+    for section in ["train"] * ("train" in task) + analyses:
         _execute_section(run, section)
     order = [section for section in (*analyses, *preparations, "train") if section in run.results]
     results = {section: run.results[section] for section in order}

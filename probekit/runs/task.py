@@ -9,7 +9,8 @@ from typing import Any
 from probekit.errors import ProbekitError, require_int, unknown
 from probekit.reporting.files import PathLike
 from probekit.runs.catalogue import find_task, read_toml
-from probekit.runs.stage import ANALYSES, SECTIONS, stage
+from probekit.runs.inputs import with_paths
+from probekit.runs.stage import ANALYSES, SECTIONS, absolute, stage
 
 FORMAT = 1
 Task = dict[str, Any]
@@ -18,7 +19,7 @@ Task = dict[str, Any]
 def read_task(source: PathLike, overrides: Mapping[str, Any] | None = None) -> Task:
     """A built-in task by name, or a TOML file, with `overrides` such as {"train.steps": 200}."""
     path = find_task(source)
-    return resolve_task(overridden(read_toml(path), overrides or {}), path.parent)
+    return resolve_task(overridden(read_toml(path), anchored(overrides or {}, Path())), path.parent)
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -32,9 +33,18 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             overrides[key] = tomllib.loads(f"value = {text}")["value"]
         except (ValueError, RecursionError):
             overrides[key] = {"True": True, "False": False}.get(text, _number_or_text(text))
-        if key.endswith(".path") and isinstance(overrides[key], str):
-            overrides[key] = str(Path(overrides[key]).absolute())  # typed here, so relative to here
     return overrides
+
+
+def anchored(overrides: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """`overrides` with their paths made absolute, since they are not relative to the task file."""
+
+    def anchor(key: str, value: Any) -> Any:
+        is_file = isinstance(value, str) and value.lower().endswith((".json", ".toml", ".npz"))
+        key = "path" if key == "process" and is_file else key
+        return with_paths(value, lambda path: absolute(path, base), key)
+
+    return {key: anchor(key, value) for key, value in overrides.items()}
 
 
 def overridden(task: Mapping[str, Any], overrides: Mapping[str, Any]) -> Task:
@@ -56,11 +66,9 @@ def overridden(task: Mapping[str, Any], overrides: Mapping[str, Any]) -> Task:
 
 def resolve_task(task: Mapping[str, Any], base: Path) -> Task:
     """The task with every key checked, its defaults filled in and its paths absolute."""
-    if task.get("format", FORMAT) != FORMAT:
-        raise ProbekitError(
-            f"This task has format {task['format']!r}, and this probekit reads format {FORMAT}. "
-            "Upgrade probekit."
-        )
+    require_format(task)
+    if task.keys() & {"grid", "together"}:
+        raise ProbekitError("This file has a grid, so it is a sweep. Run it with `probekit sweep`.")
     resolved: Task = {
         "format": FORMAT,
         "description": str(task.get("description", "")),
@@ -79,6 +87,14 @@ def resolve_task(task: Mapping[str, Any], base: Path) -> Task:
     for section, options in sections.items():
         resolved[section] = stage(section).resolve(copy.deepcopy(options), base)
     return resolved
+
+
+def require_format(document: Mapping[str, Any]) -> None:
+    if document.get("format", FORMAT) != FORMAT:
+        raise ProbekitError(
+            f"This file has format {document['format']!r}, and this probekit reads format "
+            f"{FORMAT}. Upgrade probekit."
+        )
 
 
 def _number_or_text(text: str) -> float | str:

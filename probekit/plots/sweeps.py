@@ -1,0 +1,111 @@
+"""The cells of a sweep, side by side."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullFormatter
+from numpy.typing import ArrayLike
+
+from probekit.plots.style import GREY, MARKERS, PALETTE, axes_or_new, legend_beside, literal, panels
+
+_LEAST_ERROR = 1e-6
+
+
+def seed_spread(
+    settings: Sequence[str],
+    values: ArrayLike,
+    *,
+    controls: Mapping[str, ArrayLike] | None = None,
+    xlabel: str,
+    ylabel: str = "",
+    ax: Axes | None = None,
+) -> Axes:
+    """A line for each setting: a dot for each of its cells, their mean, and each control's mean."""
+    names, values = list(dict.fromkeys(settings)), np.asarray(values, dtype=float)
+    members = [np.flatnonzero(np.array(settings) == name) for name in names]
+    ax = axes_or_new(ax, size=(8.0, 1.7 + (0.42 if controls else 0.24) * len(names)))
+    lines = np.arange(len(names))
+
+    def means(of: ArrayLike) -> np.ndarray:
+        found = np.ma.masked_invalid(np.asarray(of, dtype=float))
+        return np.array([found[m].mean() if found[m].count() else np.nan for m in members])
+
+    height = np.empty(len(values))
+    for line, cells in zip(lines, members, strict=True):  # apart, so that equal seeds all show
+        height[cells] = line + np.linspace(-0.4, 0.4, len(cells) + 2)[1:-1]
+    ax.plot(values, height, "o", color=PALETTE[0], markersize=4, label="one seed", zorder=3)
+    ax.plot(means(values), lines, "|", color="black", markersize=13, label="mean", zorder=4)
+    for index, (name, control) in enumerate((controls or {}).items(), 1):
+        if np.isfinite(found := means(control)).any():
+            ax.plot(
+                found, lines + 0.14 * (index - 3), MARKERS[index], label=literal(name),
+                color=PALETTE[index], markerfacecolor="none", markersize=5,
+            )  # fmt: skip
+    finite = values[np.isfinite(values)]
+    if not controls and len(finite) and 0 < 100 * finite.min() < finite.max():
+        ax.set_xscale("log")
+    for line in lines[1::2]:
+        ax.axhspan(line - 0.5, line + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
+    ax.set_yticks(lines, [literal(name) for name in names], fontsize="small")
+    ax.set(xlabel=literal(xlabel, 80), ylim=(len(names) - 0.5, -0.5))
+    ax.set_title(literal(ylabel and f"By {ylabel}", 80), fontsize="medium", loc="left")
+    ax.grid(axis="x", alpha=0.25)
+    legend_beside(ax)
+    return ax
+
+
+def quality_against_loss(
+    kl: ArrayLike,
+    r2: ArrayLike,
+    control_r2: ArrayLike,
+    *,
+    panel: Sequence[str],
+    group: Sequence[str],
+    ylabel: str,
+) -> Figure:
+    """Each cell's probe error against its KL, joined to the error of its control.
+
+    `panel` and `group` name, for each cell, its panel and its kind of marker.
+    """
+    kl = np.asarray(kl, dtype=float)
+    error, control = (np.maximum(1 - np.asarray(v, float), _LEAST_ERROR) for v in (r2, control_r2))
+    titles, groups = list(dict.fromkeys(panel)), list(dict.fromkeys(group))
+    columns = len(titles) if len(titles) <= 3 else -(-len(titles) // 2)
+    size = (3.5, 3.6) if columns > 1 else (6.0, 4.2)
+    figure, axes = panels(-(-len(titles) // columns), columns, size, sharex=True, sharey=True)
+    styles = [(PALETTE[i % len(PALETTE)], MARKERS[i % len(MARKERS)]) for i in range(len(groups))]
+    for ax, title in zip(axes, titles, strict=False):
+        for name, (colour, marker) in zip(groups, styles, strict=True):
+            here = (np.array(panel) == title) & (np.array(group) == name) & (kl > 0)
+            ax.vlines(kl[here], error[here], control[here], color=colour, linewidth=0.6, alpha=0.5)
+            ax.plot(kl[here], control[here], marker, color=colour, markerfacecolor="white", ms=5)
+            ax.plot(kl[here], error[here], marker, color=colour, ms=5, zorder=3)
+        ax.set_title(literal(title), fontsize="medium")
+        ax.set_xlabel("Loss above the optimum (KL, nats)")
+        ax.grid(alpha=0.25)
+    axes[0].set(xscale="log", yscale="log")
+    if np.nanmax(kl) > 3 * kl[kl > 0].min():
+        axes[0].xaxis.set_minor_formatter(NullFormatter())
+    for ax in axes[::columns]:
+        ax.set_ylabel(ylabel)
+    for ax in axes[len(titles) :]:
+        ax.set_visible(False)
+    keys = [
+        _key(literal(name), colour, marker, colour)
+        for name, (colour, marker) in zip(groups, styles, strict=True)
+        if name
+    ]
+    shade = GREY if keys else PALETTE[0]
+    keys += [_key("filled: model", shade, "o", shade), _key("hollow: control", shade, "o", "white")]
+    figure.legend(
+        handles=keys, loc="outside upper center", ncols=min(len(keys), 2 * columns + 1),
+        frameon=False, fontsize="small",
+    )  # fmt: skip
+    return figure
+
+
+def _key(label: str, colour: str, marker: str, fill: str) -> Line2D:
+    return Line2D([], [], ls="", marker=marker, color=colour, markerfacecolor=fill, label=label)

@@ -1,0 +1,1 @@
+"""The parts of a sweep. `probekit.runs.sweep` joins them."""

@@ -1,0 +1,104 @@
+"""A sweep's table: the figures of each cell's results.json, on one line."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from probekit.runs.sweeps.grid import Cell, label
+
+_NOT_FIGURES = ("summary", "warnings", "settings", "shown_table")
+
+
+def cell_table(
+    cells: Sequence[Cell], records: Mapping[str, Mapping[str, Any]], errors: Mapping[str, str]
+) -> pd.DataFrame:
+    """The grid's keys, then `SECTION.FIGURE`, then the number of `warnings` and the `error`."""
+    lines = []
+    for cell in cells:
+        line = {key: label(value) for key, value in cell.values.items()}
+        record = records.get(cell.name, {})
+        for name, value in _figures(record).items():
+            is_choice = name in line and name.endswith("n_states")
+            line.setdefault(f"{name}_chosen" if is_choice else name, value)
+        lines.append(line)
+    names = dict.fromkeys(name for line in lines for name in line)
+    columns = {name: _column([line.get(name) for line in lines]) for name in names}
+    counts = [len(warnings_of(records[c.name])) if c.name in records else None for c in cells]
+    columns["warnings"] = pd.array(counts, "Int64")
+    columns["error"] = pd.array([errors.get(cell.name) for cell in cells], "string")
+    return pd.DataFrame(columns, pd.Index([cell.name for cell in cells], name="cell"))
+
+
+def warnings_of(record: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(w for part in _sections(record).values() for w in part["warnings"]))
+
+
+def _sections(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: part for k, part in record.items() if isinstance(part, dict) and "summary" in part}
+
+
+def _figures(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"{section}.{name}": value
+        for section, part in _sections(record).items()
+        for name, value in _READERS.get(section, _scalars)(part).items()
+    }
+
+
+def _scalars(part: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {
+        prefix + name: value
+        for name, value in part.items()
+        if name not in _NOT_FIGURES and not isinstance(value, dict | list)
+    }
+
+
+def _probe(part: Mapping[str, Any]) -> dict[str, Any]:
+    """The whole line of the headline site, so that no score goes without its controls."""
+    figures = {"protocol": part["settings"]["protocol"]}
+    if "targets" not in part:
+        figures["target"] = part["settings"]["target"]
+    for target, found in part.get("targets", {"": part}).items():
+        line = {"site": found["site"], **found["sites"][found["site"]]}
+        figures |= _scalars(line, f"{target}." if target else "")
+    return figures | {"kl": found["kl"]}
+
+
+def _train(part: Mapping[str, Any]) -> dict[str, Any]:
+    step = max(part["steps"], key=int)
+    last = {name: value for name, value in part["steps"][step].items() if name != "length"}
+    return {"last_step": int(step)} | last | _scalars(part)
+
+
+def _compare(part: Mapping[str, Any]) -> dict[str, Any]:
+    return _scalars(part) | _lines(part.get("subspaces", {}))
+
+
+def _intervene(part: Mapping[str, Any]) -> dict[str, Any]:
+    return _scalars(part) | _lines(part["sites"][part["site"]])
+
+
+def _lines(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{row}.{name}": value for row, line in table.items() for name, value in line.items()}
+
+
+_READERS = {
+    "probe": _probe,
+    "train": _train,
+    "compare": _compare,
+    "intervene": _intervene,
+    "fit_hmm": lambda part: _scalars(part) | _scalars(part["baselines"], "baseline."),
+    "checkpoints": lambda part: {},  # a curve, which stays in the cell's own report
+}
+
+
+def _column(values: list[Any]) -> Any:
+    """In a type that keeps whole numbers whole and a missing verdict missing."""
+    kinds = {type(value) for value in values if value is not None}
+    if kinds in ({bool}, {int}, {str}):
+        return pd.array(values)
+    if kinds <= {int, float}:
+        return [math.nan if value is None else float(value) for value in values]
+    return pd.array(values, object)
