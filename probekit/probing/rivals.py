@@ -54,11 +54,14 @@ class TargetsResult(Result):
         plots = {"targets": Plot("Each target at its best site, beside its controls.", draw)}
         for name, result in self.results.items():
             plot = result.plots()["beliefs"]
-            plots[name] = replace(plot, caption=f"{name}: {result.summary}")
+            key = f"target-{name}" if name == "targets" else name
+            plots[key] = replace(plot, caption=f"{name}: {result.summary}")
         return plots
 
     def details(self) -> dict[str, pd.DataFrame | str]:
-        return {"Every site": self.table, "Angles between subspaces (degrees)": self.angles}
+        geometry = pd.concat({n: r.geometry for n, r in self.results.items()}, names=["target"])
+        angles = {"Angles between subspaces (degrees)": self.angles} if len(self.angles) else {}
+        return {"Every site": self.table, **angles, "Geometry": geometry}
 
     def record(self) -> dict[str, Any]:
         targets = {name: {"summary": r.summary} | r.record() for name, r in self.results.items()}
@@ -67,7 +70,10 @@ class TargetsResult(Result):
 
 def conclude(study: Study, evidence: Evidence, several: bool) -> Any:
     """A `ProbeResult`, or a `TargetsResult` if targets were given as a list or mapping."""
-    results = {target.name: assess(study, evidence, target) for target in study.targets}
+    results = {}
+    for target in study.targets:
+        result = assess(study, evidence, target)
+        results[target.name] = replace(result, points=replace(result.points, labels=target.labels))
     if not several:
         return next(iter(results.values()))
     best = pd.concat({n: r.table.loc[[r.site]] for n, r in results.items()}, names=["target"])

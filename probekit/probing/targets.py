@@ -14,6 +14,7 @@ from probekit.linear.arrays import Floats, Ints, to_numpy
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import RidgePath
 from probekit.probing.controls import next_token_features
+from probekit.processes.compositions import Mixture
 from probekit.processes.hmm import HMM, stationary
 from probekit.processes.operators import OperatorProcess
 from probekit.processes.process import Process
@@ -21,6 +22,7 @@ from probekit.processes.rows import Rows
 
 TargetSpec = str | Callable[[Ints], Any]
 MAX_TARGET_WIDTH = 1024
+UNEXPLAINED = "unexplained_belief"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +30,10 @@ class Target:
     name: str
     values: Floats  # [R, k]; zero where the row is left out
     kept: np.ndarray  # [R]
+    labels: tuple[str, ...] | None = None  # a name for each coordinate
 
     @classmethod
-    def of(cls, name: str, values: Floats) -> Target:
+    def of(cls, name: str, values: Floats, labels: tuple[str, ...] | None = None) -> Target:
         """A row that is all NaN is left out."""
         kept = ~np.isnan(values).all(axis=1)
         values = values if kept.all() else np.where(kept[:, None], values, 0.0)
@@ -40,7 +43,7 @@ class Target:
                 "coordinate of it NaN."
             )
         require_int(f"The width of the target {name!r}", values.shape[1], 1, MAX_TARGET_WIDTH)
-        return cls(name, values, kept)
+        return cls(name, values, kept, labels)
 
 
 def is_several(target: Any) -> bool:
@@ -61,12 +64,29 @@ def make_targets(
         raise ProbekitError(
             "Give at least one target, each with a name of its own: target={'name': f, ...}."
         )
-    return [Target.of(name, _values(spec, process, rows)) for name, spec in named]
+    return [
+        Target.of(name, _values(spec, process, rows), _labels(spec, process))
+        for name, spec in named
+    ]
 
 
 def _name(spec: Any) -> str:
     name = spec if isinstance(spec, str) else getattr(spec, "__name__", "target")
     return "target" if name == "<lambda>" else name
+
+
+def _labels(spec: Any, process: Process) -> tuple[str, ...] | None:
+    """The names of a valid target's coordinates, which for a part are that part's own."""
+    if callable(spec):
+        return None
+    while nested := re.match(r"(component|factor)\.(\d+)\.?", spec):
+        process, spec = getattr(process, f"{nested[1]}s")[int(nested[2])], spec[nested.end() :]
+    if isinstance(process, Mixture) and spec == "components":
+        return tuple(f"component.{k}" for k in range(len(process.components)))
+    if spec == "next_token" or spec.startswith("token_ahead."):
+        return process.symbols
+    over_states = ("", "beliefs", "weighted", "constrained_belief", UNEXPLAINED)
+    return process.states if spec in over_states else None
 
 
 def _values(spec: Any, process: Process, rows: Rows) -> Floats:
@@ -75,8 +95,13 @@ def _values(spec: Any, process: Process, rows: Rows) -> Floats:
     of_belief = process.belief_targets()
     if isinstance(spec, str) and spec in of_belief:
         return of_belief[spec](rows.beliefs)
-    if spec == "unexplained_belief":
-        return unexplained_belief(process, rows)
+    if spec == UNEXPLAINED:
+        if (residual := unexplained_belief(process, rows)) is not None:
+            return residual
+        raise ProbekitError(
+            f"On {process.name} the next-token probabilities fix the belief, so no part of it is "
+            "unexplained. Use a process such as RRXOR."
+        )
     if spec == "constrained_belief" and isinstance(process, HMM):
         return rows.gather(lambda tokens: constrained_belief(process, tokens))
     ahead = re.fullmatch(r"token_ahead\.([1-9]\d{0,8})", str(spec))
@@ -85,7 +110,7 @@ def _values(spec: Any, process: Process, rows: Rows) -> Floats:
         return process.next_token_from(rows.beliefs @ skipped)
     others = ["constrained_belief"] * isinstance(process, HMM)
     others += ["token_ahead.2"] * isinstance(process, OperatorProcess)
-    raise unknown("target", spec, [*of_belief, "unexplained_belief", *others])
+    raise unknown("target", spec, [*of_belief, UNEXPLAINED, *others])
 
 
 def _checked(function: Callable[[Ints], Any], tokens: Ints) -> np.ndarray:
@@ -113,14 +138,13 @@ def constrained_belief(process: HMM, tokens: Ints) -> Floats:
     return prior + shift
 
 
-def unexplained_belief(process: Process, rows: Rows) -> Floats:
-    """The belief, less its regression on the next-token probabilities and their logarithms."""
+def unexplained_belief(process: Process, rows: Rows) -> Floats | None:
+    """The belief, less its regression on the next-token probabilities and their logarithms.
+
+    None where those fix the belief.
+    """
     features = next_token_features(process, rows.beliefs)
     moments = Moments.of(features, rows.beliefs, rows.weight)
     residual = rows.beliefs - RidgePath(moments).readout(0.0).predict(features)
-    if rows.weight @ (residual**2).sum(axis=1) <= 1e-9 * moments.yy.sum():
-        raise ProbekitError(
-            f"On {process.name} the next-token probabilities fix the belief, so no part of it is "
-            "unexplained. Use a process such as RRXOR."
-        )
-    return residual
+    is_fixed = rows.weight @ (residual**2).sum(axis=1) <= 1e-9 * moments.yy.sum()
+    return None if is_fixed else residual

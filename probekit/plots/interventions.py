@@ -1,0 +1,96 @@
+"""What edits do to a model's predictions, and how a readout follows a switch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from probekit.plots.curves import position_curves
+from probekit.plots.style import GREY, MARKERS, PALETTE, literal, panels
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LOWEST_SHARE = -0.25  # anything worse is drawn here
+_LOWEST_KL = 1e-8
+_READ = {"r2": "model", "untrained_r2": "untrained", "history_r2": "history"}
+_STEERED = {"closed": "steered", "random_closed": "random, equal norm"}
+_ERASED = {
+    "erased_kl": "erased",
+    "equal_norm_kl": "random, equal norm",
+    "random_subspace_kl": "random subspace",
+    "kl": "unedited",
+}
+_BY_LAG = {"steered_kl": "steered", "random_steered_kl": "best random", "unsteered_kl": "unedited"}
+
+
+def effects(table: pd.DataFrame, *, threshold: float) -> Figure:
+    """One line for each row of an intervention's table, across reading, steering and erasing."""
+    figure, (read, steer, erase) = panels(1, 3, size=(3.5, 2.1 + 0.5 * len(table)), sharey=True)
+    line = np.arange(len(table))
+    shares = table[[*_READ, *_STEERED, "closed_low", "closed_high"]].clip(lower=_LOWEST_SHARE)
+    steer.axvline(threshold, color=GREY, linestyle=":", label="needed for a verdict")
+    steer.hlines(line, shares["closed_low"], shares["closed_high"], color=PALETTE[0], linewidth=2)
+    _dots(read, shares, _READ)
+    _dots(steer, shares, _STEERED)
+    _dots(erase, table[list(_ERASED)].clip(lower=_LOWEST_KL), _ERASED)
+    read.set(title="Can it be read?", xlabel="Held-out R²")
+    steer.set(title="Steering it", xlabel="Share of the KL closed")
+    erase.set(title="Erasing it", xlabel="KL from the ideal (nats)", xscale="log")
+    erase.tick_params(axis="x", which="minor", labelbottom=False)
+    for ax in (read, steer):
+        ax.set_xlim(min(ax.get_xlim()[0], -0.05), 1.05)
+    names = [
+        f"{literal(site)}\n{literal(target)}, {prediction}"
+        for (site, target), prediction in table["prediction"].items()
+    ]
+    read.set_yticks(line, names, fontsize="small")
+    read.set_ylim(len(table) - 0.5, -0.5)
+    return figure
+
+
+def steering_by_lag(lines: Mapping[tuple[str, str], pd.DataFrame]) -> Figure:
+    """A panel for each (target, site), from its lines of an intervention's `by_lag`."""
+    figure, axes = panels(1, len(lines), size=(4.2 + 1.4 / len(lines), 3.4))
+    for ax, ((target, site), table) in zip(axes, lines.items(), strict=True):
+        curves = {name: table[column].clip(lower=_LOWEST_KL) for column, name in _BY_LAG.items()}
+        position_curves(table.index, curves, ylabel="KL from the new ideal (nats)", log=True, ax=ax)
+        ax.set_xlabel("Tokens after the edit")
+        ax.set_title(f"{literal(target)} at {literal(site)}", fontsize="medium")
+        if ax is not axes[-1]:
+            ax.get_legend().remove()  # type: ignore[union-attr]
+    return figure
+
+
+def switch_curves(
+    tokens_since: ArrayLike, curves: Mapping[str, ArrayLike], *, ax: Axes | None = None
+) -> Axes:
+    """Each reader's preference for the new component over the old, around a switch."""
+    ax = position_curves(tokens_since, curves, ylabel="P(new component) − P(old)", ax=ax)
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.set_xlabel("Tokens from the new component")
+    return ax
+
+
+def _dots(ax: Axes, table: pd.DataFrame, columns: Mapping[str, str]) -> None:
+    """The first column as filled dots, and the others as its controls."""
+    line = np.arange(len(table))
+    for index, (column, name) in enumerate(columns.items()):
+        ax.plot(
+            table[column].to_numpy(float), line + (0, -0.2, 0.2, 0)[index], MARKERS[index],
+            label=name, color=PALETTE[index], markerfacecolor="none" if index else None,
+            markersize=6 if index else 8, zorder=4 if index else 3,
+        )  # fmt: skip
+    for between in line[1:]:
+        ax.axhline(between - 0.5, color="#dddddd", linewidth=0.6)
+    ax.grid(axis="x", alpha=0.25)
+    ax.legend(
+        loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4.5, frameon=False,
+        fontsize="small",
+    )  # fmt: skip
