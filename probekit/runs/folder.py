@@ -24,12 +24,9 @@ _REPORT = (
     "report.html",
     *(f"figures/{section}-*.{suffix}" for section in SECTIONS for suffix in ("png", "pdf")),
 )
-_WORK = (
-    LEARNED_PROCESS,
-    "checkpoints*/resume.state",
-    "checkpoints*/step-*.safetensors",
-    "checkpoints*/step-*.json",
-)
+_TRAINING_FOLDERS = ("checkpoints", "checkpoints-seed-[0-9]*")
+_TRAINING_FILES = ("resume.state", f"step-{'[0-9]' * 8}.safetensors", f"step-{'[0-9]' * 8}.json")
+_WORK = (LEARNED_PROCESS, *(f"{a}/{b}" for a in _TRAINING_FOLDERS for b in _TRAINING_FILES))
 HALF_WRITTEN = [f"{place}.*{PARTIAL_SUFFIX}" for place in ("", "*/")]
 _LITTER = (LOCK_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
 
@@ -129,14 +126,22 @@ def written_by_probekit(path: Path, header: str) -> bool:
 
 
 def refuse_to_clear(folder: Path, task: Task) -> None:
+    """Refuse --overwrite, before anything is removed, where it would cost the user a file."""
     refuse_to_replace_own(folder / TASK_FILE, _HEADER)
     if (folder / SWEEP_FILE).exists() and (folder / "cells").is_dir():
         raise ProbekitError(f"{folder} holds a sweep. Choose another --out.")
     inputs = {file.resolve() for file in input_files(task)}
-    for path in _products(folder):
+    products = _products(folder)
+    for path in products:
         if path.resolve() in inputs:
             raise ProbekitError(
                 f"This task reads {path}, which --overwrite would delete. Choose another --out."
+            )
+    for pattern in (LEARNED_PROCESS, *(f"{name}/[!.]*" for name in _TRAINING_FOLDERS)):
+        if others := sorted(set(folder.glob(pattern)) - set(products)):
+            raise ProbekitError(
+                f"{others[0]} is a file of your own, where a run keeps its models. Move it, or "
+                "choose another --out."
             )
 
 

@@ -89,6 +89,7 @@ _READERS = {
     "train": _train,
     "compare": _compare,
     "intervene": _intervene,
+    "switch": lambda part: _scalars(part) | part["sites"][part["site"]],
     "fit_hmm": lambda part: _scalars(part) | _scalars(part["baselines"], "baseline."),
     "checkpoints": lambda part: {},  # a curve, which stays in the cell's own report
 }

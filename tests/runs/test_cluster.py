@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+
+import probekit as pk
+from probekit.runs.sweep import sweep
+from probekit.runs.sweeps import parcels
+
+ON_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@pytest.fixture
+def cluster(own_model_task, tmp_path, wait_for):
+    """The address of a real scheduler, and its process and those of two workers by id."""
+    pytest.importorskip("distributed")
+    processes, file = {}, tmp_path / "scheduler.json"
+
+    def dask(*arguments):
+        command = [sys.executable, "-m", "dask", *map(str, arguments), *ON_LOOPBACK]
+        process = subprocess.Popen(command, cwd=tmp_path)
+        processes[process.pid] = process
+
+    try:
+        dask("scheduler", "--port", 0, "--scheduler-file", file)
+        wait_for(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        for name in "ab":
+            disk = tmp_path / f"disk-{name}"
+            dask("worker", address, "--nthreads", 1, "--no-nanny", "--local-directory", disk)
+        yield address, processes
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.wait()
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_table_of_the_local_pool(
+    own_model_task, tmp_path, cluster, wait_for
+):
+    address, processes = cluster
+    grid = {"model.function": ["sound", "hanging"], "seed": [0, 1]}
+    options = {"device": "cpu", "progress": False}
+    local = sweep(own_model_task, grid, folder=tmp_path / "local", workers=2, **options)
+    assert not local.errors and local.table["train.kl"].nunique() == 2
+
+    (tmp_path / "armed").touch()
+    threads = ThreadPoolExecutor(1)
+    running = threads.submit(
+        sweep, own_model_task, grid, folder=tmp_path / "remote", scheduler=address, **options
+    )
+    threads.shutdown(wait=False)
+    wait_for(lambda: (tmp_path / "hanging").exists() or running.done())
+    assert not running.done(), running.result()
+    _, worker, builder = (tmp_path / "hanging").read_text().split(maxsplit=2)
+    assert Path(builder).relative_to(tmp_path).parts[0].startswith("disk-")  # a copy that was sent
+    sockets = [s for pid in processes for s in psutil.Process(pid).net_connections()]
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    processes[int(worker)].kill()
+
+    pd.testing.assert_frame_equal(running.result(600).table, local.table, check_exact=True)
+    for file in (tmp_path / "local").rglob("[!.]*.*"):
+        if file.is_file() and file.name != "resume.state":
+            twin = tmp_path / "remote" / file.relative_to(tmp_path / "local")
+            assert twin.read_bytes() == file.read_bytes(), file
+
+
+@pytest.mark.parametrize(
+    "name", ["../out.txt", "a/../../out.txt", "{tmp}/out.txt", "link/out.txt", "task.toml", ".lock"]
+)
+def test_nothing_that_comes_back_lands_outside_the_cell(tmp_path, name):
+    cell = tmp_path / "cell"
+    cell.mkdir()
+    (cell / "link").symlink_to(tmp_path)
+    with pytest.raises(pk.ProbekitError, match="not a file inside"):
+        parcels.unpack_run({"report.html": b"", name.format(tmp=tmp_path): b""}, cell)
+    assert [*tmp_path.iterdir(), *cell.iterdir()] == [cell, cell / "link"]
+
+
+def test_a_checkpoint_travels_with_its_config_and_no_other_neighbour(tmp_path, monkeypatch):
+    for name in ("model.pt", "model.json", "config.json", "private.json", "other.pt"):
+        (tmp_path / name).write_text("12345")
+    task = {"model": {"path": str(tmp_path / "model.pt")}}
+    sent = [file.name for file in parcels.travelling_inputs(task)]
+    assert sent == ["config.json", "model.json", "model.pt"]
+    monkeypatch.setattr(parcels, "MAX_PARCEL_BYTES", 14)
+    with pytest.raises(pk.ProbekitError, match="past the limit"):
+        parcels.travelling_inputs(task)
