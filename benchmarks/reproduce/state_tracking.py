@@ -120,10 +120,10 @@ def train(cell: Cell, weights: Path, budget: float) -> dict:
 def track(cell: Cell, weights: Path) -> dict:
     result = pk.track(load_model(weights), pk.group(cell.group), device="cpu", progress=False)
     figures = (
-        "max_passing_length", "failure_position", "crossing_time", "moving_crossing_time",
+        "max_passing_length", "failure_time", "crossing_time", "moving_crossing_time",
         "frozen_crossing_time", "verdict",
     )  # fmt: skip
-    q = result.by_position["q"].get(result.failure_position)
+    q = result.by_step["q"].get(result.failure_time)
     return {name: getattr(result, name) for name in figures} | {"q_at_failure": q}
 
 
@@ -177,7 +177,7 @@ def correlations(rows: pd.DataFrame) -> list[str]:
     learned = affine[affine.learned]
     lines = []
     for crossing, failure in product(
-        ("moving_crossing_time", "crossing_time"), ("max_passing_length", "failure_position")
+        ("moving_crossing_time", "crossing_time"), ("max_passing_length", "failure_time")
     ):
         pairs = learned[[crossing, failure]].astype(float).replace(0, np.nan).dropna()
         fit = stats.pearsonr(*np.log(pairs.to_numpy()).T)
@@ -188,7 +188,7 @@ def correlations(rows: pd.DataFrame) -> list[str]:
         f"Of {len(affine)} affine S3 models, {len(affine) - len(learned)} never learned and "
         f"{len(learned)} did ({families}). Of those, {learned.moving_crossing_time.isna().sum()} "
         f"never crossed against moving centroids, {learned.crossing_time.isna().sum()} against "
-        f"neither kind, and {learned.failure_position.isna().sum()} never failed. The median q at "
+        f"neither kind, and {learned.failure_time.isna().sum()} never failed. The median q at "
         f"failure was {learned.q_at_failure.median():.2f}."
     )
     return [counts, markdown(["Crossing", "Failure", "Models", "r of logs", "95% interval"], lines)]

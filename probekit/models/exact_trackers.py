@@ -56,6 +56,7 @@ def _set_layers(layers: list[Rotation], drift: float) -> None:
     *parities, turner = layers
     turner.angle.weight[0, _TURN] = turner.out.weight[_COS, 0] = turner.out.weight[_SIN, 1] = 1
     turner.drift[0] = drift
+    turner.D[[_TURN, _FLIP]] = -1  # wipes the token, so that the readout sees the state alone
     if not parities:
         turner.direction.bias[0] = 1
     for parity in parities:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from probekit.plots.style import DASHES, GREY, PALETTE, axes_or_new, legend_beside, literal, series
 
 _SIZE = (7.4, 3.8)
+_WIDEST = (1e-16, 1e100)
 
 
 def curriculum_curve(
@@ -32,7 +33,7 @@ def curriculum_curve(
 
 
 def accuracy_curve(
-    positions: ArrayLike,
+    steps: ArrayLike,
     accuracy: ArrayLike,
     *,
     chance: float,
@@ -40,15 +41,15 @@ def accuracy_curve(
     marks: Mapping[str, float | None],
     ax: Axes | None = None,
 ) -> Axes:
-    """Accuracy at each position and over all positions up to it. `marks` are vertical lines."""
-    ax, positions, accuracy = axes_or_new(ax, _SIZE), np.asarray(positions), np.asarray(accuracy)
+    """Accuracy at each step and over all steps up to it. `marks` are vertical lines."""
+    ax, steps, accuracy = axes_or_new(ax, _SIZE), np.asarray(steps), np.asarray(accuracy)
     running = np.cumsum(accuracy) / np.arange(1, len(accuracy) + 1)
-    ax.plot(positions, accuracy, color=PALETTE[0], linewidth=1, label="At the position")
-    ax.plot(positions, running, color=PALETTE[1], linestyle="--", label="Up to the position")
+    ax.plot(steps, accuracy, color=PALETTE[0], linewidth=1, label="At the step")
+    ax.plot(steps, running, color=PALETTE[1], linestyle="--", label="Up to the step")
     ax.axhline(threshold, color=GREY, linewidth=0.8, label=f"Passing ({threshold:g})")
     ax.axhline(chance, color=GREY, linewidth=0.8, linestyle=(0, (8, 4)), label="Chance")
-    ax.set(xlabel="Position", ylabel="Accuracy", ylim=(0, 1.03))
-    return _finish(ax, marks, positions.max())
+    ax.set(xlabel="Step (tokens read)", ylabel="Accuracy", ylim=(-0.02, 1.03))
+    return _finish(ax, marks, steps.max())
 
 
 def banded_curves(
@@ -56,27 +57,32 @@ def banded_curves(
     curves: Mapping[str, ArrayLike],
     *,
     ylabel: str,
-    xlabel: str = "Position",
+    xlabel: str = "Step (tokens read)",
     bands: Mapping[str, tuple[ArrayLike, ArrayLike]] | None = None,
     level: tuple[str, float] | None = None,
     marks: Mapping[str, float | None] | None = None,
+    span: tuple[float, float] = _WIDEST,
     log_x: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """Positive quantities on a log scale, each with its quartile band if `bands` has one.
 
-    `level` is a named horizontal line, and `marks` are named vertical ones.
+    `level` is a named horizontal line, and `marks` are named vertical ones. Values outside `span`
+    are drawn at its edge.
     """
     ax, steps = axes_or_new(ax, _SIZE), np.asarray(steps)
     for index, (name, values) in enumerate(curves.items()):
         style = series(index) | {"marker": "", "linewidth": 1.3}
-        ax.plot(steps, _drawable(values), label=literal(name), **style)
+        ax.plot(steps, _drawable(values, span), label=literal(name), **style)
         if bands and name in bands:
-            low, high = map(_drawable, bands[name])
+            low, high = (_drawable(edge, span) for edge in bands[name])
             ax.fill_between(steps, low, high, color=style["color"], alpha=0.18, linewidth=0)
     if level is not None:
         ax.axhline(level[1], color=GREY, linewidth=0.8, label=level[0])
     ax.set(xlabel=xlabel, ylabel=ylabel, yscale="log", xscale="log" if log_x else "linear")
+    bottom, top = ax.get_ylim()
+    widening = max(1.0, 30 * bottom / top) ** 0.5  # so that rounding noise never fills the axis
+    ax.set_ylim(bottom / widening, top * widening)
     return _finish(ax, marks or {}, steps.max())
 
 
@@ -104,17 +110,17 @@ def gain_bars(
     return ax
 
 
-def _drawable(values: ArrayLike) -> np.ndarray:
+def _drawable(values: ArrayLike, span: tuple[float, float] = _WIDEST) -> np.ndarray:
     """Zero and overflow, held at the edges of what a log axis can show."""
-    return np.clip(np.asarray(values, dtype=float), 1e-16, 1e100)
+    return np.clip(np.asarray(values, dtype=float), *span)
 
 
 def _finish(ax: Axes, marks: Mapping[str, float | None], last: float) -> Axes:
-    for index, (name, position) in enumerate(marks.items()):
-        if position is not None and position <= last:
+    for index, (name, step) in enumerate(marks.items()):
+        if step is not None and step <= last:
             dashes = DASHES[::-1][index % len(DASHES)]
-            label = f"{literal(name)} ({position:,.0f})"
-            ax.axvline(position, color="black", linewidth=1, linestyle=dashes, label=label)
+            label = f"{literal(name)} ({step:,.0f})"
+            ax.axvline(step, color="black", linewidth=1, linestyle=dashes, label=label)
     ax.grid(alpha=0.25)
     legend_beside(ax)
     return ax

@@ -37,15 +37,15 @@ def deciding_site(gains: pd.DataFrame) -> str:
 def summary(result: Tracking, name: str, group: str, learned: bool) -> str:
     accuracy = result.table["accuracy"]
     if not learned:
-        early = result.by_position["accuracy"].loc[: result.settings["frozen_at"]]
+        early = result.by_step["accuracy"].loc[: result.settings["frozen_at"]]
         return (
             f"The {name} does not track {group}: it is right at only {early.mean():.0%} of "
-            f"positions up to {len(early)}, so its handling of errors is not judged."
+            f"steps up to {len(early)}, so its handling of errors is not judged."
         )
     passing = result.max_passing_length
     reach = (
         f"The {name} tracks {group} to length {passing:,}, with {accuracy[passing]:.1%} of "
-        f"positions right"
+        "its answers right"
         if passing
         else f"The {name} tracks {group} at first, but not to length {accuracy.index[0]:,}"
     )
@@ -76,49 +76,49 @@ def _errors(result: Tracking) -> str | None:
 
 def _outlook(result: Tracking) -> str:
     horizon, crossing, failure = (
-        result.settings["horizon"], result.crossing_time, result.failure_position
+        result.settings["horizon"], result.crossing_time, result.failure_time
     )  # fmt: skip
     if crossing is not None:
         shared = crossing != result.moving_crossing_time
         cause = "drifted" if shared else "spread"
         outlook = (
-            f"It is expected to fail after position {crossing:,}, where its states have "
+            f"It is expected to fail around step {crossing:,}, where its states have "
             f"{cause} half the distance between them."
         )
-    elif result.overflow_position is not None:
+    elif result.overflow_time is not None:
         outlook = "Its states stay apart for as long as they are finite."
     else:
-        outlook = f"Its states stay apart to position {horizon:,}, so they predict no failure."
+        outlook = f"Its states stay apart to step {horizon:,}, so they predict no failure."
         if result.verdict != "corrects" and (result.drift_estimate or 0) > horizon:
             outlook += f" At their early drift they would meet near {result.drift_estimate:,.0f}."
     if failure is not None:
-        outlook += f" Accuracy first falls below {PASSING:.0%} at position {failure:,}."
-    if result.overflow_position is not None:
-        outlook += f" Its state overflows at position {result.overflow_position:,}."
+        outlook += f" Accuracy first falls below {PASSING:.0%} at step {failure:,}."
+    if result.overflow_time is not None:
+        outlook += f" Its state overflows at step {result.overflow_time:,}."
     return outlook
 
 
 def warnings(result: Tracking) -> list[str]:
     found = []
-    crossing, failure = result.crossing_time, result.failure_position
+    crossing, failure = result.crossing_time, result.failure_time
     if crossing is not None and result.moving_crossing_time is None:
         found.append(
-            f"q passes {CROSSING} at position {crossing:,} against frozen centroids, and never "
+            f"q passes {CROSSING} at step {crossing:,} against frozen centroids, and never "
             "against moving ones, which absorb a drift that all rollouts share."
         )
-    if crossing is not None and (failure or result.settings["length"]) > 10 * crossing:
+    if crossing is not None and (failure or result.settings["length"]) > 2 * crossing:
         found.append(
-            f"Accuracy holds far beyond the crossing at position {crossing:,}, so the crossing "
-            "time is a poor guide for this model."
+            f"Accuracy holds to over twice the crossing time of {crossing:,}, which is therefore "
+            "only an early warning here. States can drift or grow without changing the answer."
         )
     if failure is not None and (crossing is None or crossing > 2 * failure):
         found.append(
-            f"Accuracy fails at position {failure:,} before q gives any warning. q is a mean, so "
+            f"Accuracy fails at step {failure:,} before q gives any warning. q is a mean, so "
             "it can miss a minority of rollouts that jump to a wrong state."
         )
-    if result.overflow_position is not None:
+    if result.overflow_time is not None:
         found.append(
-            f"From position {result.overflow_position:,} some outputs are not finite. They count "
+            f"From step {result.overflow_time:,} some outputs are not finite. They count "
             "as wrong, and R, M and q stop at the first of them."
         )
     return found

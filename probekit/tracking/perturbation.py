@@ -33,7 +33,7 @@ def in_float64(model: Model) -> Model:
 
 @np.errstate(all="ignore")
 def recovery(model: Model, group: Group, site: str, rng: np.random.Generator) -> pd.DataFrame:
-    """The median and quartiles of ‖e_t‖ / ‖e_20‖, by position, after noise is added to a state."""
+    """The median and quartiles of ‖e_t‖ / ‖e_20‖, by step, after noise is added to a state."""
     tokens = rng.integers(group.n_symbols, size=(_SEQUENCES, FOLLOWED_TO))
     width = model.activations(tokens[:1, :1], site)[site].shape[-1]
     size, errors = max(1, _BATCH_VALUES // (FOLLOWED_TO * width)), []
@@ -47,7 +47,7 @@ def recovery(model: Model, group: Group, site: str, rng: np.random.Generator) ->
     return pd.DataFrame(
         np.quantile(ratios, [0.5, 0.25, 0.75], axis=0, method="nearest").T,
         columns=["error", "error_low", "error_high"],
-        index=pd.RangeIndex(PERTURBED_AT, FOLLOWED_TO + 1, name="position"),
+        index=pd.RangeIndex(PERTURBED_AT, FOLLOWED_TO + 1, name="step"),
     )
 
 
@@ -80,9 +80,9 @@ class ReturnMap:
     words: Ints  # [k, l]
 
     def __call__(self, states: Floats) -> Floats:
-        position = self.prefixes.shape[1]
+        step = self.prefixes.shape[1]
         given = torch.tensor(states[:, None], device=self.model.device)
-        edit = Edit(self.site, lambda _: given, position - 1, position)
+        edit = Edit(self.site, lambda _: given, step - 1, step)
         return _last_state(self.model, self.site, np.hstack([self.prefixes, self.words]), edit)
 
 
@@ -91,16 +91,16 @@ def return_gains(
     model: Model,
     site: str,
     rollouts: Rollouts,
-    position: int,
+    step: int,
     words: Ints,
     rng: np.random.Generator,
 ) -> dict[str, float] | None:
-    """Medians over return words that start at `position`, or None if U is empty there.
+    """Medians over return words that start at `step`, or None if U is empty there.
 
     `separation_gain` is what a word does to the distance between two centroids. `relative_gain` is
     the gain of a small error along that same line, over it: exactly 1 for an affine layer.
     """
-    prefixes, products = rollouts.tokens[:, :position], rollouts.products[:, position - 1]
+    prefixes, products = rollouts.tokens[:, :step], rollouts.products[:, step - 1]
     states = _last_state(model, site, prefixes)
     present = np.flatnonzero(np.bincount(products) >= MIN_COUNT)
     if len(present) < 2 or not np.isfinite(states).all():

@@ -13,9 +13,11 @@ from probekit.tracking.perturbation import PERTURBED_AT, contraction_rate
 from probekit.tracking.rollouts import earliest
 from probekit.tracking.separation import CROSSING
 
+_RATIOS = (1e-3, 1e2)
+_CLIPPED = "Values below 0.001 or above 100 are drawn at that edge."
 _FIGURES = (
-    "max_passing_length", "failure_position", "crossing_time", "moving_crossing_time",
-    "frozen_crossing_time", "drift_estimate", "overflow_position", "verdict", "return_gain",
+    "max_passing_length", "failure_time", "crossing_time", "moving_crossing_time",
+    "frozen_crossing_time", "drift_estimate", "overflow_time", "verdict", "return_gain",
     "contraction_rate",
 )  # fmt: skip
 
@@ -24,21 +26,21 @@ _FIGURES = (
 class Tracking(Result):
     """How far a model tracks a group, and why it fails when it does.
 
-    `table` has, for each length, the accuracy over all positions up to it, and the accuracy and q
-    at it. A position counts the tokens read. A figure is None where the event never came, or where
+    `table` has, for each length, the accuracy over all steps up to it, and the accuracy and q
+    at it. A step counts the tokens read. A figure is None where the event never came, or where
     the model does not allow the measurement.
 
     Attributes:
-        by_position: `accuracy`; `R`, `M` and `q`; `q_frozen`; `q_U` and `q_perp`. Columns that end
+        by_step: `accuracy`; `R`, `M` and `q`; `q_frozen`; `q_U` and `q_perp`. Columns that end
             in `_low` and `_high` are quartiles over rollouts.
         max_passing_length: The longest length in `table` with an accuracy of at least 0.9, or 0.
-        failure_position: The first position at which accuracy is below 0.9.
-        moving_crossing_time: The first position at which q is at least 0.5.
+        failure_time: The first step at which accuracy is below 0.9.
+        moving_crossing_time: The first step at which q is at least 0.5.
         frozen_crossing_time: The same for `q_frozen`.
         drift_estimate: Where the frozen crossing would come, were the early drift to go on.
-        overflow_position: The first position with an output that is not finite.
+        overflow_time: The first step with an output that is not finite.
         verdict: `"corrects"`, `"carries"` or `"amplifies"`: what the model does with errors.
-        recovery: By position, the size of a perturbation over its first size.
+        recovery: By step, the size of a perturbation over its first size.
         return_words: For each layer's state, what a word whose product is the identity does to it.
         left_out: What could not be measured on this model, and why.
     """
@@ -46,13 +48,13 @@ class Tracking(Result):
     key = "track"
     title = "State tracking"
 
-    by_position: pd.DataFrame
+    by_step: pd.DataFrame
     max_passing_length: int
-    failure_position: int | None
+    failure_time: int | None
     moving_crossing_time: int | None
     frozen_crossing_time: int | None
     drift_estimate: float | None
-    overflow_position: int | None
+    overflow_time: int | None
     verdict: str | None
     recovery: pd.DataFrame | None
     return_words: pd.DataFrame | None
@@ -87,7 +89,7 @@ class Tracking(Result):
     def record(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FIGURES} | {
             "lengths": self.table,
-            "by_position": _columns(self.by_position),
+            "by_step": _columns(self.by_step),
             "recovery": None if self.recovery is None else _columns(self.recovery),
             "return_words": self.return_words,
             "left_out": self.left_out,
@@ -97,9 +99,9 @@ class Tracking(Result):
         marks = {
             "Training length": self.settings["training_length"],
             "Crossing": self.crossing_time,
-            "Overflow": self.overflow_position,
+            "Overflow": self.overflow_time,
         }
-        accuracy = self.by_position["accuracy"].dropna()
+        accuracy = self.by_step["accuracy"].dropna()
         plots = {
             "accuracy": Plot(
                 "How often the model has the product right, along fresh sequences.",
@@ -112,11 +114,12 @@ class Tracking(Result):
         return plots | self._separation_plots(marks) | self._error_plots()
 
     def _separation_plots(self, marks: dict[str, int | None]) -> dict[str, Plot]:
-        draw = partial(_curves, self.by_position, marks=marks)
+        # After one token, all rollouts in a state are the same, and a log axis cannot show 0.
+        draw = partial(_curves, self.by_step.iloc[1:], marks=marks, span=_RATIOS)
         plots = {
             "q": Plot(
                 "The spread within a state over the least distance between states, in the logits. "
-                "Bands are quartiles over rollouts.",
+                f"Bands are quartiles over rollouts. {_CLIPPED}",
                 partial(
                     draw, {"q": "Moving centroids", "q_frozen": "Frozen centroids"},
                     ylabel="q = R / M", level=(f"q = {CROSSING}", CROSSING),
@@ -126,15 +129,16 @@ class Tracking(Result):
                 "The two parts of q: whether states spread out, or come together.",
                 partial(
                     draw, {"R": "R, spread within a state", "M": "M, gap between states"},
-                    ylabel="Distance in the logits",
+                    ylabel="Distance in the logits", span=(1e-6, 1e100),
                 ),
             ),
         }  # fmt: skip
-        if "q_U" in self.by_position:
+        if "q_U" in self.by_step:
             names = {"q_U": "In the state subspace", "q_perp": "Outside it"}
             plots["subspace"] = Plot(
-                "Deviations of the readout's input, inside and outside the span of the centroids.",
-                partial(draw, names, ylabel="RMS deviation / least centroid distance"),
+                "Deviations of the readout's input, inside and outside the span of the centroids. "
+                + _CLIPPED,
+                partial(draw, names, ylabel="RMS deviation / gap between states"),
             )
         return plots
 
@@ -142,7 +146,7 @@ class Tracking(Result):
         plots = {}
         if self.recovery is not None:
             plots["recovery"] = Plot(
-                f"What is left of noise added to the first layer's state at position "
+                f"What is left of noise added to the first layer's state at step "
                 f"{PERTURBED_AT}: the median, with quartiles. Rounding sets a floor near 1e-14.",
                 partial(
                     _curves, self.recovery, {"error": "Perturbation"}, level=("Unchanged", 1.0),

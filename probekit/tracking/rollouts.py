@@ -1,7 +1,7 @@
 """Random words of a group with their running products, and a model's passes over them.
 
-Dimensions, throughout this package: n rollouts, T positions, G elements, D features. A position
-counts the tokens read, so the first is 1.
+Dimensions, throughout this package: n rollouts, T steps, G elements, D features. A step
+counts the tokens read, so step 1 is position 0.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from probekit.linear.arrays import Floats, Ints, to_numpy
 from probekit.models.model import Model, Outputs
 from probekit.processes.groups import Group
 
-MIN_COUNT = 5  # rollouts in a state, for it to have a centroid at that position
+MIN_COUNT = 5  # rollouts in a state, for it to have a centroid at that step
 _RECURRENT_CELLS = 2**17
 
 
@@ -31,7 +31,7 @@ class Rollouts:
         return cls(tokens, group._products(tokens), group.n_states)
 
     def counts(self) -> Ints:
-        """How many rollouts are in each state at each position. [T, G]"""
+        """How many rollouts are in each state at each step. [T, G]"""
         return np.stack([np.bincount(column, minlength=self.order) for column in self.products.T])
 
     def passes(
@@ -53,10 +53,10 @@ def state_sites(model: Model) -> tuple[str, ...]:
     return getattr(model, "state_sites", ())
 
 
-def accuracy_by_position(
+def accuracy_by_step(
     model: Model, rollouts: Rollouts, advance: Callable[[int], object]
 ) -> tuple[Floats, int | None]:
-    """The share right [T], and the first position with an overflow, which counts as wrong."""
+    """The share right [T], and the first step with an overflow, which counts as wrong."""
     right = np.zeros(rollouts.tokens.shape[1])
     overflowed = np.zeros(len(right), bool)
     for rows, outputs in rollouts.passes(model, (), advance):
@@ -64,15 +64,15 @@ def accuracy_by_position(
         finite = np.isfinite(logits).all(axis=-1)
         right += (finite & (logits.argmax(axis=-1) == rollouts.products[rows])).sum(axis=0)
         overflowed |= ~finite.all(axis=0)
-    return right / len(rollouts.tokens), first_position(overflowed)
+    return right / len(rollouts.tokens), first_step(overflowed)
 
 
-def first_position(flags: np.ndarray) -> int | None:
+def first_step(flags: np.ndarray) -> int | None:
     return int(flags.argmax()) + 1 if flags.any() else None
 
 
-def earliest(*positions: int | None) -> int | None:
-    return min((position for position in positions if position is not None), default=None)
+def earliest(*steps: int | None) -> int | None:
+    return min((step for step in steps if step is not None), default=None)
 
 
 def state_subspace(centroids: Floats, precision: float) -> Floats:

@@ -15,10 +15,10 @@ from scipy.spatial.distance import pdist
 
 from probekit.linear.arrays import Floats, Ints, precision, to_numpy
 from probekit.models.model import Model
-from probekit.tracking.rollouts import MIN_COUNT, Rollouts, first_position, state_subspace
+from probekit.tracking.rollouts import MIN_COUNT, Rollouts, first_step, state_subspace
 
 CROSSING = 0.5
-_DRIFT_WINDOW = 16  # positions after freezing, or as many as came before it
+_DRIFT_WINDOW = 16  # steps after freezing, or as many as came before it
 _DRIFT_EVIDENCE = 10  # its square must be this many times that of its sampling error
 _KEPT_VALUES = 2**26  # past this, the model is run twice instead of its outputs being kept
 
@@ -66,7 +66,7 @@ def separation(
     if subspaces.size:
         least = np.array([_least_distance(step) for step in centroids.hidden])
         columns |= {"q_U": _mean(inside) ** 0.5 / least, "q_perp": _mean(outside) ** 0.5 / least}
-    table = pd.DataFrame(columns, index=pd.RangeIndex(1, length + 1, name="position"))
+    table = pd.DataFrame(columns, index=pd.RangeIndex(1, length + 1, name="step"))
     if centroids.overflow is not None:
         table.loc[centroids.overflow :] = np.nan
 
@@ -74,8 +74,8 @@ def separation(
     drifts = drift is not None and drift > 1e-9 * frozen_M
     return Separation(
         table,
-        first_position(table["q"].to_numpy() >= CROSSING),
-        first_position(table["q_frozen"].to_numpy() >= CROSSING),
+        first_step(table["q"].to_numpy() >= CROSSING),
+        first_step(table["q_frozen"].to_numpy() >= CROSSING),
         frozen_at + CROSSING * frozen_M / drift if drift and drifts else None,
         centroids.overflow,
     )
@@ -116,22 +116,22 @@ class _Centroids:
             for products, row in zip(rollouts.products[rows], values, strict=True):
                 sums[times, products] += row
         assert sums is not None
-        self.overflow = first_position(~np.isfinite(sums).all(axis=(1, 2)))
+        self.overflow = first_step(~np.isfinite(sums).all(axis=(1, 2)))
         self.seen = counts >= MIN_COUNT
         if self.overflow is not None:
             self.seen[self.overflow - 1 :] = False
         sums /= np.where(self.seen, counts, np.nan)[..., None]
         self.logits, self.hidden = np.split(sums, [rollouts.order], axis=-1)
 
-    def frozen(self, position: int) -> Floats:
-        """Each state's last centroid up to `position`, or failing that its first one. [G, G]"""
-        early = self.seen[:position]
-        last_early = position - 1 - early[::-1].argmax(axis=0)
+    def frozen(self, step: int) -> Floats:
+        """Each state's last centroid up to `step`, or failing that its first one. [G, G]"""
+        early = self.seen[:step]
+        last_early = step - 1 - early[::-1].argmax(axis=0)
         when = np.where(early.any(axis=0), last_early, self.seen.argmax(axis=0))
         return self.logits[when, np.arange(len(when))]
 
     def subspaces(self) -> Floats:
-        """The basis of U at each position, padded with rows of zeros. [T, r, D]"""
+        """The basis of U at each step, padded with rows of zeros. [T, r, D]"""
         length, order, width = self.hidden.shape
         bases = np.zeros((length, min(order - 1, width), width))
         for t in np.flatnonzero(self.seen.any(axis=1)) if width else ():

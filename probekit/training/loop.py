@@ -85,7 +85,7 @@ def train(
             `"plateau"`, which halves the rate when the loss has stalled for 300 steps.
         weight_decay: As the optimiser defines it.
         clip: The largest gradient norm; 0 turns clipping off.
-        curriculum: On a group, the lengths to train on in turn. By default 2, 4, 8, ... and `length`.
+        curriculum: On a group, the lengths to train on in turn; by default 2, 4, 8, ... `length`.
         pass_accuracy: The accuracy on a fresh batch that counts as good; 0.95 by default.
         patience: How many good batches in a row pass a length; 50 by default.
         checkpoints: How many log-spaced copies of the model to keep.

@@ -30,7 +30,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 @dataclass
 class Plateau:
-    """Halves the rate when the mean loss of 100 steps has not improved by 1% three times running."""
+    """Halves the rate when the mean loss of 100 steps has not fallen by 1% three times running."""
 
     share: float = 1.0
     best: float | None = None

@@ -164,6 +164,7 @@ class Rotation(RecurrentLayer):
         self.direction = nn.Linear(d_model, d_state)
         self.drift = nn.Parameter(torch.zeros(d_state))
         self.out = nn.Linear(2 * d_state, d_model, bias=False)
+        self.D = nn.Parameter(torch.zeros(d_model))
 
     def initial(self, x: Tensor) -> Tensor:
         return _complex_zeros(x, self.d_state) + 1
@@ -175,4 +176,4 @@ class Rotation(RecurrentLayer):
         return turn * h
 
     def output(self, reads: Tensor, x: Tensor, inputs: Inputs) -> Tensor:
-        return self.out(torch.view_as_real(reads).flatten(-2))
+        return self.out(torch.view_as_real(reads).flatten(-2)) + self.D * x
