@@ -261,7 +261,7 @@ def _result(candidates: list[_Candidate], data: Holdout, settings: dict[str, Any
     baselines = {name: data.loss(held_out) for name, held_out in counting.items()}
     return HMMFit(
         summary=_summary(chosen, data, baselines, settings),
-        table=table if len(table) > 1 else table.iloc[:, :3],
+        table=table,
         warnings=(*_doubts(chosen, data, counting, settings["n_states"]), *chosen.warnings),
         settings=settings,
         process=chosen.process,

@@ -77,6 +77,10 @@ class HMMFit(Result):
         self.process.save(Path(folder) / PROCESS_FILE, overwrite=overwrite)
         return super().save(folder, overwrite=overwrite)
 
+    def shown_table(self) -> pd.DataFrame:
+        hidden = ["above_best", "standard_error", "chosen"] * (len(self.table) == 1)
+        return self.table.drop(columns=hidden + ["worst_restart"] * (len(self.restart_losses) == 1))
+
     def plots(self) -> dict[str, Plot]:
         plots = {}
         if len(self.table) > 1:
@@ -101,7 +105,9 @@ class HMMFit(Result):
         return plots
 
     def _hmm_plots(self, hmm: Tables) -> dict[str, Plot]:
-        symbols, curve, stretch = self.process.symbols, self.curve, []
+        curve = [self.curve[column] for column in ("stage", "step", "training", "validation")]
+        symbols = self.process.symbols
+        stretch: list[Ints] = []
         for sequence in self._data.validation:
             stretch.append(sequence[: _STRETCH - sum(map(len, stretch))])
             if sum(map(len, stretch)) == _STRETCH:
@@ -111,7 +117,7 @@ class HMMFit(Result):
         return {
             "loss": Plot(
                 "Loss while fitting the best restart, stage by stage.",
-                partial(draw.loss_curve, curve["stage"], curve["training"], curve["validation"]),
+                partial(draw.loss_curve, *curve),
             ),
             "transition": Plot(
                 "Transitions. States are numbered along their busiest transitions.",

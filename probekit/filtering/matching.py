@@ -87,7 +87,6 @@ def match(learned: Process, known: Process, data: Holdout, baselines: dict[str, 
         summary += (
             f" After matching states, rows differ by a total variation of {moves:.2g} in "
             f"transitions and {emits:.2g} in emissions, on average over the tokens."
-            * (len(table) > 10)
         )
         if learned.n_states != known.n_states:
             warnings.append(

@@ -58,14 +58,14 @@ class BeliefNet(nn.Module):
             )
         network = cls(process.n_states, process.n_symbols, seed=0).to(dtype)
         with torch.no_grad():
-            for logits, chances in zip(network.parameters(), form[:3], strict=True):
+            for logits, chances in zip(network._logits(), form[:3], strict=True):
                 logits.copy_(torch.tensor(chances).clamp(min=_ZERO).log())
         return network
 
     def to_process(self, *, symbols: Sequence[str] | None = None) -> HMM:
         """The HMM that the weights stand for now."""
         initial, transition, emission = (
-            torch.tensor(to_numpy(logits)).double().softmax(-1) for logits in self.parameters()
+            torch.tensor(to_numpy(logits)).double().softmax(-1) for logits in self._logits()
         )
         process = HMM.from_matrices(
             transition, emission, initial, name="a Belief Net's HMM", symbols=symbols
@@ -83,6 +83,9 @@ class BeliefNet(nn.Module):
     def beliefs(self, tokens: Tensor) -> Tensor:
         """The posterior of the state that emitted each token. [n, L, S]"""
         return self._filter(tokens)[0]
+
+    def _logits(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.initial_logits, self.transition_logits, self.emission_logits
 
     def _filter(
         self, tokens: Tensor, edit: Callable[[str, int, Tensor], Tensor] = lambda site, t, x: x

@@ -15,43 +15,46 @@ from probekit.plots.style import GREY, PALETTE, axes_or_new, figure_of, literal,
 
 _LOSS = "Loss (nats a token)"
 _STAGES = {
-    "belief_net": "Belief Net",
-    "baum_welch": "Baum-Welch",
-    "splitting": "Splitting",
-    "polishing": "Polishing",
+    "belief_net": ("Belief Net", "steps"),
+    "baum_welch": ("Baum-Welch", "iterations"),
+    "splitting": ("Splitting", "rounds"),
+    "polishing": ("Polishing", "iterations"),
 }
 _MOST_SYMBOLS = 100  # columns of an emission map that can still be labelled
 _LINE = 48  # cells in a line of coloured data
 
 
 def loss_curve(
-    stages: ArrayLike, training: ArrayLike, validation: ArrayLike, *, ax: Axes | None = None
+    stages: ArrayLike,
+    steps: ArrayLike,
+    training: ArrayLike,
+    validation: ArrayLike,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Both losses at each check. Every stage gets the same width, from its first to its last."""
-    ax, stages = axes_or_new(ax), np.asarray(stages)
-    names = list(dict.fromkeys(stages))
+    """Both losses by step. Several stages stand side by side, each given the same width."""
+    ax, stages, steps = axes_or_new(ax), np.asarray(stages), np.asarray(steps)
+    curves = {"Training": np.asarray(training), "Validation": np.asarray(validation)}
+    names, labels = list(dict.fromkeys(stages)), []
     for place, name in enumerate(names):
         inside = stages == name
-        x = np.arange(1, inside.sum() + 1, dtype=float)
-        if len(names) > 1:
-            x = place + x / (len(x) + 1)
-        for index, (label, losses) in enumerate(
-            {"Training": training, "Validation": validation}.items()
-        ):
+        x = steps[inside]
+        title, unit = _STAGES.get(name, (literal(name), "steps"))
+        labels.append(f"{title}\n({x[-1]:,} {unit})")
+        for index, (label, losses) in enumerate(curves.items()):
             ax.plot(
-                x, np.asarray(losses)[inside], label=None if place else label,
-                markevery=max(1, len(x) // 8), **series(index),
+                x if len(names) == 1 else place + x / (x[0] + x[-1]), losses[inside],
+                label=None if place else label, markevery=max(1, len(x) // 8), **series(index),
             )  # fmt: skip
         if place:
             ax.axvline(place, color=GREY, linewidth=0.6)
     if len(names) > 1:
-        labels = [f"{_STAGES.get(n, literal(n))}\n({(stages == n).sum()} checks)" for n in names]
         ax.set_xticks(np.arange(len(names)) + 0.5, labels)
         ax.tick_params(axis="x", length=0)
         ax.set(xlabel="Stage", xlim=(0, len(names)))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        ax.set(xlabel=f"Check of {_STAGES.get(names[0], literal(names[0]))}")
+        ax.set(xlabel=f"{unit.capitalize()} of {title}")
     ax.set(ylabel=_LOSS)
     ax.grid(alpha=0.25, axis="y")
     ax.legend(frameon=False)
@@ -134,10 +137,8 @@ def emission_map(
     which = "" if len(shown) == len(symbols) else f" (the commonest {len(shown)} of {len(symbols)})"
     _heat_map(ax, emission[:, shown], f"Symbol{which}", "State")
     labels = [_visible(symbols[z], 10) for z in shown]
-    is_crowded = len(shown) > 24
-    is_wide = max(map(len, (symbols[z] for z in shown))) * len(shown) > (
-        len(shown) if is_crowded else 40
-    )
+    is_crowded, longest = len(shown) > 24, max(len(symbols[z]) for z in shown)
+    is_wide = longest > 1 and longest * len(shown) > 40
     ax.set_xticks(
         range(len(shown)), labels, fontsize=6.5 if is_crowded else None, rotation=90 * is_wide
     )
@@ -167,18 +168,18 @@ def coloured_stretch(
     """Sequences of symbols as lines of cells, each coloured and numbered by its state."""
     longest = min(10, max(len(symbol) for sequence in symbols for symbol in sequence))
     per_line = _LINE if longest <= 2 else 2 * _LINE // longest
-    cells, place = [], 0
+    cells: list[tuple[int, str, int]] = []
+    place = 0
     for sequence, path in zip(symbols, states, strict=True):
         cells += zip(range(place, place + len(sequence)), sequence, np.asarray(path), strict=True)
         place += len(sequence) + 1  # a gap between sequences
     n_lines = cells[-1][0] // per_line + 1
     ax = axes_or_new(ax, (9.6, 0.5 + 0.42 * n_lines))
-    colours = (
-        colormaps["tab20"] if max(state for _, _, state in cells) >= 6 else PALETTE.__getitem__
-    )
+    are_few = max(state for _, _, state in cells) < 6
+    colours = PALETTE if are_few else colormaps["tab20"](np.arange(20))
     for place, symbol, state in cells:
         line, x = divmod(place, per_line)
-        ax.add_patch(Rectangle((x, line), 1, 0.55, facecolor=colours(state % 20), alpha=0.45))
+        ax.add_patch(Rectangle((x, line), 1, 0.55, facecolor=colours[state % 20], alpha=0.45))
         centred = {"ha": "center", "va": "center"}
         ax.text(x + 0.5, line + 0.29, _visible(symbol, 10), centred, family="monospace", size=9)
         ax.text(x + 0.5, line + 0.73, str(state), centred, size=6.5, color="#333333")

@@ -62,6 +62,7 @@ def test_matching_measures_a_known_gap(fit):
     match = fit.against(pk.mess3(x=0.15, alpha=0.6))
     np.testing.assert_allclose(match.table["transition_error"], 0.2, atol=0.015)
     np.testing.assert_allclose(match.table["emission_error"], 0.25, atol=0.015)
+    assert "total variation of 0.2 in transitions" in match.summary
     assert match.excess_loss < -10 * match.standard_error
     with pytest.raises(pk.ProbekitError, match=r"symbols=process\.symbols"):
         fit.against(pk.rrxor())
