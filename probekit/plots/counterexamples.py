@@ -19,8 +19,8 @@ def permuted_classes(
         centres = classes.mean(axis=1)
         plane.plot(*centres.T, color=GREY, linewidth=0.6, zorder=0)
         for index, (points, centre) in enumerate(zip(classes, centres, strict=True)):
-            plane.scatter(*points.T, s=14, color=series(index)["color"], rasterized=True)
-            plane.text(*1.2 * centre, str(index), ha="center", va="center")
+            plane.plot(*points.T, "o", markersize=4, color=series(index)["color"], rasterized=True)
+            plane.annotate(str(index), 1.2 * centre, ha="center", va="center")
         reach = 1.35 * np.abs(classes).max()
         plane.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
         plane.set(title=f"Model {name}, by class", xlabel="Embedding 1", ylabel="Embedding 2")
@@ -57,7 +57,8 @@ def filter_costs(
     """One point for each filter: its state error against its predictive cost."""
     ax = axes_or_new(ax)
     for index, (name, gap, kl) in enumerate(zip(names, np.ravel(gaps), np.ravel(kls), strict=True)):
-        ax.plot(gap, kl, label=literal(name), **series(index) | {"linestyle": "", "markersize": 8})
+        style = series(index)
+        ax.scatter(gap, kl, s=60, label=literal(name), color=style["color"], marker=style["marker"])
     if np.min(gaps) > 0 and np.min(kls) > 0:
         ax.set(xscale="log", yscale="log")
     ax.set(xlabel="Gap between centred logits", ylabel="Predictive KL (nats)")

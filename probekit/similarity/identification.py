@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.linalg import solve
 
 from probekit.errors import ProbekitError, require_int
 from probekit.linear.arrays import Floats
@@ -162,12 +163,12 @@ def identify(
     }  # fmt: skip
     return Identifiability(
         summary=f"{_fixed(models, unembeddings)} There, a linear map from the second model to the "
-        f"first leaves {100 * residual:.3g}% of the variance unexplained. "
+        f"first leaves {residual:.2g} of the variance unexplained. "
         + _guarantee(distance, fg, rank, conditions),
         table=pd.Series(figures, dtype=object).to_frame("value"),
         settings={"seed": seed, "labels": pivots.labels.tolist(), "inputs": len(a.weights)},
         rank=rank, ranks=(a.rank, b.rank), subspaces=(basis_a, basis_b),
-        linear_map=np.linalg.solve(to_b, cross @ to_a), residual=residual,
+        linear_map=solve(to_b, cross @ to_a), residual=residual,
         correlations=correlations, kl=kl, llv=distance, fg=fg, conditions=conditions,
     )  # fmt: skip
 

@@ -74,7 +74,7 @@ class PairedRows:
         return np.argsort(np.argsort(first))[inverse]
 
 
-def effective_rows(weights: Floats) -> float:
+def effective_rows(weights: np.ndarray) -> float:
     """How many equally weighted rows would average out as much noise (Kish)."""
     return float(weights.sum() ** 2 / (weights**2).sum())
 

@@ -39,6 +39,14 @@ def network(seed=0, **sizes):
         return Network(**sizes)
 
 
+def embeddings(*modules):
+    """The weights of every prefix of every word, then each module's final embedding there."""
+    words = MESS3.prefixes(LENGTH)
+    found = (m.final(m.gru(m.embed(torch.tensor(words.tokens)))[0]) for m in modules)
+    arrays = (f.detach().flatten(0, 1).double().numpy() for f in found)
+    return np.repeat(words.probabilities, LENGTH) / LENGTH, *arrays
+
+
 def compare(a, b, process=MESS3, **options):
     models = (pk.wrap(module, sites=["final"]) for module in (a, b))
     return pk.compare(*models, process, length=LENGTH, **options)
@@ -66,7 +74,9 @@ def test_a_change_of_basis_lowers_cka_and_is_called_equivalent():
     assert result.identified_rank == 2
     assert max(result.kl) < 1e-10
     assert result.llv < 1e-4
-    assert result.subspaces.at["final", "cka"] < 0.95
+    weights, *pair = embeddings(a, b)
+    assert result.subspaces.at["final", "cka"] == pytest.approx(sim.cka(*pair, weights=weights))
+    assert result.subspaces.at["final", "cka"] != pytest.approx(1, abs=1e-3)
     assert result.subspaces.at["final", "cca"] == pytest.approx(1)
     assert result.subspaces.at["identified", "cka"] == pytest.approx(1)
     assert compare(a, a).verdict == "equivalent"
@@ -83,7 +93,16 @@ def test_a_change_in_unidentified_directions_is_reported_as_such(disturb):
     assert "differ only in unidentified directions" in result.summary
     assert result.llv < 1e-4
     assert result.subspaces.at["identified", "cka"] == pytest.approx(1)
-    assert result.subspaces.at["elsewhere", "cka"] < 0.9
+
+    def elsewhere(module, f):
+        probe = pk.probe(pk.wrap(module, sites=["final"]), MESS3, length=LENGTH).readout()
+        read = f @ np.vstack([seen, probe.coef_[:2]]).T
+        return f - pk.LinearProbe().fit(read, f, weights).predict(read)
+
+    weights, *pair = embeddings(a, b)
+    expected = sim.cka(*map(elsewhere, (a, b), pair), weights=weights)
+    assert result.subspaces.at["elsewhere", "cka"] == pytest.approx(expected, abs=1e-4)
+    assert expected != pytest.approx(1, abs=1e-3)
 
 
 def test_every_figure_matches_a_direct_computation_on_all_words(trained):

@@ -26,7 +26,7 @@ def test_the_published_binary_controls(q, length, published):
     # Both sides are samples of this size, and the published one is rounded to two digits.
     allowed = 3 * 2**0.5 * table.standard_error + 0.03 * table.predictive_kl
     assert ((table.predictive_kl - published).abs() < allowed).all()
-    assert len(result.plot().axes[0].lines) == 4
+    assert len(result.plot().axes[0].collections) == 4
 
 
 def test_mistakes_are_refused():

@@ -23,7 +23,7 @@ class Observer(nn.Module):
 
 
 def measured(process, forgets, **options):
-    model = pk.wrap(Observer(process, forgets), sites=["state"])
+    model = pk.wrap(Observer(process, forgets), sites=["state"], logits=True)
     return sim.state_cost(model, process, training_length=6, **options)
 
 
