@@ -1,6 +1,6 @@
 """How often is the verdict wrong? Probes models whose truth is known.
 
-python -m benchmarks.calibration [--seeds 5] [--cases cases.csv]
+python -m benchmarks.calibration [--seeds 4] [--cases cases.csv]
 """
 
 import argparse
@@ -107,12 +107,12 @@ def report(table):
     signs = fooling[[*WARNINGS, "cannot show"]]
     signs = signs.assign(unflagged=~signs.any(axis=1), supported=True)
     print("What the report said of the impostors that were supported:")
-    print(signs.groupby(fooling["kind"]).sum())
+    print(signs.groupby(fooling["kind"]).sum().to_string())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--cases", help="a CSV file for every case's figures")
     arguments = parser.parse_args()
     plan = [

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from probekit.errors import ProbekitError, require_choice, require_int
 from probekit.probing import controls
@@ -105,16 +106,23 @@ class Study:
 
     @cached_property
     def _history(self) -> Scores | None:
-        n_symbols = self.process.n_symbols
-        features = partial(controls.history_features, self.rows, n_symbols=n_symbols)
-        return self._control(features) if self._fits(1) else None
+        return self._control(self._history_features) if self._fits(1) else None
 
     @cached_property
     def _next_token(self) -> Scores | None:
-        def features(part: slice) -> Any:
-            return controls.next_token_features(self.process, self.rows.beliefs[part])
+        return self._control(self._next_token_features) if self._fits(2) else None
 
-        return self._control(features) if self._fits(2) else None
+    @cached_property
+    def next_token_and_history(self) -> Scores:
+        """Any network also holds recent tokens, which alone can carry it past the next token."""
+        parts = (self._history_features, self._next_token_features)
+        return self._control(lambda part: sparse.hstack([f(part) for f in parts], format="csr"))
+
+    def _history_features(self, part: slice) -> Any:
+        return controls.history_features(self.rows, part, self.process.n_symbols)
+
+    def _next_token_features(self, part: slice) -> Any:
+        return controls.next_token_features(self.process, self.rows.beliefs[part])
 
     def _ngrams_within(self, width: int) -> list[Scores]:
         n_symbols = self.process.n_symbols

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from probekit.probing.controls import HISTORY_TOKENS, MAX_CONTROL_WIDTH, history_depth
-from probekit.probing.study import Evidence, Study
+from probekit.probing.study import CONTROL, Evidence, Study
 from probekit.probing.verdict import LEAST_GAIN, NOTHING_LEFT, SIGNIFICANCE
 from probekit.reporting.tables import format_cell as number
 
@@ -112,21 +112,40 @@ def _limit(facts: Facts) -> str:
     )
 
 
-def warnings(facts: Facts) -> list[str]:
+def _impostors(facts: Facts) -> list[str]:
+    """Simpler things that would also earn this site its verdict."""
     line, study, found = facts.line, facts.study, []
-    if facts.supported and line["beyond_next_token"] is not pd.NA and not line["beyond_next_token"]:
+
+    def is_matched_by(control_r2: float) -> bool:  # by the same margin that a verdict needs
+        return bool(1 - line["r2"] > (1 - LEAST_GAIN) * (1 - control_r2))
+
+    beyond = None if pd.isna(line["beyond_next_token"]) else bool(line["beyond_next_token"])
+    if beyond is False:
         found.append(
             f"The next-token probabilities score {number(line['next_token_r2'])} by themselves, "
             "and no site clearly beats them. The model may hold only its prediction."
         )
-    order = facts.evidence.best_ngram(facts.site, facts.target)[0]
-    # By the same margin that a verdict needs.
-    if facts.supported and 1 - line["r2"] > (1 - LEAST_GAIN) * (1 - line["ngram_r2"]):
-        found.append(
-            f"An n-gram table of the last {order} tokens, which would "
-            f"fit in {facts.site}, scores {number(line['ngram_r2'])}. A look-up table could "
-            "explain this result."
+    elif beyond and study.process.predicts == "next_token":
+        errors = study.next_token_and_history[facts.target][CONTROL].by_group
+        together = (
+            1 - errors.sum() / study.question(facts.target).spreads[facts.target].by_group.sum()
         )
+        if is_matched_by(together):
+            found.append(
+                f"The next-token probabilities and the raw tokens together score {number(together)}. "
+                "What the model holds beyond its prediction may be no more than recent tokens."
+            )
+    if is_matched_by(line["ngram_r2"]):
+        order = facts.evidence.best_ngram(facts.site, facts.target)[0]
+        found.append(
+            f"An n-gram table of the last {order} tokens, which would fit in {facts.site}, scores "
+            f"{number(line['ngram_r2'])}. A look-up table could explain this result."
+        )
+    return found
+
+
+def warnings(facts: Facts) -> list[str]:
+    study, found = facts.study, _impostors(facts) if facts.supported else []
     if study.process.estimated:
         moved = "Its verdict may differ for another fit of the HMM."
         if (restarts := facts.restarts) is not None:

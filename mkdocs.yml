@@ -1,0 +1,48 @@
+site_name: probekit
+site_description: Does a sequence model hold the ideal observer's state, and how sure can you be?
+theme:
+  name: readthedocs
+  highlightjs: false  # it would load from the network
+nav:
+  - index.md
+  - Using probekit:
+      - results.md
+      - processes.md
+      - models.md
+      - targets.md
+      - interventions.md
+      - tracking.md
+      - comparing.md
+      - learning-hmms.md
+      - tasks.md
+      - formats.md
+  - Evidence:
+      - calibration.md
+      - benchmarks.md
+      - reproductions/belief-geometry.md
+      - reproductions/state-tracking.md
+      - reproductions/similarity.md
+      - reproductions/learning-hmms.md
+  - Reference:
+      - api.md
+      - architecture.md
+markdown_extensions:
+  - tables
+  - fenced_code
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_overloads: false
+            docstring_section_style: list
+            members_order: source
+            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false

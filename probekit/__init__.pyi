@@ -1,0 +1,45 @@
+# The public names. Each is a lasting promise; tests/public_names.txt pins their signatures.
+from . import plots as plots
+from . import similarity as similarity
+from .errors import ProbekitError as ProbekitError
+from .errors import ProbekitWarning as ProbekitWarning
+from .filtering.fit import fit_hmm as fit_hmm
+from .linear.estimators import LinearProbe as LinearProbe
+from .linear.estimators import RidgeProbe as RidgeProbe
+from .models.belief_net import BeliefNet as BeliefNet
+from .models.exact_trackers import exact_tracker as exact_tracker
+from .models.loading import load as load
+from .models.model import Model as Model
+from .models.recurrent import RecurrentLayer as RecurrentLayer
+from .models.recurrent import recurrent as recurrent
+from .models.transformer import transformer as transformer
+from .models.wrapped import wrap as wrap
+from .probing.arrays import probe_activations as probe_activations
+from .probing.checkpoints import probe_checkpoints as probe_checkpoints
+from .probing.intervene import intervene as intervene
+from .probing.probe import probe as probe
+from .probing.switch import probe_switch as probe_switch
+from .processes.catalogue import even as even
+from .processes.catalogue import golden_mean as golden_mean
+from .processes.catalogue import mess3 as mess3
+from .processes.catalogue import rrxor as rrxor
+from .processes.catalogue import simple_nonunifilar as simple_nonunifilar
+from .processes.catalogue import z1r as z1r
+from .processes.compositions import mixture as mixture
+from .processes.compositions import product as product
+from .processes.files import load_process as load_process
+from .processes.generalised import GeneralisedProcess as GeneralisedProcess
+from .processes.generalised import bloch_walk as bloch_walk
+from .processes.groups import group as group
+from .processes.hmm import HMM as HMM
+from .processes.process import Process as Process
+from .processes.random import belief_net_process as belief_net_process
+from .processes.random import random_hmm as random_hmm
+from .processes.sequence_files import read_sequences as read_sequences
+from .reporting.result import Result as Result
+from .runs.sweep import sweep as sweep
+from .similarity.comparison import compare as compare
+from .tracking.track import track as track
+from .training.loop import train as train
+
+__version__: str

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy.spatial.distance import pdist
+
+import probekit as pk
+from probekit.plots.projection import Projection
+
+
+def test_the_triangle_keeps_the_shape_of_three_state_beliefs():
+    beliefs = pk.mess3().prefixes(3).beliefs
+    np.testing.assert_allclose(pdist(Projection(beliefs)(beliefs)), 1.5**0.5 * pdist(beliefs))
+
+
+def test_more_states_are_shown_by_their_two_largest_components():
+    beliefs = pk.random_hmm(6, 3).sample(50, 8).beliefs.reshape(-1, 6)
+    largest = np.linalg.eigvalsh(np.cov(beliefs.T, bias=True))[:-3:-1]
+    np.testing.assert_allclose(Projection(beliefs)(beliefs).var(axis=0), largest)
+
+
+@pytest.mark.parametrize("make", [pk.mess3, pk.even, pk.rrxor, pk.bloch_walk])
+def test_every_belief_is_drawn_on_the_axes_given(make):
+    ax = Figure().subplots()
+    assert pk.plots.simplex(make().sample(20, 5).beliefs, ax=ax) is ax
+    points = ax.collections[0].get_offsets()
+    assert len(points) == 100 and all(ax.viewLim.contains(*point) for point in points)
+
+
+def test_the_graph_has_an_arrow_for_each_possible_token():
+    graph = pk.z1r().belief_graph()
+    assert len(pk.plots.belief_graph(graph).patches) == np.count_nonzero(graph.probabilities)
