@@ -60,10 +60,8 @@ def _errors(result: Tracking) -> str | None:
     gains = result.return_words.loc[deciding_site(result.return_words)]
     error = f"a word that returns to the same state multiplies a small error by {gains['gain']:.3g}"
     states = f"the distance between states by {gains['separation_gain']:.3g}"
-    if result.verdict == "corrects":
-        finding = f"It corrects errors: {error}, and {states}."
-    elif result.verdict == "amplifies":
-        finding = f"It amplifies errors: {error}."
+    if result.verdict != "carries":
+        finding = f"It {result.verdict} errors: {error}, and {states}."
     elif gains["gain"] < _SHRINKS:
         finding = f"It merely carries errors: {error}, but also {states}, which is no correction."
     else:

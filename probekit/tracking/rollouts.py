@@ -67,7 +67,7 @@ def accuracy_by_step(
     return right / len(rollouts.tokens), first_step(overflowed)
 
 
-def first_step(flags: np.ndarray) -> int | None:
+def first_step(flags: np.ndarray | np.bool_) -> int | None:
     return int(flags.argmax()) + 1 if flags.any() else None
 
 

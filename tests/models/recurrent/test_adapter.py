@@ -85,7 +85,7 @@ def test_seeds_set_the_weights_and_leave_the_users_random_state_alone():
 
 def test_a_checkpoint_of_an_undefined_layer_says_what_to_define():
     architecture = json.loads(json.dumps(pk.recurrent(MESS3, Leaky).architecture()))
-    with pytest.raises(pk.ProbekitError, match="'Elsewhere'. Define or import"):
+    with pytest.raises(pk.ProbekitError, match=r"'Elsewhere'\. Define or import"):
         Recurrent.from_architecture(architecture | {"layer": "custom:Elsewhere"})
 
 
