@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from probekit.linear.arrays import Floats
 from probekit.tracking.perturbation import FOLLOWED_TO, PERTURBED_AT
 from probekit.tracking.separation import CROSSING
 
@@ -34,14 +35,15 @@ def deciding_site(gains: pd.DataFrame) -> str:
     return str(holding["verdict"].map(_BEST_FIRST.index).idxmax())
 
 
-def summary(result: Tracking, name: str, group: str, learned: bool) -> str:
+def unlearned_summary(accuracy: Floats, name: str, group: str) -> str:
+    return (
+        f"The {name} does not track {group}: only {accuracy.mean():.1%} of its answers up to step "
+        f"{len(accuracy)} are right, so its handling of errors is not judged."
+    )
+
+
+def summary(result: Tracking, name: str, group: str) -> str:
     accuracy = result.table["accuracy"]
-    if not learned:
-        early = result.by_step["accuracy"].loc[: result.settings["frozen_at"]]
-        return (
-            f"The {name} does not track {group}: it is right at only {early.mean():.0%} of "
-            f"steps up to {len(early)}, so its handling of errors is not judged."
-        )
     passing = result.max_passing_length
     reach = (
         f"The {name} tracks {group} to length {passing:,}, with {accuracy[passing]:.1%} of "

@@ -28,6 +28,7 @@ from probekit.tracking.rollouts import (
 from probekit.tracking.separation import separation
 
 _LATEST_FREEZE = 60
+_FEWEST_TO_TRACK = 4  # steps that it must get right, where its training length is unknown
 _ACCURACY, _CENTROIDS, _ERRORS = 4, 5, 6  # random streams that training does not use
 
 
@@ -80,7 +81,8 @@ def track(
     by_step = pd.Series(accuracy, range(1, length + 1), name="accuracy").to_frame()
     by_step = by_step.join(apart.table, how="outer").rename_axis("step")
     table = _by_length(by_step, accuracy, model.training_length)
-    learned = accuracy[:frozen_at].mean() >= findings.PASSING
+    early = accuracy[: model.training_length or _FEWEST_TO_TRACK]
+    learned = early.mean() >= findings.PASSING
     judged = gains if learned else None
     result = Tracking(
         summary="",
@@ -103,7 +105,9 @@ def track(
     doubts = findings.warnings(result) if learned else []
     return replace(
         result,
-        summary=findings.summary(result, model.name, group.name, learned),
+        summary=findings.summary(result, model.name, group.name)
+        if learned
+        else findings.unlearned_summary(early, model.name, group.name),
         warnings=(*model.assumptions, *doubts, *(f"Left out: {item}" for item in left_out)),
     )
 
@@ -121,7 +125,7 @@ def _errors(
     """Perturbation recovery, the return-word gains, and what had to be left out of them."""
     both = "perturbation recovery and return-word gain"
     if not state_sites(model):
-        return None, None, [f"{both}, because the {model.name} has no recurrent state to edit."]
+        return None, None, [f"{both}, which need the editable state of a model from recurrent."]
     precise, rng = perturbation.in_float64(model), default_rng([seed, _ERRORS])
     try:
         precise.logits([[0]])
