@@ -57,7 +57,7 @@ def main(arguments: list[str] | None = None) -> None:
             else:
                 show_other(message, category, *place, **more)
 
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         try:
             app(arguments, prog_name="probekit")
         except ProbekitError as error:

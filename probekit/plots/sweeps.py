@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from probekit.plots.style import GREY, MARKERS, PALETTE, axes_or_new, legend_beside, literal, panels
@@ -23,7 +23,10 @@ def seed_spread(
     ylabel: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """A line for each setting: a dot for each of its cells, their mean, and each control's mean."""
+    """A line for each setting: a dot for each of its cells, and their mean.
+
+    With `controls`, the values are R², and the mean of each control stands beside them.
+    """
     names, values = list(dict.fromkeys(settings)), np.asarray(values, dtype=float)
     members = [np.flatnonzero(np.array(settings) == name) for name in names]
     ax = axes_or_new(ax, size=(8.0, 1.7 + (0.42 if controls else 0.24) * len(names)))
@@ -45,7 +48,9 @@ def seed_spread(
                 color=PALETTE[index], markerfacecolor="none", markersize=5,
             )  # fmt: skip
     finite = values[np.isfinite(values)]
-    if not controls and len(finite) and 0 < 100 * finite.min() < finite.max():
+    if controls and (finite > 0.97).any():
+        _stretch_towards_one(ax)
+    elif not controls and len(finite) and 0 < 100 * finite.min() < finite.max():
         ax.set_xscale("log")
     for line in lines[1::2]:
         ax.axhspan(line - 0.5, line + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
@@ -87,8 +92,12 @@ def quality_against_loss(
         ax.set_xlabel("Loss above the optimum (KL, nats)")
         ax.grid(alpha=0.25)
     axes[0].set(xscale="log", yscale="log")
-    if np.nanmax(kl) > 3 * kl[kl > 0].min():
-        axes[0].xaxis.set_minor_formatter(NullFormatter())
+    for axis in (axes[0].xaxis, axes[0].yaxis):
+        low, high = axis.get_view_interval()
+        if 5 < high / low < 40:  # too narrow for powers of ten alone, too wide for every digit
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(NullFormatter())
     for ax in axes[::columns]:
         ax.set_ylabel(ylabel)
     for ax in axes[len(titles) :]:
@@ -105,6 +114,15 @@ def quality_against_loss(
         frameon=False, fontsize="small",
     )  # fmt: skip
     return figure
+
+
+def _stretch_towards_one(ax: Axes) -> None:
+    """A log axis in 1 − R², eased so that 1 itself has a place."""
+    end = 1 + 1e-4
+    scale = (lambda r2: -np.log10(np.maximum(end - r2, 1e-9)), lambda x: end - 10.0**-x)
+    ax.set_xscale("function", functions=scale)
+    ax.set_xticks([0, 0.9, 0.99, 0.999, 1], ["0", "0.9", "0.99", "0.999", "1"])
+    ax.autoscale(axis="x")
 
 
 def _key(label: str, colour: str, marker: str, fill: str) -> Line2D:

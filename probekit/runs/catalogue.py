@@ -51,6 +51,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         line = re.search(r"line (\d+)", str(error))
         typed = text.split("\n")[int(line[1]) - 1] if line else ""
         hints = {
+            "^```": "Remove the lines of backticks around it.",
             "[“”‘’]": "Use straight quotes.",
             r"\\": "Write a path with / or in single quotes.",
             r"=\s*-?\d+,\d": "Write decimals with a point.",

@@ -40,7 +40,10 @@ def export_sample(
         context = model.get("n_ctx", 10) if model.get("kind") == "transformer" else 16
         length = task.get("train", {}).get("length", context)
     arrays = vars(process.sample(n, length, task.get("seed", 0) if seed is None else seed))
-    names = {"symbols": np.array(process.symbols), "states": np.array(process.states)}
+    names: dict[str, Any] = {
+        "symbols": np.array(process.symbols),
+        "states": np.array(process.states),
+    }
     archive = io.BytesIO()
     np.savez(archive, **arrays, **names)
     write_file(path, archive.getvalue())

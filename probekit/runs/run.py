@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import ProbekitError, require_int
+from probekit.errors import ProbekitError, require_int, require_number
 from probekit.reporting.files import PathLike, read_text
 from probekit.reporting.record import FORMAT
 from probekit.reporting.report import save_results
@@ -54,7 +54,10 @@ def rehearse(task: Task) -> None:
         _check(run)
         if "train" in task:
             require_int("train.steps", task["train"].get("steps", 1))
-            stage("train").execute(run, task["train"] | {"steps": 1, "checkpoints": 0})
+            require_number("train.learning_rate", task["train"].get("learning_rate", 0))
+            # At a rate of 0, since to diverge is a finding and not a mistake.
+            one_step = {"steps": 1, "learning_rate": 0.0, "checkpoints": 0}
+            stage("train").execute(run, task["train"] | one_step)
 
 
 def read_results(folder: PathLike) -> dict[str, Any]:

@@ -100,7 +100,12 @@ def _rehearse(cells: Sequence[Cell], on_cluster: bool, progress: bool) -> None:
     with progress_bar(len(settings), "Checking", progress) as bar:
         for cell in reversed(settings.values()):
             with about_cell(cell.values):
-                rehearse(cell.task)
+                try:
+                    rehearse(cell.task)
+                except ProbekitError:
+                    raise
+                except Exception:
+                    pass  # a fault and not a mistake: the cell will fail with it, and the rest run
                 if on_cluster:
                     travelling_inputs(cell.task)
             bar.update()

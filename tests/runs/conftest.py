@@ -22,7 +22,7 @@ batch_size = 8
 checkpoints = 2
 """
 
-# Models that misbehave in a worker, and only while the file `armed` exists.
+# Models that misbehave only while the file `armed` exists.
 BUILDERS = """\
 import os, signal, time
 from pathlib import Path
@@ -37,9 +37,12 @@ def sound():
     print("a line that is no reply")
     return pk.recurrent(pk.mess3(), "tanh", d_model=WIDTH, d_state=WIDTH)
 
+def wide():
+    return pk.recurrent(pk.mess3(), "tanh", d_model=2 * WIDTH, d_state=WIDTH)
+
 def faulty():
     model = sound()
-    if ARMED:
+    if (SIGNALS / "armed").exists():
         model.network.head.forward = lambda x: 1 / 0
     return model
 

@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -44,9 +45,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_table_of_the_local_pool(
     own_model_task, tmp_path, cluster, wait_for
 ):
     address, processes = cluster
-    grid = {"model.function": ["sound", "hanging"], "seed": [0, 1]}
+    grid = {"model.function": ["sound", "hanging", "wide"]}
     options = {"device": "cpu", "progress": False}
-    local = sweep(own_model_task, grid, folder=tmp_path / "local", workers=2, **options)
+    local = sweep(own_model_task, grid, folder=tmp_path / "local", workers=1, **options)
     assert not local.errors and local.table["train.kl"].nunique() == 2
 
     (tmp_path / "armed").touch()
@@ -68,6 +69,16 @@ def test_a_cluster_that_loses_a_worker_gives_the_table_of_the_local_pool(
         if file.is_file() and file.name != "resume.state":
             twin = tmp_path / "remote" / file.relative_to(tmp_path / "local")
             assert twin.read_bytes() == file.read_bytes(), file
+
+
+def test_an_address_where_no_scheduler_answers_is_refused(tiny, tmp_path):
+    dask = pytest.importorskip("dask")
+    with socket.socket() as silent, dask.config.set({"distributed.comm.timeouts.connect": "200ms"}):
+        silent.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(pk.ProbekitError, match="No dask scheduler answers"):
+            sweep(tiny, {"seed": [0]}, folder=tmp_path / "out", scheduler=address)
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

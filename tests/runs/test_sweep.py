@@ -13,7 +13,7 @@ from probekit.runs.sweeps import pool
 from probekit.runs.sweeps.grid import read_plan
 from probekit.runs.task import read_task
 
-QUIETLY = {"device": "cpu", "progress": False, "workers": 1}
+QUIETLY = {"device": "cpu", "progress": False}
 SWEEP_THAT_HANGS = """
 import os, signal
 from probekit.runs.sweep import sweep
@@ -31,7 +31,7 @@ def test_failed_cells_are_recorded_and_a_rerun_tries_only_them(own_model_task, t
     folder, grid = tmp_path / "out", {"model.function": ["faulty", "dying", "sound"]}
     (tmp_path / "armed").touch()
     environment = dict(os.environ)
-    first = sweep(own_model_task, grid, folder=folder, **QUIETLY)
+    first = sweep(own_model_task, grid, folder=folder, workers=2, **QUIETLY)
     assert dict(os.environ) == environment
     faulty, dying, sound = first.table["error"]
     assert "ZeroDivisionError" in faulty and "killed by signal 9" in dying and sound is pd.NA
@@ -42,7 +42,7 @@ def test_failed_cells_are_recorded_and_a_rerun_tries_only_them(own_model_task, t
     finished = folder / "cells" / "function=sound" / "results.json"
     written = finished.stat().st_mtime_ns
     (tmp_path / "armed").unlink()
-    second = sweep(own_model_task, grid, folder=folder, **QUIETLY)
+    second = sweep(own_model_task, grid, folder=folder, workers=1, **QUIETLY)
     assert not second.errors and finished.stat().st_mtime_ns == written
     alone = read_task(own_model_task, {"model.function": "sound"})
     kl = run_task(alone, tmp_path / "alone", device="cpu")["train"]["kl"]

@@ -74,7 +74,7 @@ def conclude(
     if raised:
         warnings.append(
             f"{(table['warnings'] > 0).sum()} of the cells have warnings of their own, which the "
-            f"report lists. The commonest: {raised.most_common(1)[0][0]}"
+            f"report lists. One of them: {raised.most_common(1)[0][0]}"
         )
     return SweepResult(
         summary=" ".join(summary),
