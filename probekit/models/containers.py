@@ -114,7 +114,7 @@ def _modules(root: dict[Any, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
 
 
 def _state_dict(root: dict[Any, Any], path: Path) -> dict[str, Any]:
-    weights = {}
+    weights: dict[str, Any] = {}
     wrappers = ("torch.nn.parallel.", "torch._dynamo.", "torch.nn.modules.container.ModuleList")
     for prefix, module in _modules(root):
         kind = str(module.get("_class"))

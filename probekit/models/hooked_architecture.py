@@ -250,7 +250,7 @@ def _likely_bases(sines: Tensor) -> list[float]:
     return [10_000, *(float(f"{base:.{digits}g}") for digits in range(1, 8))]
 
 
-def _is_table_of(sines: Tensor, config: TransformerConfig, adjacent: bool) -> bool:
+def _is_table_of(sines: Tensor, config: TransformerConfig, adjacent: int) -> bool:
     width = config.rotary_dim or config.d_head
     if sines.shape[1] != width or not sines.is_floating_point():
         return False

@@ -149,6 +149,8 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
         if key in _COMPUTED:
             _add_computed(options, origin, key, value)
         elif key in _UNSUPPORTED:
+            if isinstance(value, str) and key != "quantization_method":
+                raise ProbekitError(f"{origin} has {key}={_shown(value)}. Remove the quotes.")
             if not _is_off(key, value):
                 raise ProbekitError(
                     f"{origin} sets {key}={_shown(value)}, which probekit's transformer does not "
@@ -194,7 +196,7 @@ def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
         expected, fits = "a number or a name", type(value) in (int, float, str, type(None))
     if not fits:
         raise ProbekitError(f"{origin} has {key}={_shown(value)}, where {expected} is expected.")
-    if options.values.get(key, value) != value:
+    if key in options.values and options.values[key] != value:
         raise ProbekitError(
             f"{key} is {options.values[key]!r} in {options.origins[key]} but {value!r} in "
             f"{origin}. Say which is right with config={{{key!r}: ...}}."

@@ -103,7 +103,8 @@ class HuggingFaceModel(Tapped):
         network: Any = self.network
         rows = sorted({*self.symbols, *([] if self.bos is None else [self.bos])})
         tables = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
-        random, drawn = np.random.default_rng(seed), {}
+        random = np.random.default_rng(seed)
+        drawn: dict[Tensor, Tensor] = {}
         for parameter in network.parameters():
             entries = parameter.detach().flatten()
             if parameter in tables and rows[-1] < len(parameter):

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from probekit.errors import ProbekitError, unknown
+from probekit.errors import ProbekitError, notify, unknown
 from probekit.models import store
 from probekit.models.containers import is_safetensors
 from probekit.models.hooked import load_hooked
@@ -62,7 +62,10 @@ def load(
         raise ProbekitError(
             f"Could not read {source}: {error.strerror or error}. Check the path."
         ) from error
-    return configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
+    model = configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
+    if model.assumptions:
+        notify(" ".join(model.assumptions))
+    return model
 
 
 def as_model(model: Any) -> Model:

@@ -189,6 +189,8 @@ class Model(ABC):
         generator = torch.Generator().manual_seed(seed)
         with torch.no_grad():
             for parameter in twin.network.parameters():
+                if not parameter.is_floating_point() or parameter.isinf().any():
+                    continue  # a mask or an index, not something learned
                 order = torch.randperm(parameter.numel(), generator=generator).to(parameter.device)
                 parameter.copy_(parameter.flatten()[order].view(parameter.shape))
         return twin

@@ -219,8 +219,9 @@ class Tapped(Model):
         self.final_site, self.head = site, path
         with self.evaluating():
             logits, found = self._forward(self.trial_ids(), [site], ())
-            weight, bias = self._unembedding() or ()
-            linear = nn.functional.linear(found[site], weight, bias)
+            head = self._unembedding()
+            assert head is not None
+            linear = nn.functional.linear(found[site], *head)
         if logits is None or not same_predictions(linear, logits):
             self.head = None
 

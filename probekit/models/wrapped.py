@@ -53,7 +53,10 @@ def wrap(
         model = PlainModule(module, context, time_first, logits)
     if not isinstance(model, PlainModule) and (time_first or logits is False):
         raise ProbekitError(f"{model.name} has a known layout. Leave time_first and logits out.")
-    return configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
+    model = configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
+    if model.assumptions:
+        notify(" ".join(model.assumptions))
+    return model
 
 
 def configured(
@@ -64,7 +67,7 @@ def configured(
     sites: Sequence[str] | None,
     causal: bool,
 ) -> Model:
-    """The model with the options that every door takes. It announces its assumptions."""
+    """The model with the options that every door takes."""
     if symbols is not None and (np.ndim(symbols) != 1 or not len(symbols)):
         raise ProbekitError(f"symbols must be a list, one token for each symbol, got {symbols!r}.")
     model = model.translated(
@@ -75,8 +78,6 @@ def configured(
         model = model.with_submodules([sites] if isinstance(sites, str) else list(map(str, sites)))
     model.default_sites = model.resolve_sites(sites)
     model.causal = model.causal and causal
-    if model.assumptions:
-        notify(" ".join(model.assumptions))
     return model
 
 

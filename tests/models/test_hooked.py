@@ -154,6 +154,7 @@ def test_half_precision_computes_in_float32(tmp_path, dtype):
         {"use_NTK_by_parts_rope": True},
         {"rotary_scaling_factor": 0.5},
         {"num_experts": 4},
+        {"attn_scale": float("nan")},
         {"act_fn": "xielu"},
         {"positional_embedding_type": "relative_positional_bias"},
         {"use_talking_heads": True},

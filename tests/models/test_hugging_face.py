@@ -1,10 +1,12 @@
 """Small models built here, so that nothing is downloaded."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -49,6 +51,20 @@ def test_sites_are_the_residual_stream_before_the_final_norm(kind):
     torch.testing.assert_close(found["ln_final.hook_out"], last)
     torch.testing.assert_close(logits, expected.logits[:, 1:, SYMBOLS])
     assert (model.unembedding() is None) == (kind == "gemma2")  # its cap is not linear
+
+
+def test_distilgpt2_matches_hugging_faces_own_residuals():
+    cached = try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
+    if not isinstance(cached, str):
+        pytest.skip("needs distilgpt2 in the Hugging Face cache; the task mess3-gpt2 puts it there")
+    model = pk.load(Path(cached).parent, symbols=[" A", " B", " C"])
+    logits, found = model.run(TOKENS, model.default_sites)
+    with torch.no_grad():
+        expected = model.network(torch.tensor([317, 347, 327])[TOKENS], output_hidden_states=True)
+        *inner, last = found.values()
+        ours = (*inner, model.network.transformer.ln_f(last))
+    torch.testing.assert_close(ours, expected.hidden_states[1:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits, expected.logits[..., [317, 347, 327]], atol=1e-4, rtol=1e-6)
 
 
 def test_the_head_computes_only_the_symbols():

@@ -198,6 +198,12 @@ def test_a_copy_is_equal_and_independent(complicate):
     assert torch.equal(twin.logits(TOKENS), expected)
 
 
+def test_a_twin_keeps_a_mask_that_is_stored_as_a_parameter():
+    module = built(Lstm)
+    module.mask = nn.Parameter(nn.Transformer.generate_square_subsequent_mask(6), False)
+    assert torch.equal(pk.wrap(module).untrained(0).network.mask, module.mask)
+
+
 def test_a_twin_keeps_weights_tied():
     twin = pk.wrap(built(NanoGpt)).untrained(0).network
     assert twin.lm_head.weight is twin.transformer.wte.weight
