@@ -29,7 +29,8 @@ def compare_pair(
     survey: Survey, chosen: Mapping[str, int], measures: Sequence[str], seed: int
 ) -> Comparison:
     """`chosen` gives the two models' places in the survey, by label."""
-    both = _Both(survey, *chosen.values(), seed)
+    first, second = chosen.values()
+    both = _Both(survey, first, second, seed)
     a, b = both.trained
     for label, view in zip(chosen, both.trained, strict=True):
         if view.predictions.rank == 0 or view.sites[view.final].is_constant:

@@ -45,8 +45,8 @@ def check(run: Run, options: Options) -> None:
 def execute(run: Run, options: Options) -> Result:
     others = {seed: _build(run, options, seed) for seed in _seeds(run, options)}
     is_ready = options.get("model", run.task["model"])["kind"] in _READY_MADE
-    training = options.get("train", None if is_ready else run.task.get("train"))
-    for seed, other in others.items() if training is not None else ():
+    training = options.get("train", {} if is_ready else run.task.get("train", {}))
+    for seed, other in others.items() if training else ():
         run.call(
             train_model, other, run.process, folder=run.folder / f"checkpoints-seed-{seed}",
             data=run.data, validation=run.held_back, **training | {"seed": seed},
