@@ -25,7 +25,8 @@ def seed_spread(
 ) -> Axes:
     """A line for each setting: a dot for each of its cells, and their mean.
 
-    With `controls`, the values are R², and the mean of each control stands beside them.
+    The mean of each of `controls` stands beside them, on an axis that stretches towards 1 where
+    scores crowd it.
     """
     names, values = list(dict.fromkeys(settings)), np.asarray(values, dtype=float)
     members = [np.flatnonzero(np.array(settings) == name) for name in names]
@@ -48,7 +49,7 @@ def seed_spread(
                 color=PALETTE[index], markerfacecolor="none", markersize=5,
             )  # fmt: skip
     finite = values[np.isfinite(values)]
-    if controls and (finite > 0.97).any():
+    if controls and 0.97 < finite.max(initial=0) <= ax.dataLim.x1 <= 1 + 1e-6:
         _stretch_towards_one(ax)
     elif not controls and len(finite) and 0 < 100 * finite.min() < finite.max():
         ax.set_xscale("log")

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import probekit as pk
+from probekit.reporting import report
+from probekit.runs.run import run_task
 from probekit.runs.sweeps.findings import conclude
 from probekit.runs.sweeps.grid import read_plan
 from probekit.runs.sweeps.worker import Outcome
@@ -71,3 +74,42 @@ def test_the_figures_show_the_tables_numbers_and_the_report_keeps_text_as_text(c
     assert controls.get_ydata() == pytest.approx([0.2] * 3)
     page = result.save(tmp_path / "out").read_text()
     assert "&lt;b&gt;" in page and "<b>" not in page
+
+
+def test_any_score_that_has_controls_is_shown_beside_them(tiny):
+    plan = replace(read_plan(tiny, {"seed": [0]}), document={"lowest": "switch.delay"})
+    line = {"delay": 3.0, "untrained_delay": 4.0, "r2": 0.5, "untrained_r2": 0.4}
+    part = {"summary": "", "warnings": [], "site": "a", "sites": {"a": line}}
+    result = conclude(plan, Path(), {"seed=0": {"switch": part}}, {})
+    assert result.spread["untrained"].tolist() == [4.0] and "4.0000 (untrained)" in result.summary
+    assert result.plot().axes[0].lines[2].get_xdata().tolist() == [4.0]
+
+
+def test_a_sweep_with_no_finished_cell_says_so(tiny):
+    plan = read_plan(tiny, {"seed": [0]})
+    result = conclude(plan, Path(), {}, {"seed=0": Outcome("No luck.")})
+    assert result.best is None and "0 of 1 cells finished" in repr(result)
+    with pytest.raises(pk.ProbekitError, match="No cell"):
+        result.plot()
+
+
+@pytest.mark.parametrize(
+    ("sections", "columns"),
+    [
+        (
+            {"fit_hmm": {"n_states": 2, "method": "baum_welch", "n_sequences": 60, "length": 12}},
+            ["fit_hmm.loss", "fit_hmm.baseline.bigram"],
+        ),
+        (
+            {"compare": {}, "intervene": {"trials": 50}, "switch": {"trials": 50}},
+            ["compare.final.cka", "compare.final.untrained_cka", "intervene.site", "switch.site"],
+        ),
+    ],
+)
+def test_the_table_reads_what_other_analyses_record(tiny, tmp_path, monkeypatch, sections, columns):
+    monkeypatch.setattr(report, "_save_figures", lambda *arguments: [])
+    mixture = {"components": ["mess3", "mess3:x=0.4"]}
+    plan = read_plan(tiny, {"seed": [0]}, {"process": mixture} | sections)
+    record = run_task(plan.cells[0].task, tmp_path / "run")
+    table = conclude(plan, Path(), {"seed=0": record}, {}).table
+    assert table[columns].notna().all(axis=None)

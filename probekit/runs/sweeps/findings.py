@@ -12,7 +12,7 @@ from probekit.errors import ProbekitError, unknown
 from probekit.reporting.tables import format_cell
 from probekit.runs.stage import SECTIONS
 from probekit.runs.sweeps.grid import Plan, described, is_seed
-from probekit.runs.sweeps.result import SweepResult, probes_in
+from probekit.runs.sweeps.result import SweepResult, controls_of, probes_in
 from probekit.runs.sweeps.table import cell_table, warnings_of
 from probekit.runs.sweeps.worker import Outcome
 
@@ -124,6 +124,7 @@ def _spread(table: pd.DataFrame, keys: list[str], score: str | None) -> pd.DataF
         scores = over_seeds(table[score])
         columns |= {f"mean {score}": scores.mean(), "sd": scores.std()}
         columns |= {"min": scores.min(), "max": scores.max()}
+        columns |= {k: over_seeds(table[c]).mean() for k, c in controls_of(score, table).items()}
     if "train.finished_curriculum" in table:
         columns["learned"] = over_seeds(table["train.finished_curriculum"]).sum().astype(int)
     for probe in probes_in(table):
@@ -145,6 +146,8 @@ def _about_best(
     where = f"in {tied} cells, the first with {where}" if tied > 1 else f"with {where}"
     extreme = "highest" if highest else "lowest"
     sentences = [f"The {extreme} {score} is {format_cell(line[score])}, {where}."]
+    if beside := [f"{format_cell(line[c])} ({k})" for k, c in controls_of(score, table).items()]:
+        sentences.append(f"Its controls give {', '.join(beside)}.")
     for probe in probes_in(table):
         if pd.notna(line[f"{probe}r2"]):
             controls = [f"{format_cell(line[probe + c])} {name}" for c, name in _CONTROLS.items()]

@@ -10,12 +10,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from probekit.errors import ProbekitError
 from probekit.plots.sweeps import quality_against_loss, seed_spread
 from probekit.reporting.result import Plot, Result
 from probekit.runs.sweeps.grid import is_seed
 
 _MOST_SETTINGS_DRAWN = 60
 _MOST_PANELS, _MOST_SERIES = 6, 8
+_KINDS_OF_CONTROL = ("untrained", "history", "shuffled", "random")
 _CONTROLS = {
     "untrained_r2": "untrained",
     "history_r2": "history",
@@ -32,6 +34,13 @@ def probes_in(table: pd.DataFrame) -> list[str]:
         for name in table
         if name.endswith(".untrained_r2") and name.startswith("probe.")
     ]
+
+
+def controls_of(score: str, table: pd.DataFrame) -> dict[str, str]:
+    """The columns that a score has to beat, by name. A probe's are shown whatever the score."""
+    prefix, _, name = score.rpartition(".")
+    columns = {kind: f"{prefix}.{kind}_{name}" for kind in _KINDS_OF_CONTROL}
+    return {k: c for k, c in columns.items() if c in table and not score.startswith("probe.")}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -73,7 +82,7 @@ class SweepResult(Result):
         if self.score is not None and not is_probe_score:
             plots["spread"] = Plot(
                 f"{self.score} for each setting: every seed, and their mean.{cut}",
-                partial(self._draw_spread, self.score, {}),
+                partial(self._draw_spread, self.score, controls_of(self.score, self.table)),
             )
         for probe in probes:
             suffix = probe.removeprefix("probe").removesuffix(".")
@@ -91,6 +100,12 @@ class SweepResult(Result):
                     several_panels=True,
                 )
         return plots
+
+    def plot(self, kind: str | None = None, *, ax: Axes | None = None, **options: Any) -> Figure:
+        """Draw the score's `"spread"`, or a probe's `"controls"` or its error against `"loss"`."""
+        if not self.plots():
+            raise ProbekitError("No cell of this sweep has a score to draw. See its table.")
+        return super().plot(kind, ax=ax, **options)
 
     def details(self) -> dict[str, pd.DataFrame | str]:
         details: dict[str, pd.DataFrame | str] = {
@@ -128,7 +143,9 @@ class SweepResult(Result):
             settings[drawn].tolist(),
             table[column].astype(float),
             controls={name: table[control] for name, control in controls.items()},
-            xlabel=f"{column} ({self._protocol} R²)" if controls else column,
+            xlabel=f"{column} ({self._protocol} R²)"
+            if controls and column.startswith("probe.")
+            else column,
             ylabel=", ".join(self._varied),
             ax=ax,
         )
