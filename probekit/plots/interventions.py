@@ -34,7 +34,7 @@ def effects(table: pd.DataFrame, *, threshold: float) -> Figure:
     figure, (read, steer, erase) = panels(1, 3, size=(3.5, 2.1 + 0.5 * len(table)), sharey=True)
     line = np.arange(len(table))
     shares = table[[*_READ, *_STEERED, "closed_low", "closed_high"]].clip(lower=_LOWEST_SHARE)
-    steer.axvline(threshold, color=GREY, linestyle=":", label="needed for a verdict")
+    steer.axvline(threshold, color=GREY, linestyle=":", label="least for “used”")
     steer.hlines(line, shares["closed_low"], shares["closed_high"], color=PALETTE[0], linewidth=2)
     _dots(read, shares, _READ)
     _dots(steer, shares, _STEERED)

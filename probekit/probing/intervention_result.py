@@ -84,7 +84,7 @@ class InterventionResult(Result):
         if site is not None:
             require_choice("site", site, self.table.index.unique("site"))
         targets = self.table.index.unique("target")
-        places = {target: site or _headline_site(self.table, target) for target in targets}
+        places = {target: site or _headline_site(self.by_prediction, target) for target in targets}
         lines = {(t, s): self.by_lag.xs(s).xs(t) for t, s in places.items()}
         return interventions.steering_by_lag(lines)
 
@@ -107,15 +107,16 @@ def conclude(
         for lag in range(settings["horizon"] + 1):
             by_lag[site, target, lag] = found.line(slice(lag, lag + 1))
     table = _frame(lines).astype({"supported": "boolean"})
+    predictions = _frame(by_prediction, "prediction")
     is_undefined = any(e.erased.undefined or e.steered.undefined for e in effects.values())
     shared = {k: v for k, v in reading.settings.items() if k != "ngram_order"}
     return InterventionResult(
-        summary=_summary(process, table),
+        summary=_summary(process, table, predictions),
         table=table,
         warnings=(*_warnings(table, is_undefined), *reading["beliefs"].warnings),
         settings=shared | dict(settings),
-        site=_headline_site(table, "beliefs"),
-        by_prediction=_frame(by_prediction, "prediction"),
+        site=_headline_site(predictions, "beliefs"),
+        by_prediction=predictions,
         by_lag=_frame(by_lag, "lag").drop(columns="used"),
         probe=reading,
     )
@@ -126,18 +127,23 @@ def _frame(lines: Mapping[Any, dict[str, Any]], *levels: str) -> pd.DataFrame:
     return pd.DataFrame(list(lines.values()), index).astype({"used": "boolean"})
 
 
-def _headline_site(table: pd.DataFrame, target: str) -> str:
-    ranks = table.xs(target, level="target")[["used", "closed"]].fillna({"used": False})
-    return str(ranks.sort_values(["used", "closed"], ascending=False, kind="stable").index[0])
+def _headline_site(predictions: pd.DataFrame, target: str) -> str:
+    """Where the target is used for the most predictions, and then where steering closes most."""
+    ranks = predictions.xs(target, level="target").groupby("site", sort=False)[["used", "closed"]]
+    return str(ranks.sum().sort_values(["used", "closed"], ascending=False, kind="stable").index[0])
 
 
-def _summary(process: Process, table: pd.DataFrame) -> str:
+def _summary(process: Process, table: pd.DataFrame, predictions: pd.DataFrame) -> str:
     sentences = []
     targets = table.index.unique("target")
     for target in targets:
-        lines, site = table.xs(target, level="target"), _headline_site(table, target)
+        lines, site = table.xs(target, level="target"), _headline_site(predictions, target)
         line = lines.loc[site]
-        sentences += [_verdicts(line, _THINGS[target], site), _steering(line), _erasing(line)]
+        sentences += [_verdicts(line, _THINGS[target], site), _steering(line)]
+        later = predictions.at[(site, target, "later"), "closed"]
+        if line["prediction"] == "next" and pd.notna(later):
+            sentences.append(f"For later predictions it closes {_share(later)}.")
+        sentences.append(_erasing(line))
         if len(lines) > 1 and lines["used"].any():
             sentences.append(f"It is used at {lines['used'].sum()} of the {len(lines)} sites.")
     if UNEXPLAINED not in targets:
@@ -184,7 +190,7 @@ def _steering(line: Any) -> str:
         f"For {_predictions(line)}, steering it closes {_share(line['closed'])} of the KL to the "
         f"ideal from the new belief, and the best of {N_RANDOM} random edits "
         f"{_share(line['random_closed'])}"
-        + ("." if line["used"] else f"; a verdict needs {LEAST_CLOSED:.0%}, and more than they do.")
+        + ("." if line["used"] else f"; use needs {LEAST_CLOSED:.0%}, and more than they do.")
     )
 
 

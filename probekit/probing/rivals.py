@@ -117,4 +117,5 @@ def _angles(evidence: Evidence, targets: list[str]) -> pd.DataFrame:
             untrained = [between(draw, a, b, site).min() for draw in draws] or [np.nan]
             lines.append((site, a, b, angles.min(), angles.max(), np.mean(untrained)))
     columns = ["site", "target", "other", "smallest", "largest", "untrained_smallest"]
-    return pd.DataFrame(lines, columns=columns).set_index(columns[:3])
+    # A target that is linear in another lies within its subspace, where the angle is rounding.
+    return pd.DataFrame(lines, columns=columns).set_index(columns[:3]).round(4)

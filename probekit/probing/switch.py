@@ -150,10 +150,9 @@ def _summary(line: Any, site: str) -> str:
     def tokens(column: str) -> str:
         if column == "untrained_delay" and np.isnan(line["untrained_r2"]):
             return "could not be run"
-        delay = line[column]
-        return (
-            "does not clearly change its mind" if np.isnan(delay) else f"takes {delay:.1f} tokens"
-        )
+        if np.isnan(line[column]):
+            return "does not clearly change its mind"
+        return f"takes {line[column]:.1f} tokens"
 
     return (
         f"After a switch of component, the readout of {site} {tokens('delay')}, where the ideal "

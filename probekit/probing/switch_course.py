@@ -114,7 +114,7 @@ class Course:
         return self.follow(*streams)[_HISTORY]
 
     def delay(self, reading: Reading) -> float:
-        """When the mean margin crosses 0. A reader that knows nothing hovers there, and has none."""
+        """When the mean margin crosses 0. NaN for a reader that only hovers there."""
         margin = reading.margin[:, self.position - self.depth :]
         mean, noise = margin.mean(axis=0), _CLEARLY * margin.std(axis=0) / np.sqrt(len(margin))
         return _crossing(mean) if mean[0] < -noise[0] and (mean > noise).any() else np.nan

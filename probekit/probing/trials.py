@@ -22,7 +22,7 @@ _POSSIBLE = 1e-9  # below this, a token's probability may be a 0 with rounding
 
 @dataclass(frozen=True, eq=False)
 class Trials:
-    """Held-out prefixes, each with a belief to hold in place of its own, and tokens to go on with."""
+    """Held-out prefixes, each with a belief to hold in place of its own, and later tokens."""
 
     rows: Ints  # [n]
     move: Floats  # [n, S]: that belief, less the prefix's own

@@ -65,7 +65,7 @@ def test_a_network_that_predicts_from_the_site_uses_it_and_steers_to_the_ideal(u
     assert using.table["used"].all()
     assert list(using.table["prediction"]) == ["next", "later"]
     assert list(using.table["rank"]) == [4, 3]
-    # By Pinsker's inequality, this keeps every probability within 1e-4 of the ideal.
+    # By Pinsker's inequality, this keeps the probabilities within 1e-5 of the ideal on average.
     assert using.by_lag["steered_kl"].max() < 1e-10
     assert (using.table["random_closed"] < using.table["closed"]).all()
     assert (using.table["erased_kl"] > 0.05).all()
@@ -183,6 +183,10 @@ def test_a_recurrent_model_is_edited_in_its_state_and_left_as_it_was():
     assert result.site == "blocks.0.state"
     assert result.by_prediction.loc[(result.site, "beliefs", "later"), "used"]
     assert torch.equal(model.logits(tokens), before)
+    # The output is read for the next prediction alone, so the summary is about the state.
+    both = pk.intervene(model, process, model.sites[::-1], **QUICK)
+    assert both.table["used"].all()
+    assert both.site == "blocks.0.state"
 
 
 def test_an_edit_after_a_transformers_last_block_reaches_no_later_prediction():
@@ -197,8 +201,8 @@ def test_an_edit_after_a_transformers_last_block_reaches_no_later_prediction():
 
 
 def test_a_groups_state_is_steered_to_another_element():
-    group = pk.group("S3")
-    result = pk.intervene(pk.exact_tracker(group), group, length=5, max_rows=2000, **QUICK)
+    group = pk.group("C3")
+    result = pk.intervene(pk.exact_tracker(group), group, length=6, **QUICK)
     assert list(result.table.index.unique("target")) == ["beliefs"]
     assert result.by_prediction["used"].all()
 

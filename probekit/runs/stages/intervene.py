@@ -1,4 +1,4 @@
-"""[intervene]: the arguments of `intervene`. With [data], it edits sequences that were held back."""
+"""[intervene]: the arguments of `intervene`. With [data], it edits the sequences held back."""
 
 from pathlib import Path
 
