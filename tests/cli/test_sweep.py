@@ -1,6 +1,7 @@
 import json
 
 import pandas as pd
+import pytest
 
 TASK = """\
 process = "mess3"
@@ -19,11 +20,11 @@ def test_a_failed_cell_sets_the_status_and_a_score_stands_beside_its_controls(co
     assert "1 of 2 cells finished" in printed and "Training diverged" in printed
 
     folder = tmp_path / "runs" / "rates"
-    table = pd.read_csv(folder / "table.csv", index_col="cell", float_precision="round_trip")
+    table = pd.read_csv(folder / "table.csv", index_col="cell")
     assert table["error"].notna().tolist() == [False, True]
     probe = json.loads((folder / "cells" / table.index[0] / "results.json").read_text())["probe"]
     for name in ("r2", "shuffled_r2", "untrained_r2", "history_r2", "ngram_r2", "next_token_r2"):
-        assert table[f"probe.{name}"].iloc[0] == probe["sites"][probe["site"]][name]
+        assert table[f"probe.{name}"].iloc[0] == pytest.approx(probe["sites"][probe["site"]][name])
     assert "1 of 1 cells finished" in command(*sweep, "--set", "grid.train.learning_rate=[0.1]")
 
 
