@@ -103,7 +103,8 @@ def conclude(
         read = reading[target].table.loc[site, _READ].to_dict()
         edit = {"rank": ranks[site, target], "prediction": prediction}
         lines[site, target] = read | edit | both[prediction]
-        by_prediction |= {(site, target, name): line for name, line in both.items()}
+        for name, line in both.items():
+            by_prediction[site, target, name] = line
         for lag in range(settings["horizon"] + 1):
             by_lag[site, target, lag] = found.line(slice(lag, lag + 1))
     table = _frame(lines).astype({"supported": "boolean"})

@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from probekit.errors import require_choice
+from probekit.linear.arrays import Floats
 from probekit.plots import interventions
 from probekit.probing.checks import fit_warnings
 from probekit.probing.controls import Stream
@@ -112,7 +113,8 @@ def probe_switch(
                 families.append([follow(a(), b()) for a, b in pairs])
             except NonFiniteActivations:
                 warnings.append(f"The {family} untrained networks overflowed, and were left out.")
-    history, lines, curves = course.history(), {}, {}
+    history, lines = course.history(), {}
+    curves: dict[tuple[str, str], Floats] = {}
     for site in names:
         means = [Reading.mean([draw[site] for draw in draws]) for draws in families]
         untrained = max(means, key=lambda reading: reading.r2, default=course.missing)

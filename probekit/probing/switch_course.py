@@ -131,7 +131,7 @@ class Course:
 
     def _folds(self, tokens: Ints) -> Ints:
         """The fold of each sequence's subtree. Any will do for one that no ordinary row is in."""
-        roots = np.flatnonzero(self.ordinary.position == self.depth - 1)
+        roots = np.flatnonzero(self.ordinary.position == self.depth - 1).tolist()
         known = {tuple(self.ordinary.prefix(row)): self.ordinary.fold[row] for row in roots}
         return np.array([known.get(tuple(root), 0) for root in tokens[:, : self.depth]])
 

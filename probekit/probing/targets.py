@@ -35,7 +35,7 @@ class Target:
     @classmethod
     def of(cls, name: str, values: Floats, labels: tuple[str, ...] | None = None) -> Target:
         """A row that is all NaN is left out."""
-        kept = ~np.isnan(values).all(axis=1)
+        kept = np.asarray(~np.isnan(values).all(axis=1))
         values = values if kept.all() else np.where(kept[:, None], values, 0.0)
         if not np.isfinite(values).all():
             raise ProbekitError(
@@ -58,7 +58,7 @@ def make_targets(
     if isinstance(target, Mapping):
         named = [(str(name), spec) for name, spec in target.items()]
     else:
-        specs = list(target) if isinstance(target, list | tuple) else [target]
+        specs: list[Any] = list(target) if isinstance(target, list | tuple) else [target]
         named = [(_name(spec), spec) for spec in specs]
     if not named or len(dict(named)) < len(named):
         raise ProbekitError(

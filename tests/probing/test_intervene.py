@@ -230,6 +230,20 @@ def test_mistakes_are_refused(options, message):
         pk.intervene(pk.recurrent(pk.mess3(), d_model=4), pk.mess3(), **options)
 
 
+def test_a_wrapped_module_with_a_bos_token_is_edited_at_the_right_position():
+    class AfterBos(Filter):
+        def forward(self, ids):
+            self.site(torch.zeros(len(ids), 11, dtype=torch.float64))
+            return nn.functional.pad(super().forward(ids[:, 1:] % 3), (0, 0, 1, 0))
+
+    process = pk.mess3()
+    module = AfterBos(process, carries=True, predicts=True)
+    model = pk.wrap(module, ["site"], bos=3, context=7, time_first=False, logits=True)
+    ragged = [tokens[: 4 + n % 3] for n, tokens in enumerate(process.sample(300, 6).tokens)]
+    result = pk.intervene(model, process, data=ragged, **QUICK)
+    assert result.by_lag["steered_kl"].max() < 1e-10 < result.by_lag["unsteered_kl"].min()
+
+
 def test_a_module_without_logits_is_refused():
     model = pk.wrap(nn.Sequential(nn.Embedding(3, 8), nn.Tanh()), logits=False)
     with pytest.raises(pk.ProbekitError, match="no logits"):
