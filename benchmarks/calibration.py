@@ -17,7 +17,7 @@ from benchmarks.known_networks import Filter, NgramTable, RecentTokens
 MAX_ROWS = 5000
 FAMILIES = ("transformer", "gru", "lstm", "tanh", "linear", "negative_mamba")
 NOISES = (0.01, 0.03)  # in each coordinate, where the belief has unit scale
-WARNINGS = {"n-gram": "n-gram table", "next token": "next-token probabilities", "KL": "far from"}
+WARNINGS = {"n-gram": "n-gram table", "next token": "Next-token probabilities", "KL": "far from"}
 
 
 def processes():

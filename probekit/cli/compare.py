@@ -22,10 +22,7 @@ def command(
     ] = None,
     bos: options.Bos = None,
     symbols: options.Symbols = None,
-    site: Annotated[
-        list[str] | None,
-        typer.Option("--site", "--sites", help="Where to read; repeat it, or use commas."),
-    ] = None,
+    site: options.Sites = None,
     site_b: Annotated[
         list[str] | None,
         typer.Option("--site-b", "--sites-b", help="The second model's sites, if they differ."),
@@ -36,7 +33,7 @@ def command(
     ] = None,
     length: options.Length = None,
     data: options.Data = None,
-    max_rows: Annotated[int | None, typer.Option(help="The most prefixes to use.")] = None,
+    max_rows: options.MaxRows = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
@@ -67,9 +64,9 @@ def command(
         for index, name in enumerate(checkpoints)
     ]
     given: dict[str, Any] = {
-        "sites": _listed(site),
-        "sites_b": _listed(site_b),
-        "measures": _listed(measure),
+        "sites": options.listed(site),
+        "sites_b": options.listed(site_b),
+        "measures": options.listed(measure),
         "length": length,
         "data": data and read_sequences(data, symbols=chosen.symbols),
         "max_rows": max_rows,
@@ -83,7 +80,3 @@ def command(
     print(f"\n{result!r}")
     if out is not None:
         print(f"\nReport: {result.save(out, overwrite=overwrite)}")
-
-
-def _listed(repeats: list[str] | None) -> list[str] | None:
-    return [name.strip() for names in repeats for name in names.split(",")] if repeats else None

@@ -20,12 +20,22 @@ ProcessSpec = Annotated[
     typer.Option("--process", help="mess3, mess3:x=0.15,alpha=0.6, S3, or a process file."),
 ]
 Length = Annotated[int | None, typer.Option(help="The longest prefix.")]
+Sites = Annotated[
+    list[str] | None,
+    typer.Option("--site", "--sites", help="Where to read; repeat it, or use commas."),
+]
+MaxRows = Annotated[int | None, typer.Option(help="The most prefixes to use.")]
 Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Your own sequences.")]
 Bos = Annotated[str | None, typer.Option(help="The token that starts every sequence.")]
 Symbols = Annotated[
     str | None,
     typer.Option(help="The model's token for each symbol: 0,1,2 or ' A, B, C' or a JSON list."),
 ]
+
+
+def listed(repeats: list[str] | None) -> list[str] | None:
+    """The values of an option that may be repeated or separated by commas."""
+    return [name.strip() for names in repeats for name in names.split(",")] if repeats else None
 
 
 def token(text: str | None) -> int | str | None:

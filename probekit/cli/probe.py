@@ -25,16 +25,13 @@ def command(
     ] = None,
     bos: options.Bos = None,
     symbols: options.Symbols = None,
-    site: Annotated[
-        list[str] | None,
-        typer.Option("--site", "--sites", help="Where to read; repeat it, or use commas."),
-    ] = None,
+    site: options.Sites = None,
     target: Annotated[
         list[str] | None, typer.Option(help="What to read; repeat it to rank several.")
     ] = None,
     length: options.Length = None,
     data: options.Data = None,
-    max_rows: Annotated[int | None, typer.Option(help="The most prefixes to use.")] = None,
+    max_rows: options.MaxRows = None,
     protocol: Annotated[str, typer.Option(help="held_out, or the paper's in_sample.")] = "held_out",
     causal: Annotated[
         bool, typer.Option(help="--no-causal runs each prefix alone, for a model that looks ahead.")
@@ -58,9 +55,12 @@ def command(
         )
     if out is not None:
         check_free(out, overwrite)
-    sites = [name.strip() for names in site for name in names.split(",")] if site else None
     loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(symbols)}
-    probing: dict[str, Any] = {"sites": sites, "length": length, "protocol": protocol}
+    probing: dict[str, Any] = {
+        "sites": options.listed(site),
+        "length": length,
+        "protocol": protocol,
+    }
     probing |= {"seed": seed, "device": device, "progress": not quiet}
     if target:
         probing["target"] = target[0] if len(target) == 1 else target
@@ -68,7 +68,7 @@ def command(
         probing["max_rows"] = max_rows
     results = probe_own(
         checkpoint, model, chosen_process(process, checkpoint), data=data, config=config,
-        causal=causal, loading=loading, probing=probing,
+        loading=loading | {"causal": causal}, probing=probing,
     )  # fmt: skip
     print("\n\n".join(map(repr, results)))
     if out is not None:

@@ -48,13 +48,13 @@ def assess(study: Study, evidence: Evidence, target: Target) -> ProbeResult:
     restarts = _restarts(study, evidence, table, site) if target.name == "beliefs" else None
     facts = wording.Facts(study, evidence, target.name, table, site, restarts)
     kl = subject.kl
-    warnings = [] if kl is None else fit_warnings(kl, process, rows)
+    doubts = ([] if kl is None else fit_warnings(kl, process, rows)) + wording.impostors(facts)
     return ProbeResult(
-        summary=wording.summary(facts),
+        summary=wording.summary(facts, doubted=bool(doubts)),
         table=table,
         warnings=(
-            *warnings,
-            *wording.warnings(facts),
+            *doubts,
+            *wording.caveats(facts),
             *evidence.notes,
             *subject.notes,
             *rows.notes,

@@ -116,6 +116,7 @@ def probe_checkpoints(
     config: Any = None,
     bos: int | None = None,
     symbols: Sequence[int] | None = None,
+    causal: bool = True,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
@@ -125,14 +126,16 @@ def probe_checkpoints(
     Args:
         checkpoints: A folder of checkpoints, taken in numeric order; a run folder; the result of
             `train`; or a mapping from step to model.
-        config: For a folder, as in `load`; so are `bos` and `symbols`.
+        config: For a folder, as in `load`; so are `bos`, `symbols` and `causal`.
 
     The other arguments are those of `probe`, with fewer rows by default.
     """
     check_request(process, protocol, "prefixes", seed)
     if is_several(target):
         raise ProbekitError("probe_checkpoints follows one target. Call it once for each.")
-    openers = _openers(checkpoints, partial(load, config=config, bos=bos, symbols=symbols))
+    openers = _openers(
+        checkpoints, partial(load, config=config, bos=bos, symbols=symbols, causal=causal)
+    )
     study, results = None, {}
     with progress_bar(len(openers), "Probing checkpoints", progress) as bar:
         for step in sorted(openers, reverse=True):

@@ -26,7 +26,7 @@ def fit_warnings(kl: Floats, process: Process, rows: Rows) -> list[str]:
     if not np.isfinite(kl).all():
         raise ProbekitError("The model's logits are not finite. Check for diverged weights.")
     by_position = mean_by_position(kl, rows)
-    blind = _kl_without_context(process, rows)
+    blind = kl_without_context(process, rows)
     tolerated = max(_SHARE_MISSED * blind, _NEGLIGIBLE_KL)
     typical, mean = float(by_position.median()), float(rows.weight @ kl)
     # Where few sequences reach a position, one hard prefix would pass for a bad position.
@@ -39,7 +39,7 @@ def fit_warnings(kl: Floats, process: Process, rows: Rows) -> list[str]:
             "That process was learned, so the model may know what it does not, or be undertrained."
             if process.estimated
             else "The process may not fit: check its parameters, any BOS token, the order of the "
-            "symbols and whatever was assumed on loading. Or the model is undertrained."
+            "symbols and whatever was assumed on loading. Or the model has not learned it."
         )
         warnings.append(
             f"The model's predictions are far from those of {process.name}: KL is {mean:.2g} "
@@ -61,7 +61,7 @@ def fit_warnings(kl: Floats, process: Process, rows: Rows) -> list[str]:
     return warnings
 
 
-def _kl_without_context(process: Process, rows: Rows) -> float:
+def kl_without_context(process: Process, rows: Rows) -> float:
     """The KL of the best constant prediction."""
     mean, entropy = np.zeros(process.n_outputs), 0.0
     for start in range(0, len(rows), 8192):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 N_UNTRAINED = 4
 MAX_DEFAULT_CONCAT = 2048
+_CHECKED_LENGTH = 1024  # how far along to look for dependence on later tokens
 _MAX_BATCH_VALUES = 2**23  # activations held at once
 
 
@@ -85,7 +86,7 @@ def model_subject(
             f"The model has {logits.shape[-1]} outputs, but a model of {process.name} needs "
             f"{process.n_outputs}. Check the process, or pass symbols=."
         )
-    check_causal(model, process.sample(4, min(rows.length, 16), seed).tokens, names)
+    check_causal(model, process.sample(4, min(rows.length, _CHECKED_LENGTH), seed).tokens, names)
     for twin in untrained:
         check_same_widths(
             {s: x.shape[-1] for s, x in twin.activations(last[:, :2], names).items()}, widths

@@ -38,13 +38,16 @@ class Facts:
         return "the estimated belief" if self.study.process.estimated else "the belief"
 
 
-def summary(facts: Facts) -> str:
-    return " ".join([_finding(facts), _contest(facts), _limit(facts)])
+def summary(facts: Facts, doubted: bool) -> str:
+    """`doubted` says that a warning undercuts the verdict, which the first words must then show."""
+    return " ".join([_finding(facts, doubted), _contest(facts), _limit(facts)])
 
 
-def _finding(facts: Facts) -> str:
+def _finding(facts: Facts, doubted: bool) -> str:
     line, study = facts.line, facts.study
     label = {True: "Supported", False: "Not supported", None: "No verdict"}[facts.supported]
+    if facts.supported and doubted:
+        label += ", but see the warnings"
     start = f"{label}: a linear probe reads {facts.thing} of {study.process.name} from {facts.site}"
     if study.protocol == "in_sample":
         return f"{start} with in-sample R² {number(line['r2'])} and MSE {line['mse']:.3g}."
@@ -99,7 +102,7 @@ def _limit(facts: Facts) -> str:
     if process.predicts == "state":
         return (
             "A group's next token is uniform and its state is the training label, so this shows "
-            "that the task was learned, not that it holds at greater lengths."
+            "progress on the task, not that the model holds at greater lengths."
         )
     if line["beyond_next_token"]:
         return (
@@ -112,8 +115,10 @@ def _limit(facts: Facts) -> str:
     )
 
 
-def _impostors(facts: Facts) -> list[str]:
+def impostors(facts: Facts) -> list[str]:
     """Simpler things that would also earn this site its verdict."""
+    if not facts.supported:
+        return []
     line, study, found = facts.line, facts.study, []
 
     def is_matched_by(control_r2: float) -> bool:  # by the same margin that a verdict needs
@@ -122,7 +127,7 @@ def _impostors(facts: Facts) -> list[str]:
     beyond = None if pd.isna(line["beyond_next_token"]) else bool(line["beyond_next_token"])
     if beyond is False:
         found.append(
-            f"The next-token probabilities score {number(line['next_token_r2'])} by themselves, "
+            f"Next-token probabilities score {number(line['next_token_r2'])} by themselves, "
             "and no site clearly beats them. The model may hold only its prediction."
         )
     elif beyond and study.process.predicts == "next_token":
@@ -132,7 +137,7 @@ def _impostors(facts: Facts) -> list[str]:
         )
         if is_matched_by(together):
             found.append(
-                f"The next-token probabilities and the raw tokens together score {number(together)}. "
+                f"Next-token probabilities and the raw tokens together score {number(together)}. "
                 "What the model holds beyond its prediction may be no more than recent tokens."
             )
     if is_matched_by(line["ngram_r2"]):
@@ -144,8 +149,9 @@ def _impostors(facts: Facts) -> list[str]:
     return found
 
 
-def warnings(facts: Facts) -> list[str]:
-    study, found = facts.study, _impostors(facts) if facts.supported else []
+def caveats(facts: Facts) -> list[str]:
+    """Ways in which this study falls short of the usual one."""
+    study, found = facts.study, []
     if study.process.estimated:
         moved = "Its verdict may differ for another fit of the HMM."
         if (restarts := facts.restarts) is not None:

@@ -1,9 +1,11 @@
-"""Progress bars that leave nothing behind in a terminal, a notebook or a log."""
+"""Progress bars that leave no litter in a terminal, a notebook or a log."""
 
 import sys
 from typing import Any
 
 from tqdm import tqdm
+
+_LOG_SECONDS = 60
 
 
 class _Bar(tqdm):
@@ -11,15 +13,28 @@ class _Bar(tqdm):
 
 
 def progress_bar(total: int, description: str, show: bool = True, initial: int = 0) -> Any:
-    """A tqdm bar, to use in a `with` block. It stays silent where the output is a file or pipe."""
+    """A tqdm bar, to use in a `with` block. A log gets a plain line now and then instead."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if show and hasattr(shell, "kernel"):
-        return _Bar(
-            total=total, desc=description, initial=initial, leave=False, mininterval=0.5,
-            file=_NotebookLine(), ncols=90,
-        )  # fmt: skip
-    disable = None if show else True
-    return _Bar(total=total, desc=description, initial=initial, leave=False, disable=disable)
+    style: dict[str, Any] = {}
+    if not show or sys.stderr is None:
+        style = {"disable": True}
+    elif hasattr(shell, "kernel"):
+        style = {"file": _NotebookLine(), "mininterval": 0.5, "ncols": 90}
+    elif not sys.stderr.isatty():
+        style = {"file": _LogLines(), "mininterval": _LOG_SECONDS, "delay": _LOG_SECONDS}
+        style |= {"miniters": 1, "bar_format": "{desc}: {n_fmt}/{total_fmt} in {elapsed}{postfix}"}
+    return _Bar(total=total, desc=description, initial=initial, leave=False, **style)
+
+
+class _LogLines:
+    """Whole lines on stderr, without the codes that move a cursor."""
+
+    def write(self, text: str) -> None:
+        if line := text.replace("\x1b[A", "").strip():
+            print(line, file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
 
 
 class _NotebookLine:

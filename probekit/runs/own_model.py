@@ -29,7 +29,6 @@ def probe_own(
     *,
     data: Path | None,
     config: Path | None,
-    causal: bool,
     loading: dict[str, Any],
     probing: dict[str, Any],
 ) -> list[Result]:
@@ -46,9 +45,9 @@ def probe_own(
         if config is not None:
             raise ProbekitError("--config describes a checkpoint. Leave it out with --model.")
         sites = split_concat(probing["sites"])[0]
-        model = build_from_file(builder, sites=sites, causal=causal, **loading)
+        model = build_from_file(builder, sites=sites, **loading)
         return [probe(model, process, **probing)]
-    model = load(checkpoint, config=config, causal=causal, **loading)
+    model = load(checkpoint, config=config, **loading)
     last = probe(model, process, **probing)
     try:
         n_checkpoints = len(checkpoint_files(checkpoint))
@@ -56,10 +55,8 @@ def probe_own(
         n_checkpoints = 1
     if n_checkpoints == 1 or (Path(checkpoint) / "model.safetensors.index.json").exists():
         return [last]
-    if not causal or isinstance(probing.get("target"), list):
-        notify(
-            "Only the last checkpoint was probed: the curve needs one target and a causal model."
-        )
+    if isinstance(probing.get("target"), list):
+        notify("Only the last checkpoint was probed: the curve needs a single target.")
         return [last]
     curve = probe_checkpoints(checkpoint, process, config=config, **loading, **probing)
     return [last, replace(curve, warnings=())]  # the last checkpoint's warnings stand above

@@ -11,7 +11,7 @@ from scipy.special import entr
 
 from probekit.errors import ProbekitError
 from probekit.linear.arrays import Floats
-from probekit.probing.checks import _kl_without_context, fit_warnings
+from probekit.probing.checks import fit_warnings, kl_without_context
 from probekit.similarity import wording
 from probekit.similarity.comparison_results import Comparison, ComparisonMatrix
 from probekit.similarity.covariances import Pair
@@ -191,7 +191,7 @@ def _verdict(survey: Survey, a: View, b: View, identified: Identifiability) -> s
     gaps = (a.predictions.log_probs - b.predictions.log_probs).var(axis=1)
     spread = (a.predictions.centred**2).mean(axis=1)
     if survey.rows.weight @ gaps > _SAME_OUTPUTS**2 * (survey.rows.weight @ spread):
-        learnable = _kl_without_context(survey.process, survey.rows)
+        learnable = kl_without_context(survey.process, survey.rows)
         is_close = max(identified.kl) <= max(_SIMILAR_KL * learnable, 1e-6)
         return "similar_predictions" if is_close else "different_predictions"
     final = Pair(a.sites[a.final], b.sites[b.final])

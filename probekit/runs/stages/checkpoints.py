@@ -8,7 +8,7 @@ from probekit.reporting.result import Result
 from probekit.runs.stage import Options, Run, keyword_options
 from probekit.runs.stages import probe
 
-_AS_THE_MODEL = ("config", "bos", "symbols")
+_AS_THE_MODEL = ("config", "bos", "symbols", "causal")
 
 
 def resolve(options: Options, base: Path) -> Options:
