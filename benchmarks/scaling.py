@@ -35,6 +35,6 @@ def main():
     }.items():
         print(f"| {name} | {rows:,} | {seconds:.1f} | {memory:,.0f} |")
     print(
-        f"\n{large[0] / small[0]:.1f}x the rows take {large[1] / small[1]:.1f}x the time (target 12x) "
-        f"and {large[2] / small[2]:.2f}x the memory (target 1.3x)."
+        f"\n{large[0] / small[0]:.1f}x the rows take {large[1] / small[1]:.1f}x the time "
+        f"(target 12x) and {large[2] / small[2]:.2f}x the memory (target 1.3x)."
     )

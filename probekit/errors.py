@@ -23,8 +23,9 @@ def notify(message: str) -> None:
 def unknown(kind: str, name: object, known: Iterable[str]) -> ProbekitError:
     """The error for a name that is not among `known`, offering the nearest."""
     known = list(known)
-    nearest = get_close_matches(str(name)[:200], known, n=1, cutoff=0.5)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    folded = {option.lower(): option for option in known}
+    nearest = get_close_matches(str(name)[:200].lower(), folded, n=1, cutoff=0.5)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     listed = ", ".join(known[:30]) + (", ..." if len(known) > 30 else "")
     choices = f" Choose from: {listed}." if known else ""
     return ProbekitError(f"Unknown {kind} {name!r}.{hint}{choices}")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -300,7 +300,10 @@ class Model(ABC):
         for module in training:
             module.training = False
         try:
-            with torch.no_grad():
+            with (
+                torch.no_grad(),
+                _full_precision() if self.device.type == "cuda" else nullcontext(),
+            ):
                 yield
         finally:
             for module in training:
@@ -329,6 +332,13 @@ class Model(ABC):
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.network.parameters())
         return f"<{self.name}: {size:,} parameters, context {self.context or 'unlimited'}>"
+
+
+def _full_precision() -> Any:
+    """cuDNN rounds a recurrent layer's float32 to ten bits, unless it is told not to."""
+    cudnn = torch.backends.cudnn
+    kept = {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
+    return cudnn.flags(**kept, allow_tf32=False)
 
 
 def _map(outputs: Outputs, function: Callable[[Tensor], Tensor]) -> Outputs:

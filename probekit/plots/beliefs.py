@@ -72,6 +72,7 @@ def cloud(
 def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Figure:
     """Several readouts of the same rows, by title."""
     figure, axes = panels(1, len(clouds), size=(2.8, 3.0))
+    figure.set_layout_engine("compressed")  # leaves room for titles round axes of fixed aspect
     for index, (ax, (title, values)) in enumerate(zip(axes, clouds.items(), strict=True)):
         cloud(values, projection, title=title, ax=ax)
         if index:

@@ -15,7 +15,7 @@ from probekit.plots.style import MARKERS, PALETTE, axes_or_new, legend_beside, l
 if TYPE_CHECKING:
     import pandas as pd
 
-_CONTROLS = {
+CONTROL_NAMES = {
     "untrained_r2": "untrained",
     "history_r2": "history",
     "ngram_r2": "n-gram",
@@ -37,7 +37,7 @@ def site_scores(table: pd.DataFrame, *, xlabel: str, ax: Axes | None = None) -> 
     line = np.arange(len(table))
     ax.hlines(line, place("r2_low"), place("r2_high"), color=PALETTE[0], linewidth=2)
     ax.plot(place("r2"), line, "o", color=PALETTE[0], markersize=8, label="model", zorder=3)
-    for index, (column, name) in enumerate(_CONTROLS.items(), 1):
+    for index, (column, name) in enumerate(CONTROL_NAMES.items(), 1):
         if table[column].notna().any():
             ax.plot(
                 place(column), line + 0.11 * (index - 3), MARKERS[index], label=name,

@@ -43,7 +43,7 @@ def assess(study: Study, evidence: Evidence, target: Target) -> ProbeResult:
         readout={name: score.points for name, score in scores.items()},
         shuffled={n: s.shuffled_points for n, s in scores.items() if s.shuffled_points is not None},
         untrained={name: draws[0].points for name, draws in untrained.items() if draws},
-        labels=process.states if target.name == "beliefs" else None,
+        labels=target.labels,
     )
     restarts = _restarts(study, evidence, table, site) if target.name == "beliefs" else None
     facts = wording.Facts(study, evidence, target.name, table, site, restarts)

@@ -70,10 +70,7 @@ class TargetsResult(Result):
 
 def conclude(study: Study, evidence: Evidence, several: bool) -> Any:
     """A `ProbeResult`, or a `TargetsResult` if targets were given as a list or mapping."""
-    results = {}
-    for target in study.targets:
-        result = assess(study, evidence, target)
-        results[target.name] = replace(result, points=replace(result.points, labels=target.labels))
+    results = {target.name: assess(study, evidence, target) for target in study.targets}
     if not several:
         return next(iter(results.values()))
     best = pd.concat({n: r.table.loc[[r.site]] for n, r in results.items()}, names=["target"])

@@ -12,7 +12,7 @@ _GAP = 32  # rows dropped between blocks: twice what the history control looks b
 
 
 def subtree_groups(sequence: Ints, position: Ints, tokens: Ints, offsets: Ints) -> Ints | None:
-    """Each row's subtree, at the shallowest depth with enough of them. None if there are too few."""
+    """Each row's subtree, at the shallowest depth with enough of them. None if too few."""
     counts = np.bincount(position)  # rows are distinct prefixes
     counts = counts[: max(1, 2 * len(counts) // 3)]
     enough = np.flatnonzero(counts >= _WANTED_GROUPS)

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError
+from probekit.plots.scores import CONTROL_NAMES
 from probekit.plots.sweeps import quality_against_loss, seed_spread
 from probekit.reporting.result import Plot, Result
 from probekit.runs.sweeps.grid import is_seed
@@ -18,13 +19,6 @@ from probekit.runs.sweeps.grid import is_seed
 _MOST_SETTINGS_DRAWN = 60
 _MOST_PANELS, _MOST_SERIES = 6, 8
 _KINDS_OF_CONTROL = ("untrained", "history", "shuffled", "random")
-_CONTROLS = {
-    "untrained_r2": "untrained",
-    "history_r2": "history",
-    "ngram_r2": "n-gram",
-    "next_token_r2": "next token",
-    "shuffled_r2": "shuffled",
-}
 
 
 def probes_in(table: pd.DataFrame) -> list[str]:
@@ -86,7 +80,7 @@ class SweepResult(Result):
             )
         for probe in probes:
             suffix = probe.removeprefix("probe").removesuffix(".")
-            controls = {name: probe + column for column, name in _CONTROLS.items()}
+            controls = {name: probe + column for column, name in CONTROL_NAMES.items()}
             plots[f"controls{suffix}"] = Plot(
                 f"{probe}r2 at each cell's headline site, beside the mean of each control.{cut}",
                 partial(self._draw_spread, f"{probe}r2", controls),
