@@ -116,7 +116,8 @@ class HMMFit(Result):
         paths = [likeliest_path(hmm, piece) for piece in stretch]
         return {
             "loss": Plot(
-                "Loss while fitting the best restart, stage by stage.",
+                "Loss while fitting the best restart. Belief Net and splitting measure the "
+                "training loss on a fixed sample.",
                 partial(draw.loss_curve, *curve),
             ),
             "transition": Plot(
