@@ -121,7 +121,19 @@ def _checked(function: Callable[[Ints], Any], tokens: Ints) -> np.ndarray:
             f"[{tokens.shape[0]}, {tokens.shape[1]}, k], but this one gave {values.dtype} "
             f"{list(values.shape)}."
         )
-    return values.reshape(*tokens.shape, -1)
+    values = values.reshape(*tokens.shape, -1)
+    # Repeats of a prefix are merged into one row, so they had better agree. They come sorted.
+    shared = (tokens[1:] != tokens[:-1]).cumsum(axis=1) == 0
+    a, b = values[1:][shared].astype(float), values[:-1][shared].astype(float)
+    if not np.allclose(
+        a, b, rtol=1e-3, atol=1e-4 * np.abs(np.nan_to_num(a)).max(initial=0), equal_nan=True
+    ):
+        raise ProbekitError(
+            "The target function gives different values for the same prefix, so it looks at later "
+            "tokens or is random. A target at position t may depend on tokens[:, :t + 1] alone; "
+            "for what comes later, use 'next_token' or 'token_ahead.2'."
+        )
+    return values
 
 
 def constrained_belief(process: HMM, tokens: Ints) -> Floats:

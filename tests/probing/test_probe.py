@@ -180,6 +180,7 @@ def test_own_sequences_of_unequal_length(trained):
         ({"protocol": "heldout"}, "Did you mean 'held_out'"),
         ({"target": "belief"}, "Did you mean 'beliefs'"),
         ({"target": lambda tokens: tokens * 0}, "same at every scored row"),
+        ({"target": lambda tokens: np.roll(tokens, -1, axis=1)}, "looks at later tokens"),
         ({"data": [[0, 1, 3]]}, "outside the alphabet"),
         ({"split": "beliefs"}, "such as RRXOR"),
         ({"length": 2}, "Too few distinct"),
