@@ -65,7 +65,9 @@ def cloud(
     ax.add_patch(Polygon(projection.corners, fill=False, edgecolor="#999999", linewidth=0.7))
     if len(projection.corners) <= _MAX_CORNER_LABELS:
         for corner, label in zip(projection.corners, projection.labels, strict=True):
-            ax.text(*corner * 1.13, literal(label, 10), ha="center", va="center")
+            side = "bottom" if corner[1] > 0 else "top"
+            place = corner + np.array([0.03 * corner[0], 0.04 if corner[1] > 0 else -0.06])
+            ax.text(place[0], place[1], literal(label, 10), ha="center", va=side)
     return ax
 
 

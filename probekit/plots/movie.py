@@ -19,6 +19,9 @@ class Movie(FuncAnimation):
 
     frames_per_second: float
 
+    def __repr__(self) -> str:
+        return "<animation of the readout through training>"
+
     def _repr_html_(self) -> str:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "movie.gif"

@@ -27,7 +27,7 @@ _CLOSEST = 1e-5  # to 1, on the stretched axis
 
 def site_scores(table: pd.DataFrame, *, xlabel: str, ax: Axes | None = None) -> Axes:
     """One line for each row of a probe's table: R² with its interval, and each control."""
-    ax = axes_or_new(ax, size=(7.5, 1.5 + 0.45 * len(table)))
+    ax = axes_or_new(ax, size=(7.5, 1.5 + 0.5 * len(table)))
     is_crowded = table["r2"].max() > 0.97
 
     def place(column: str) -> Any:
@@ -40,7 +40,7 @@ def site_scores(table: pd.DataFrame, *, xlabel: str, ax: Axes | None = None) -> 
     for index, (column, name) in enumerate(CONTROL_NAMES.items(), 1):
         if table[column].notna().any():
             ax.plot(
-                place(column), line + 0.11 * (index - 3), MARKERS[index], label=name,
+                place(column), line + (-0.32, -0.2, 0.22, 0.32, 0)[index - 1], MARKERS[index], label=name,
                 color=PALETTE[index], markerfacecolor="none", markersize=6,
             )  # fmt: skip
     if is_crowded:

@@ -39,7 +39,10 @@ def panels(
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 3.8)) -> Axes:
-    return panels(size=size)[1][0] if ax is None else ax
+    if ax is None:
+        figure, (ax,) = panels(size=size)
+        ax._repr_png_ = figure._repr_png_  # type: ignore[attr-defined]  # shows in a notebook too
+    return ax
 
 
 def figure_of(ax: Axes) -> Figure:

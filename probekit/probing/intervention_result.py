@@ -85,7 +85,10 @@ class InterventionResult(Result):
             require_choice("site", site, self.table.index.unique("site"))
         targets = self.table.index.unique("target")
         places = {target: site or _headline_site(self.by_prediction, target) for target in targets}
-        lines = {(t, s): self.by_lag.xs(s).xs(t) for t, s in places.items()}
+        # Steering the unexplained part leaves the next ideal prediction as it was.
+        lines = {
+            (t, s): self.by_lag.xs(s).xs(t).iloc[int(t == UNEXPLAINED) :] for t, s in places.items()
+        }
         return interventions.steering_by_lag(lines)
 
 

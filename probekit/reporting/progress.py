@@ -6,6 +6,7 @@ from typing import Any
 from tqdm import tqdm
 
 _LOG_SECONDS = 60
+_CURSOR_UP = "\x1b[A"  # how tqdm stacks nested bars
 
 
 class _Bar(tqdm):
@@ -19,7 +20,7 @@ def progress_bar(total: int, description: str, show: bool = True, initial: int =
     if not show or sys.stderr is None:
         style = {"disable": True}
     elif hasattr(shell, "kernel"):
-        style = {"file": _NotebookLine(), "mininterval": 0.5, "ncols": 90}
+        style = {"file": _NotebookLine(), "mininterval": 0.5, "delay": 1, "ncols": 90}
     elif not sys.stderr.isatty():
         style = {"file": _LogLines(), "mininterval": _LOG_SECONDS, "delay": _LOG_SECONDS}
         style |= {"miniters": 1, "bar_format": "{desc}: {n_fmt}/{total_fmt} in {elapsed}{postfix}"}
@@ -30,7 +31,7 @@ class _LogLines:
     """Whole lines on stderr, without the codes that move a cursor."""
 
     def write(self, text: str) -> None:
-        if line := text.replace("\x1b[A", "").strip():
+        if line := text.replace(_CURSOR_UP, "").strip():
             print(line, file=sys.stderr, flush=True)
 
     def flush(self) -> None:
@@ -41,13 +42,15 @@ class _NotebookLine:
     """One output of a notebook cell, replaced in place. It needs no widget extension."""
 
     encoding = "utf-8"
-
-    def __init__(self) -> None:
-        self.handle = sys.modules["IPython"].display.display({}, raw=True, display_id=True)
+    handle: Any = None
 
     def write(self, text: str) -> None:
-        line = text.strip()
-        self.handle.update({"text/plain": line} if line else {}, raw=True)
+        line = text.replace(_CURSOR_UP, "").strip()
+        shown = {"text/plain": line} if line else {}
+        if self.handle is not None:
+            self.handle.update(shown, raw=True)
+        elif line:
+            self.handle = sys.modules["IPython"].display.display(shown, raw=True, display_id=True)
 
     def flush(self) -> None:
         pass
