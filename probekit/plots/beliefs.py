@@ -49,9 +49,8 @@ def cloud(
     places = len(np.unique(xy.round(3), axis=0))
     size = float(np.clip(6000 / places, 0.6, 28))
     order = np.random.default_rng(0).permutation(len(xy))  # so that no colour is always on top
-    ax.scatter(
-        *xy[order].T, s=size, c=projection.colours[order], linewidths=0, rasterized=True, zorder=2
-    )
+    x, y = xy[order].T
+    ax.scatter(x, y, s=size, c=projection.colours[order], linewidths=0, rasterized=True, zorder=2)
     (left, bottom), (right, top) = projection.limits
     ax.set(xlim=(left, right), ylim=(bottom, top))
     ax.set_title("\n".join(literal(line, 60) for line in title.split("\n")), fontsize="medium")

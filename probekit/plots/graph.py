@@ -39,7 +39,7 @@ def belief_graph(
     is_few = len(beliefs) <= 10 and beliefs.shape[1] <= 5
     xy = _ring(ax, beliefs) if is_few else _columns(ax, edges)
 
-    for a, b, symbol in zip(source, target, token, strict=True):
+    for a, b, symbol in zip(source, target, token.tolist(), strict=True):
         loop = np.array([0.05, 0.0]) * (a == b)
         bend = -2.5 - symbol if a == b else 0.1 + 0.14 * symbol
         arrow = FancyArrowPatch(
@@ -48,7 +48,14 @@ def belief_graph(
             shrinkA=7 * (a != b), shrinkB=7 * (a != b), **_style(symbol),
         )  # fmt: skip
         ax.add_patch(arrow)
-    ax.scatter(*xy.T, s=110, c=np.where(is_transient, "white", _INK), edgecolors=_INK, zorder=3)
+    ax.scatter(
+        xy[:, 0],
+        xy[:, 1],
+        s=110,
+        c=np.where(is_transient, "white", _INK),
+        edgecolors=_INK,
+        zorder=3,
+    )
     names = list(symbols or range(successors.shape[1]))[:8]
     keys = [Line2D([], [], label=f"token {literal(n)}", **_style(z)) for z, n in enumerate(names)]
     for face, label in (("white", "transient"), (_INK, "recurrent")):

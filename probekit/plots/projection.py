@@ -61,7 +61,7 @@ class Projection:
         if is_flat:
             column = varying[0] if len(varying) else 0
             self._axes = np.column_stack([np.eye(k)[column], np.zeros(k)])
-            self._height = np.arange(len(values)) if position is None else np.asarray(position)
+            self._height = np.asarray(range(len(values)) if position is None else position, float)
             name = f"P({self.labels[column]})" if is_distribution else f"Coordinate {column}"
             self.axis_labels, self.is_to_scale = (name, "Position"), False
         elif len(varying) == 2:

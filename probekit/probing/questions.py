@@ -93,7 +93,7 @@ class Question:
         return blocks
 
     def _scored_groups(self) -> int:
-        return np.count_nonzero(np.bincount(self.group[self.scored]))
+        return len(np.unique(self.group[self.scored]))
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
         index = np.arange(len(self.kept), dtype=np.int32)
@@ -115,7 +115,7 @@ class Question:
         about_mean = np.bincount(position, squares)
         by_position = about_mean - (sums**2).sum(axis=0) / np.where(mass > 0, mass, 1)
         return Spread(
-            by_group=np.bincount(self.group, squares, self.n_groups),
+            by_group=np.bincount(self.group, squares, self.n_groups).astype(float),
             by_position=np.where(by_position > 1e-9 * about_mean, by_position, np.nan),
             scatter=(centred.T * weight) @ centred,
             weight=float(weight.sum()),

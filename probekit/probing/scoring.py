@@ -140,9 +140,7 @@ class _Fit:
         else:
             tested = folds[:-1]
             held_out, final = nested_readouts(tested, folds[-1], [b.columns for b in self.blocks])
-        errors = sum(
-            readout.squared_error(on) for readout, on in zip(held_out, tested, strict=True)
-        )
+        errors = np.sum(list(map(Readout.squared_error, held_out, tested)), axis=0)
         spread = Moments.merged(tested).yy
         for block in self.blocks:
             if block.role == "real":

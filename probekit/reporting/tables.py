@@ -16,6 +16,7 @@ def format_cell(value: Any) -> str:
         return "n/a"
     if not isinstance(value, float | np.floating):
         return str(value)
+    value = float(value)
     if math.isnan(value):
         return "n/a"
     if value != 0 and not 1e-3 <= abs(value) < 1e6:
