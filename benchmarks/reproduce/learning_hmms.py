@@ -26,7 +26,7 @@ RECIPES = {
     "belief_net": PLAIN | {"patience": 0},
     "spectral": {"method": "spectral"},
     "baum_welch_20": PLAIN | {"method": "baum_welch", "restarts": 5},
-    "baum_welch_converged": PLAIN | {"method": "baum_welch", "steps": 1000},
+    "baum_welch_converged": PLAIN | {"method": "baum_welch", "steps": 300},
 }
 ON_TEXT = {"belief_net": {"steps": 4000, "learning_rate": 0.05}}
 

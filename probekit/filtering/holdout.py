@@ -114,7 +114,7 @@ def baseline_surprisals(data: Holdout) -> dict[str, Floats]:
         "bigram": (pair_counts + singles[after]) / (totals[before] + 1),
     }
     owner = np.repeat(np.arange(len(data.validation)), data.validation.lengths - 1)
-    return {name: np.bincount(owner, -np.log(chance)) for name, chance in chances.items()}
+    return {name: np.bincount(owner, -np.log(p)).astype(float) for name, p in chances.items()}
 
 
 def _unwrapped(data: Any) -> Any:

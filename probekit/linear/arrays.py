@@ -33,7 +33,7 @@ def float64_copy(array: Any) -> Any:
     if not is_tensor(array):
         return np.array(array, dtype=np.float64)
     source = array.detach().cpu() if array.device.type == "mps" else array.detach()
-    return source.clone() if source.element_size() == 8 else source.double()
+    return source.to(sys.modules["torch"].float64, copy=True)
 
 
 def like(reference: Any, array: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import nn
 
 from probekit.errors import ProbekitError, notify, unknown
 from probekit.models import store
+from probekit.models.belief_net import BeliefNet
 from probekit.models.containers import is_safetensors
 from probekit.models.hooked import load_hooked
 from probekit.models.hooked_options import read_config_file
@@ -72,6 +73,8 @@ def as_model(model: Any) -> Model:
     """What an analysis was handed, as a `Model`."""
     if isinstance(model, Model):
         return model
+    if isinstance(model, BeliefNet):
+        return model.as_model()
     if isinstance(model, nn.Module):
         return wrap(model)
     cure = "Open a file with load() first."

@@ -19,7 +19,7 @@ from torch import Tensor
 from probekit.errors import ProbekitError, require_choice
 from probekit.models.model import Model
 from probekit.models.transformer_config import TransformerConfig
-from probekit.reporting.files import PathLike, read_file, refuse_to_overwrite, write_file
+from probekit.reporting.files import PathLike, as_path, read_file, refuse_to_overwrite, write_file
 
 FORMAT = 1
 MAX_FILE_BYTES = 8 * 2**30
@@ -93,7 +93,7 @@ def _reading(path: PathLike) -> Iterator[None]:
 
 
 def save_model(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
-    path = Path(path)
+    path = as_path(path)
     weights = path if path.suffix == ".safetensors" else path.with_name(f"{path.name}.safetensors")
     description = {"kind": model.kind, "architecture": model.architecture()}
     description |= {name: getattr(model, name) for name in _Attributes.model_fields}

@@ -18,6 +18,7 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge.sources.native.init import initialize_native_model
 from transformer_lens.model_bridge.sources.native.model import NativeLayerNormPre, NativeModel
 
+from probekit.errors import ProbekitError
 from probekit.models.devices import seeded
 from probekit.models.model import Edit, Model, Outputs
 from probekit.models.prefix_tree import PrefixTree
@@ -44,6 +45,8 @@ def transformer(process: Process, seed: int = 0, **options: Any) -> Transformer:
             `normalization_type` ("LN"), `positional_embedding_type` ("standard"), and the others
             that the page on models lists.
     """
+    if not isinstance(process, Process):
+        raise ProbekitError("transformer takes a process first, as in transformer(pk.mess3()).")
     sizes = {"d_vocab": process.n_symbols, "d_vocab_out": process.n_outputs}
     return Transformer(TransformerConfig.checked(sizes | options), seed)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from probekit.probing.subjects import Subject, check_same_widths, split_concat, 
 from probekit.probing.targets import is_several
 from probekit.processes.process import Process
 from probekit.processes.rows import Rows, rows_of
-from probekit.processes.tokens import as_sequences
+from probekit.processes.tokens import Sequences, as_sequences
 
 _BATCH_VALUES = 2**22
 _CHECKED_PAIRS = 64
@@ -63,13 +64,11 @@ def probe_activations(
     sequences, layout = _unpadded(tokens, lengths, mask, process)
     widths = {site: layout.width(site, array) for site, array in arrays.items()}
     concat = wants_concat(widths, demanded, concat)
-    given = (
-        [untrained] if isinstance(untrained, Mapping) or hasattr(untrained, "shape") else untrained
-    )
-    twins = [_by_site(twin) for twin in given or ()]
+    given = untrained if isinstance(untrained, list | tuple) else [untrained]
+    twins = [_by_site(twin) for twin in given if twin is not None]
     for twin in twins:
         check_same_widths({s: layout.width(s, twin[s]) for s in widths if s in twin}, widths)
-    notes = _causality_notes(arrays, sequences, layout)
+    doubts = _alignment_warnings(arrays, sequences, layout)
 
     rows = rows_of(process, sequences, numbers=layout.used)
     study = Study(process, rows, target=target, protocol=protocol, split=split, seed=seed)
@@ -78,7 +77,7 @@ def probe_activations(
         return partial(_read, {site: source[site] for site in widths}, study.rows, layout, widths)
 
     families = {"given": [partial(stream, twin) for twin in twins]} if twins else {}
-    subject = Subject("activations", widths, concat, stream(arrays), families, notes=notes)
+    subject = Subject("activations", widths, concat, stream(arrays), families, doubts=doubts)
     return conclude(study, study.examine(subject, progress), is_several(target))
 
 
@@ -102,6 +101,11 @@ class _Layout:
                 f"The activations at {site} are {got}, but the tokens are [{len(self.padded)}, "
                 f"{self.padded.max()}]. They must be [sequences, length, features], with one "
                 "position for each token: drop any BOS position, and put the sequences first."
+            )
+        if "complex" in str(getattr(array[0], "dtype", "")):
+            raise ProbekitError(
+                f"The activations at {site} are complex. Put their real and imaginary parts side "
+                "by side."
             )
         return int(shapes[0][1])
 
@@ -134,6 +138,10 @@ def _by_site(activations: Any) -> dict[str, Any]:
 
 
 def _unpadded(tokens: Any, lengths: Any, mask: Any, process: Process) -> tuple[list[Ints], _Layout]:
+    if isinstance(tokens, Sequences | os.PathLike) or not isinstance(
+        getattr(tokens, "tokens", tokens), Iterable
+    ):
+        tokens = as_sequences(tokens, process.symbols)  # matches symbols by name, or says why not
     tokens = getattr(tokens, "tokens", tokens)
     given = [np.array(list(row)) if isinstance(row, str) else to_numpy(row) for row in tokens]
     if not given or any(row.ndim != 1 for row in given):
@@ -175,27 +183,35 @@ def _read(
         yield part, {site: layout.take(array, *cells) for site, array in arrays.items()}
 
 
-def _causality_notes(
+def _alignment_warnings(
     arrays: Mapping[str, Any], sequences: list[Ints], layout: _Layout
 ) -> list[str]:
-    """Sequences that begin alike should have the same activations there.
+    """At position 0, activations should follow the first token and nothing else.
 
     Arrays cannot tell later tokens from noise, so this warns where `probe` would refuse.
     """
     first = np.array([sequence[0] for sequence in sequences])
     order = np.argsort(first, kind="stable")
-    twins = np.flatnonzero(first[order[1:]] == first[order[:-1]])
-    twins = twins[:: max(1, len(twins) // _CHECKED_PAIRS)]
-    if len(twins) == 0:
-        return []
-    a, b, start = order[twins], order[twins + 1], np.zeros(len(twins), np.int64)
+    is_alike = first[order[1:]] == first[order[:-1]]
+
+    def differ(array: Any, pairs: Ints) -> bool:
+        pairs = pairs[:: max(1, len(pairs) // _CHECKED_PAIRS)]
+        taken = [layout.take(array, order[side], 0 * pairs) for side in (pairs, pairs + 1)]
+        x, y = (to_numpy(side).astype(float) for side in taken)
+        return bool(np.linalg.norm(x - y) > max(4 * precision(taken[0]), 1e-3) * np.linalg.norm(x))
+
     for site, array in arrays.items():
-        x, y = (to_numpy(layout.take(array, side, start)).astype(float) for side in (a, b))
-        epsilon = precision(layout.take(array, a[:1], start[:1]))
-        if np.linalg.norm(x - y) > max(4 * epsilon, 1e-3) * np.linalg.norm(x):
+        if is_alike.any() and differ(array, np.flatnonzero(is_alike)):
             return [
                 f"Sequences with the same first token have different activations there, at {site}. "
                 "They may depend on later tokens, be out of step with the tokens, or have been "
                 "taken with dropout on. If they depend on later tokens, these scores are void."
             ]
+    if not is_alike.all() and not any(
+        differ(a, np.flatnonzero(~is_alike)) for a in arrays.values()
+    ):
+        return [
+            "The activations at position 0 are the same whatever the first token, as at a BOS "
+            "position. If it is one, every position is a token behind: drop it."
+        ]
     return []

@@ -48,7 +48,8 @@ def assess(study: Study, evidence: Evidence, target: Target) -> ProbeResult:
     restarts = _restarts(study, evidence, table, site) if target.name == "beliefs" else None
     facts = wording.Facts(study, evidence, target.name, table, site, restarts)
     kl = subject.kl
-    doubts = ([] if kl is None else fit_warnings(kl, process, rows)) + wording.impostors(facts)
+    misfit = [] if kl is None else fit_warnings(kl, process, rows)
+    doubts = [*subject.doubts, *misfit, *wording.impostors(facts)]
     return ProbeResult(
         summary=wording.summary(facts, doubted=bool(doubts)),
         table=table,
@@ -69,6 +70,7 @@ def assess(study: Study, evidence: Evidence, target: Target) -> ProbeResult:
         geometry=_geometry(scores, points, table, spread.by_group.sum()),
         restarts=restarts,
         points=points,
+        _is_doubted=bool(doubts),
         graph=study.graph if target.name == "beliefs" else None,
         _readouts={
             name: RidgeProbe._fitted(score.readout, score.mean_variance)

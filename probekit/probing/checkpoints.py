@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 
-from probekit.errors import ProbekitError, require_choice
+from probekit.errors import ProbekitError, require_choice, require_int
 from probekit.models.loading import checkpoint_files, load
 from probekit.plots import beliefs, curves
 from probekit.plots.movie import movie
@@ -177,7 +177,9 @@ def _openers(checkpoints: Any, open_file: Callable[..., Any]) -> dict[int, Calla
         models = getattr(checkpoints, "checkpoints", checkpoints)
         models = dict(enumerate(models)) if isinstance(models, list | tuple) else models
         steps = models if isinstance(models, Mapping) else ()
-        openers = {step: partial(models.__getitem__, step) for step in steps}
+        openers = {
+            require_int("Each step", step, 0): partial(models.__getitem__, step) for step in steps
+        }
     if not openers:
         raise ProbekitError(
             "There are no checkpoints here. Pass a folder of them, the result of train, or a "
@@ -193,7 +195,8 @@ def _summary(table: pd.DataFrame, last: ProbeResult) -> str:
     if pd.isna(end["supported"]):
         verdict = "There is no verdict on the last checkpoint."
     elif holds:
-        verdict = f"It is supported from checkpoint {table.index[-holds]:,} on."
+        doubt = ", but see the last one's warnings" * last._is_doubted
+        verdict = f"It is supported from checkpoint {table.index[-holds]:,} on{doubt}."
     return (
         f"From checkpoint {table.index[0]:,} to {table.index[-1]:,}, {last.score_name} at "
         f"{last.site} goes from {format_cell(start['r2'])} to {format_cell(end['r2'])} (untrained "

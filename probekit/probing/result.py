@@ -77,6 +77,7 @@ class ProbeResult(Result):
     points: Points
     graph: BeliefGraph | None
     _readouts: Mapping[str, RidgeProbe]
+    _is_doubted: bool
 
     def readout(self, site: str | None = None) -> RidgeProbe:
         """A site's probe, fitted on every row. For "concat", join the sites in table order."""

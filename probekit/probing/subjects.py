@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -37,13 +37,14 @@ class Subject:
     kl: Floats | None = None  # [R], filled in as the stream runs
     notes: Sequence[str] = ()
     settings: dict[str, Any] = field(default_factory=dict)
+    doubts: Sequence[str] = ()  # warnings that undercut the verdict
 
 
 def split_concat(sites: str | Sequence[str] | None) -> tuple[list[str] | None, bool]:
     """The real sites asked for (None for the default), and whether "concat" was among them."""
     if sites is None:
         return None, False
-    names = [sites] if isinstance(sites, str) else list(sites)
+    names = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
     real = [name for name in names if name != CONCAT]
     return (None if names and not real else real), len(real) < len(names)
 

@@ -64,6 +64,14 @@ def make_targets(
         raise ProbekitError(
             "Give at least one target, each with a name of its own: target={'name': f, ...}."
         )
+    for name, spec in named:
+        if not (callable(spec) or isinstance(spec, str)):
+            raise ProbekitError(
+                f"A target is a name or a function of the tokens, not {type(spec).__name__}. "
+                "probekit chooses the rows, so pass f, where f(tokens) gives the values."
+            )
+        if name == "beliefs" and spec != name:
+            raise ProbekitError("The name 'beliefs' is kept for the process's own. Choose another.")
     return [
         Target.of(name, _values(spec, process, rows), _labels(spec, process))
         for name, spec in named
@@ -71,8 +79,12 @@ def make_targets(
 
 
 def _name(spec: Any) -> str:
-    name = spec if isinstance(spec, str) else getattr(spec, "__name__", "target")
-    return "target" if name == "<lambda>" else name
+    if isinstance(spec, str):
+        return spec
+    name, owner = getattr(spec, "__name__", "<lambda>"), getattr(spec, "__self__", None)
+    if isinstance(owner, Process):  # a rival process's beliefs must not pass for this one's
+        return f"{name} of {owner.name}"
+    return "target" if name in ("<lambda>", "beliefs") else name
 
 
 def _labels(spec: Any, process: Process) -> tuple[str, ...] | None:

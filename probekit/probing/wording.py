@@ -91,8 +91,9 @@ def _limit(facts: Facts) -> str:
     line, process = facts.line, facts.study.process
     level = number(line["next_token_r2"])
     if line["next_token_r2"] >= NOTHING_LEFT:
+        culprit = "process" if facts.target == "beliefs" else "target"
         return (
-            f"The next-token probabilities alone fix {facts.thing} here, so this process cannot "
+            f"The next-token probabilities alone fix {facts.thing} here, so this {culprit} cannot "
             "show whether the model holds more than its next prediction."
         )
     if facts.supported is None or pd.isna(line["beyond_next_token"]):

@@ -15,7 +15,7 @@ from probekit.processes.process import names
 from probekit.processes.sequence_headings import Line, is_number, plain_number
 from probekit.processes.sequence_text import split_strings, split_text
 from probekit.processes.tokens import Sequences, as_tokens, is_token_number
-from probekit.reporting.files import PathLike, read_text
+from probekit.reporting.files import PathLike, as_path, read_text
 
 MAX_TEXT_BYTES = 50_000_000
 MAX_SEQUENCES = 2_000_000
@@ -51,7 +51,7 @@ def read_sequences(
     Returns:
         A record of `.tokens` and `.symbols`, to pass as `data=` or to `fit_hmm`.
     """
-    path = Path(path)
+    path = as_path(path)
     require_choice("unit", unit, _UNITS)
     skip_rows = None if skip_rows is None else require_int("skip_rows", skip_rows, 0, 10**9)
     alphabet = None if symbols is None else names("symbols", symbols, len(symbols))

@@ -1,5 +1,6 @@
 """Turns what users pass as tokens into integer arrays, or says why it cannot."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -103,6 +104,7 @@ def as_tokens(tokens: Any, n_symbols: int | None) -> Ints:
 def encode(sequence: Any, symbols: Sequence[str]) -> Ints:
     """One sequence of tokens or of symbol names, as tokens. A string is split into characters."""
     items = list(sequence) if isinstance(sequence, str) else sequence
+    items = to_numpy(items) if hasattr(items, "shape") else items
     if not (len(items) and isinstance(items[0], str)):
         return as_tokens(items, len(symbols))
     index = {symbol: token for token, symbol in enumerate(symbols)}
@@ -117,6 +119,8 @@ def as_sequences(data: Any, symbols: Sequence[str]) -> list[Ints]:
     """Sequences of any lengths: a file's, a Batch, an array, a list of them, or one alone."""
     if isinstance(data, Sequences):
         return data.tokens_in(symbols)
+    if isinstance(data, os.PathLike) or (isinstance(data, str) and os.path.isfile(data)):  # noqa: PTH113
+        raise ProbekitError(f"{data} is a path. Read it first: pk.read_sequences({str(data)!r}).")
     data = getattr(data, "tokens", data)
     data = to_numpy(data) if hasattr(data, "shape") else data
     if not hasattr(data, "__len__") or len(data) == 0:

@@ -15,9 +15,16 @@ PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 
 
+def as_path(path: PathLike) -> Path:
+    """A path as the user's shell would read it, with ~ for their home."""
+    if not isinstance(path, str | os.PathLike):
+        raise ProbekitError(f"Expected a path, got {type(path).__name__}.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111, which raises on an unknown user
+
+
 def write_file(path: PathLike, content: bytes | str) -> Path:
     """Write under a temporary name and rename, so the old file stands until the new is whole."""
-    path = Path(path)
+    path = as_path(path)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +45,7 @@ def write_file(path: PathLike, content: bytes | str) -> Path:
 
 
 def refuse_to_overwrite(path: PathLike, overwrite: bool) -> None:
-    if Path(path).exists() and not overwrite:
+    if as_path(path).exists() and not overwrite:
         raise ProbekitError(
             f"{path} already exists. Choose another name, or pass overwrite=True (--overwrite)."
         )
@@ -46,7 +53,7 @@ def refuse_to_overwrite(path: PathLike, overwrite: bool) -> None:
 
 def read_file(path: PathLike, limit: int) -> bytes:
     """The bytes of a user's file, refused unread when it is larger than `limit` bytes."""
-    path = Path(path)
+    path = as_path(path)
     try:
         if path.is_dir():
             raise ProbekitError(f"{path} is a folder. Name a file.")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from probekit.plots.style import png_bytes
-from probekit.reporting.files import PathLike, refuse_to_overwrite, write_file
+from probekit.reporting.files import PathLike, as_path, refuse_to_overwrite, write_file
 from probekit.reporting.record import plain, results_json, table_record
 from probekit.reporting.tables import as_html
 
@@ -37,7 +37,7 @@ def save_results(
     overwrite: bool = False,
 ) -> Path:
     """Save results, the headline one first, under their own keys or those of a mapping."""
-    folder = Path(folder)
+    folder = as_path(folder)
     check_free(folder, overwrite)
     if not isinstance(results, Mapping):
         results = {result.key: result for result in results}

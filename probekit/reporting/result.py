@@ -1,5 +1,6 @@
 """What every analysis returns."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -75,6 +76,9 @@ class Result(ABC):
         plots = self.plots()
         kind = next(iter(plots)) if kind is None else kind
         require_choice("plot", kind, plots)
+        taken = inspect.signature(plots[kind].draw).parameters
+        for name in options:
+            require_choice(f"option of the plot {kind!r}:", name, taken)
         if ax is None:
             return plots[kind].figure(**options)
         if plots[kind].several_panels:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, unknown
-from probekit.reporting.files import PathLike, read_text
+from probekit.reporting.files import PathLike, as_path, read_text
 
 MAX_TASK_BYTES = 10_000_000
 
@@ -21,7 +21,7 @@ def builtin_tasks(kind: str = "") -> dict[str, Path]:
 
 
 def find_task(source: PathLike, kind: str = "") -> Path:
-    builtin, path = builtin_tasks(kind), Path(source)
+    builtin, path = builtin_tasks(kind), as_path(source)
     if isinstance(source, str) and source in builtin:
         return builtin[source]
     noun = kind.removesuffix("s") or "task"

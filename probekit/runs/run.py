@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.reporting.files import PathLike, read_text
+from probekit.reporting.files import PathLike, as_path, read_text
 from probekit.reporting.record import FORMAT
 from probekit.reporting.report import save_results
 from probekit.runs.catalogue import read_toml
@@ -29,7 +29,7 @@ def run_task(
     progress: bool = True,
 ) -> dict[str, Any]:
     """Run a resolved task, unless the folder holds it finished. Returns its results.json."""
-    folder = Path(folder)
+    folder = as_path(folder)
     _require_work(task)
     if device is not None:
         from probekit.models.devices import resolve_device

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, notify, require_int
-from probekit.reporting.files import PathLike, write_csv
+from probekit.reporting.files import PathLike, as_path, write_csv
 from probekit.reporting.progress import progress_bar
 from probekit.reporting.report import save_results
 from probekit.runs.catalogue import default_folder
@@ -66,7 +66,7 @@ def sweep(
             raise ProbekitError("A scheduler has its own workers. Leave workers out.")
     plan = read_plan(source, grid, overrides)
     check_criterion(plan)
-    folder = default_folder(source) if folder is None else Path(folder)
+    folder = default_folder(source) if folder is None else as_path(folder)
     refuse_taken(folder, plan, overwrite)
 
     def unfinished() -> list[Cell]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,7 +13,7 @@ from probekit.models.devices import on_device, seeded
 from probekit.models.model import Model
 from probekit.processes.groups import Group
 from probekit.processes.process import Process
-from probekit.reporting.files import PathLike
+from probekit.reporting.files import PathLike, as_path
 from probekit.training.curriculum import Curriculum, stages
 from probekit.training.history import History
 from probekit.training.lessons import FromData, FromProcess, Lesson
@@ -71,8 +70,8 @@ def train(
         model: From `transformer`, `recurrent`, `load` or `wrap`.
         process: Makes the sequences, and sets the ideal that KL is measured against.
         steps: How many updates; 1,000 by default. On a group it is a cap, 5,000 by default.
-        length: Tokens in a sequence. By default the model's context up to 128, else 16. On a
-            group, 60 or the context if that is shorter.
+        length: Tokens in a sequence. By default the length it was last trained on, else its
+            context up to 128, else 16. On a group, 60 or the context if that is shorter.
         data: Your own sequences, to train on in place of samples.
         validation: Your own sequences, to measure on. Without them, `data` is measured.
         targets: `"exact"` takes cross-entropy against the ideal distribution, which has the same
@@ -136,7 +135,7 @@ def train(
 
     working = on_device(matched, device)
     working.training_objective = targets
-    trainer = Trainer(working, lesson, exam, recipe, None if folder is None else Path(folder))
+    trainer = Trainer(working, lesson, exam, recipe, None if folder is None else as_path(folder))
     try:
         with seeded(seed, working.device):
             trainer.run(progress)

@@ -63,3 +63,8 @@ def test_the_exact_filter_probes_perfectly_and_compares_as_itself():
     model = pk.BeliefNet.from_process(MESS3).as_model()
     assert pk.probe(model, MESS3, length=6).table.loc["posterior", "r2"] > 1 - 1e-6
     assert pk.compare(model, model.copy(), MESS3, length=6).table is not None
+
+
+def test_the_bare_module_can_be_probed():
+    result = pk.probe(pk.BeliefNet.from_process(MESS3), MESS3, length=6)
+    assert result.table.at["posterior", "r2"] > 0.9999 and result.kl < 1e-6

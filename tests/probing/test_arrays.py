@@ -131,9 +131,45 @@ def test_a_users_names_stay_text(tmp_path):
         (np.broadcast_to(0.0, (300, 9, 10**6)), {}, "too wide"),
         (features(TOKENS), {"untrained": [{"site": np.zeros((300, 9, 5))}]}, "same architecture"),
         (features(TOKENS), {"lengths": [3]}, "300 whole numbers"),
+        (features(TOKENS) * 1j, {}, "complex"),
+        (features(TOKENS), {"untrained": 4}, "Pass activations as"),
+        (features(TOKENS), {"sites": 0}, "Unknown site"),
+        (features(TOKENS), {"target": features(TOKENS)}, "name or a function"),
         (features(TOKENS) * np.nan, {}, "not finite"),
     ],
 )
 def test_bad_input(array, options, message):
     with pytest.raises(pk.ProbekitError, match=message):
         pk.probe_activations({"site": array}, TOKENS, PROCESS, **options)
+
+
+def test_a_bos_position_left_in_is_warned_about():
+    behind = np.pad(features(TOKENS), ((0, 0), (1, 0), (0, 0)), constant_values=1)[:, :-1]
+    assert "BOS" in pk.probe_activations({"a": behind}, TOKENS, PROCESS).warnings[0]
+
+
+def test_integer_tensors_read_like_floats():
+    one_hot = torch.nn.functional.one_hot(torch.tensor(TOKENS))
+    found, expected = (
+        pk.probe_activations(x, TOKENS, PROCESS) for x in (one_hot, one_hot.double())
+    )
+    pd.testing.assert_frame_equal(found.table, expected.table)
+
+
+def test_a_files_symbols_are_matched_by_name(tmp_path):
+    process = pk.HMM(pk.random_hmm(4, 3, sparsity=0).transitions, symbols=["up", "flat", "down"])
+    batch = process.sample(300, 8)
+    lines = (" ".join(process.symbols[token] for token in row) for row in batch.tokens)
+    (tmp_path / "words.txt").write_text("\n".join(lines))
+    result = pk.probe_activations(batch.beliefs, pk.read_sequences(tmp_path / "words.txt"), process)
+    assert result.table["r2"].item() == pytest.approx(1)
+
+
+def test_a_rival_processs_beliefs_are_named_as_its_own():
+    result = pk.probe_activations(features(TOKENS), TOKENS, PROCESS, target=pk.mess3(0.1).beliefs)
+    assert "'beliefs of Mess3 (x 0.1, alpha 0.85)'" in result.summary
+
+
+def test_the_home_folder_is_written_where_it_is_read(result, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert result.save("~/out") == tmp_path / "out" / "report.html"
