@@ -16,15 +16,20 @@ if TYPE_CHECKING:
 
 PASSING = 0.9
 _SHRINKS, _GROWS = 0.9, 1.1  # round a return word
-_STAYS_APART = 0.5
+_BEATS_AFFINE = 0.5
+_STAYS_APART = 0.25  # two states also differ by their last tokens, which a tracker may forget
 _BEST_FIRST = ("corrects", "carries", "amplifies")
 
 
 def layer_verdict(gains: Mapping[str, float]) -> str:
-    if gains["gain"] > _GROWS:
-        return "amplifies"
-    shrinks = gains["gain"] < _SHRINKS and gains["relative_gain"] < _SHRINKS
-    return "corrects" if shrinks and gains["separation_gain"] >= _STAYS_APART else "carries"
+    shrinks = gains["relative_gain"] < _BEATS_AFFINE and _gain_at_states(gains) < _SHRINKS
+    if shrinks and gains["separation_gain"] >= _STAYS_APART:
+        return "corrects"
+    return "amplifies" if gains["gain"] > _GROWS else "carries"
+
+
+def _gain_at_states(gains: Mapping[str, float]) -> float:
+    return gains["relative_gain"] * gains["separation_gain"]
 
 
 def deciding_site(gains: pd.DataFrame) -> str:
@@ -60,11 +65,14 @@ def _errors(result: Tracking) -> str | None:
     if result.return_words is None or result.recovery is None:
         return "Whether it corrects errors was not measured."
     gains = result.return_words.loc[deciding_site(result.return_words)]
-    error = f"a word that returns to the same state multiplies a small error by {gains['gain']:.3g}"
+    gain = gains["gain"]
+    if result.verdict == "corrects" and gain >= _SHRINKS:  # the centroid lies between attractors
+        gain = _gain_at_states(gains)
+    error = f"a word that returns to the same state multiplies a small error by {gain:.3g}"
     states = f"the distance between states by {gains['separation_gain']:.3g}"
     if result.verdict != "carries":
         finding = f"It {result.verdict} errors: {error}, and {states}."
-    elif gains["gain"] < _SHRINKS:
+    elif gain < _SHRINKS:
         finding = f"It merely carries errors: {error}, but also {states}, which is no correction."
     else:
         finding = f"It merely carries errors: {error}."
@@ -78,9 +86,13 @@ def _outlook(result: Tracking) -> str:
     horizon, crossing, failure = (
         result.settings["horizon"], result.crossing_time, result.failure_time
     )  # fmt: skip
-    if crossing is not None:
-        shared = crossing != result.moving_crossing_time
-        cause = "drifted" if shared else "spread"
+    cause = "spread" if crossing == result.moving_crossing_time else "drifted"
+    if crossing is not None and _inside_training(result, crossing):
+        outlook = (
+            f"Its states have {cause} half the distance between them by step {crossing:,}, within "
+            "its training length, so it has no margin and is expected to fail past that length."
+        )
+    elif crossing is not None:
         outlook = (
             f"It is expected to fail around step {crossing:,}, where its states have "
             f"{cause} half the distance between them."
@@ -96,6 +108,11 @@ def _outlook(result: Tracking) -> str:
     if result.overflow_time is not None:
         outlook += f" Its state overflows at step {result.overflow_time:,}."
     return outlook
+
+
+def _inside_training(result: Tracking, crossing: int) -> bool:
+    """Training has already shown that the model holds there, so the step itself is no forecast."""
+    return crossing < (result.settings["training_length"] or 0)
 
 
 def warnings(result: Tracking) -> list[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from probekit.linear.arrays import Floats, Ints, precision, to_numpy
@@ -97,7 +98,7 @@ def return_gains(
 ) -> dict[str, float] | None:
     """Medians over return words that start at `step`, or None if U is empty there.
 
-    `separation_gain` is what a word does to the distance between two centroids. `relative_gain` is
+    `separation_gain` is what a word does to the distance between two states. `relative_gain` is
     the gain of a small error along that same line, over it: exactly 1 for an affine layer.
     """
     prefixes, products = rollouts.tokens[:, :step], rollouts.products[:, step - 1]
@@ -112,24 +113,26 @@ def return_gains(
 
     starts = rng.choice(np.flatnonzero(np.isin(products, present)), len(words))
     c = centroids[np.searchsorted(present, products[starts])]
-    distances = np.linalg.norm(centroids - c[:, None], axis=-1)
-    apart = distances > _SMALL * distances.max()  # a layer may hold only a part of the state
-    other = centroids[(rng.random(distances.shape) * apart).argmax(axis=1)]
-
-    F, small = ReturnMap(model, site, prefixes[starts], words), _SMALL * distances.max()
+    F = ReturnMap(model, site, prefixes[starts], words)
+    small = _SMALL * _norm(centroids - centroids.mean(axis=0)).max()
     home = F(c)
     jacobian = np.stack([(F(c + small * u) - home) / small for u in basis], axis=1)  # [k, r, D]
     d = rng.normal(size=(len(words), _DIRECTIONS, len(basis)))
     gains = _norm(d @ jacobian) / _norm(d)
-    secant = _norm(F(other) - home)
-    tangent = _norm(((other - c) @ basis.T)[:, None] @ jacobian)[:, 0]
+
+    # Real states, since the mean of an element's several clusters may be no state at all.
+    h, distances = states[starts], cdist(states[starts], states)
+    apart = (products[starts, None] != products) & (distances > small)
+    line = states[(rng.random(apart.shape) * apart).argmax(axis=1)] - h
+    end = F(h)
+    secant, tangent = _norm(F(h + line) - end), _norm(F(h + _SMALL * line) - end) / _SMALL
     finite = np.isfinite(jacobian).all()
     return {
         "gain": np.median(gains) if finite else np.inf,
         "gain_low": np.quantile(gains, 0.25),
         "gain_high": np.quantile(gains, 0.75),
         "jacobian_norm": np.median(np.linalg.norm(jacobian, 2, (1, 2))) if finite else np.inf,
-        "separation_gain": np.median(secant / _norm(other - c)),
+        "separation_gain": np.median(secant / _norm(line)),
         "relative_gain": np.median(tangent / secant),
         "rank": len(basis),
     }

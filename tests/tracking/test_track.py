@@ -8,6 +8,9 @@ from torch import nn
 
 import probekit as pk
 from probekit.tracking import separation
+from probekit.tracking.findings import layer_verdict
+from probekit.tracking.perturbation import return_gains, return_words
+from probekit.tracking.rollouts import Rollouts
 
 C2, C6, S3 = map(pk.group, ["C2", "C6", "S3"])
 QUICK = {"length": 200, "horizon": 200, "sequences": 50}
@@ -53,6 +56,13 @@ def test_a_phase_drift_crosses_where_the_closed_form_says(order, drift):
     assert f"expected to fail around step {result.crossing_time}" in result.summary
 
 
+def test_a_crossing_within_the_training_length_is_not_offered_as_a_forecast():
+    model = pk.exact_tracker(C6, drift=0.01)
+    model.training_length = 55
+    result = pk.track(model, C6, frozen_at=1, **QUICK)
+    assert "by step 52, within its training length" in result.summary
+
+
 def test_parity_crosses_at_a_quarter_turn_because_its_readout_sees_only_the_cosine():
     result = pk.track(pk.exact_tracker(C2, drift=0.01), C2, **QUICK)
     assert result.crossing_time == result.failure_time == np.ceil(np.pi / 2 / 0.01)
@@ -69,6 +79,20 @@ def test_a_tracker_that_pulls_its_state_to_the_nearest_centroid_corrects():
     assert result.return_gain == pytest.approx(0.5**16, rel=1e-3)
     assert result.contraction_rate == pytest.approx(0.5, rel=1e-2)
     assert "It corrects errors" in result.summary
+
+
+def test_correction_is_seen_where_each_element_has_two_opposite_clusters():
+    c4 = pk.group("C4")
+
+    def snap(h):
+        return torch.exp(1j * torch.round(h.angle() * 2 / np.pi) * np.pi / 2) + 1e-3 * h
+
+    model, rng = with_step(c4, snap), np.random.default_rng(0)
+    counted = Rollouts.draw(c4, 200, 9, rng)
+    parity = Rollouts(counted.tokens, counted.products % 2, 2)  # both centroids are near 0
+    gains = return_gains(model, "blocks.0.state", parity, 9, return_words(c4, rng), rng)
+    assert gains["separation_gain"] == pytest.approx(1)
+    assert layer_verdict(gains) == "corrects"
 
 
 def test_shrinking_errors_are_no_correction_when_the_states_shrink_too():
@@ -100,7 +124,7 @@ def test_separation_matches_its_definitions(kept_values, monkeypatch):
     monkeypatch.setattr("probekit.tracking.rollouts._RECURRENT_CELLS", 500)
     model = pk.recurrent(S3, "tanh", d_model=12, d_state=8)
     model.network.double()
-    rollouts = separation.Rollouts.draw(S3, 200, 9, np.random.default_rng(0))
+    rollouts = Rollouts.draw(S3, 200, 9, np.random.default_rng(0))
     found = separation.separation(model, rollouts, 4, lambda done: None).table.loc[9]
 
     hidden = model.activations(rollouts.tokens)[model.final_site].numpy()
