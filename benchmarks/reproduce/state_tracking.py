@@ -182,16 +182,19 @@ def correlations(rows: pd.DataFrame) -> list[str]:
         pairs = learned[[crossing, failure]].astype(float).replace(0, np.nan).dropna()
         fit = stats.pearsonr(*np.log(pairs.to_numpy()).T)
         interval = "{:.2f} to {:.2f}".format(*fit.confidence_interval())
-        lines.append([f"`{crossing}`", f"`{failure}`", str(len(pairs)), f"{fit[0]:.2f}", interval])
+        ranks = stats.spearmanr(pairs)[0]  # a few crossings at the second step sway the logs
+        figures = [str(len(pairs)), f"{fit[0]:.2f}", interval, f"{ranks:.2f}"]
+        lines.append([f"`{crossing}`", f"`{failure}`", *figures])
     families = ", ".join(f"{count} {name}" for name, count in learned.model.value_counts().items())
     counts = (
         f"Of {len(affine)} affine S3 models, {len(affine) - len(learned)} never learned and "
         f"{len(learned)} did ({families}). Of those, {learned.moving_crossing_time.isna().sum()} "
         f"never crossed against moving centroids, {learned.crossing_time.isna().sum()} against "
-        f"neither kind, and {learned.failure_time.isna().sum()} never failed. The median q at "
+        f"either kind, and {learned.failure_time.isna().sum()} never failed. The median q at "
         f"failure was {learned.q_at_failure.median():.2f}."
     )
-    return [counts, markdown(["Crossing", "Failure", "Models", "r of logs", "95% interval"], lines)]
+    header = ["Crossing", "Failure", "Models", "r of logs", "95% interval", "r of ranks"]
+    return [counts, markdown(header, lines)]
 
 
 def main() -> None:
