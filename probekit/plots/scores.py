@@ -22,6 +22,7 @@ CONTROL_NAMES = {
     "next_token_r2": "next token",
     "shuffled_r2": "shuffled",
 }
+_OFFSETS = (-0.32, -0.2, 0.22, 0.32, 0)  # so that the model's dot hides no control that ties
 _CLOSEST = 1e-5  # to 1, on the stretched axis
 
 
@@ -40,7 +41,7 @@ def site_scores(table: pd.DataFrame, *, xlabel: str, ax: Axes | None = None) -> 
     for index, (column, name) in enumerate(CONTROL_NAMES.items(), 1):
         if table[column].notna().any():
             ax.plot(
-                place(column), line + (-0.32, -0.2, 0.22, 0.32, 0)[index - 1], MARKERS[index], label=name,
+                place(column), line + _OFFSETS[index - 1], MARKERS[index], label=name,
                 color=PALETTE[index], markerfacecolor="none", markersize=6,
             )  # fmt: skip
     if is_crowded:

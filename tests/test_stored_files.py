@@ -1,0 +1,35 @@
+"""What the first release wrote still opens. These files are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import probekit as pk
+from probekit.runs.run import read_results, run_task
+from probekit.runs.task import read_task
+
+DATA = Path(__file__).with_name("data")
+RUN, FILES = DATA / "run-format-1", DATA / "files-format-1"
+TOKENS = [[0, 1, 2, 2, 1, 0]]
+# For each file, the last logits or the last belief after those tokens.
+EXPECTED = json.loads((FILES / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_computes_what_it_did(name):
+    if name == "run" or name.endswith(".safetensors"):
+        found = pk.load(RUN if name == "run" else FILES / name).logits(TOKENS)
+    else:
+        found = pk.load_process(FILES / name).beliefs(TOKENS)
+    assert found[0, -1].tolist() == pytest.approx(EXPECTED[name], abs=1e-5)
+
+
+def test_the_run_goes_on_to_the_same_figures_without_training_again(tmp_path):
+    folder = shutil.copytree(RUN, tmp_path / "run")  # it was stored without its report
+    stored, again = read_results(RUN), run_task(read_task(folder), folder)
+    assert again["train"]["steps"] == stored["train"]["steps"]
+    assert (folder / "report.html").exists()
+    line = stored["probe"]["sites"]["blocks.0.hook_resid_post"]
+    assert again["probe"]["sites"]["blocks.0.hook_resid_post"] == pytest.approx(line, abs=1e-3)
