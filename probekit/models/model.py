@@ -60,6 +60,7 @@ class Model(ABC):
         sites: Every activation that can be read.
         default_sites: Those that are read unless others are named: each block's output.
         editable_sites: Those where an edit changes what follows.
+        state_sites: The recurrent states, in which an edit carries forward in time.
         final_site: The input of the unembedding, where that is known.
         training_length: The sequence length that it was trained on, where that is known.
         bos: The id put before every sequence, if any.
@@ -74,6 +75,7 @@ class Model(ABC):
     sites: tuple[str, ...]
     default_sites: tuple[str, ...]
     editable_sites: tuple[str, ...] = ()
+    state_sites: tuple[str, ...] = ()
     final_site: str | None = None
     training_length: int | None = None
     training_objective: str | None = None  # "exact", "sampled" or "labels", where known

@@ -99,7 +99,7 @@ def check_edits(
     require_int("horizon", horizon, 1, 256)
     kept = (horizon + 1) * (process.n_outputs + 2 * N_RANDOM) + process.n_states
     require_int("trials", trials, 20, max(20, _MAX_TRIAL_VALUES // kept))
-    sites = model.resolve_sites(getattr(model, "state_sites", None) if site is None else site)
+    sites = model.resolve_sites((model.state_sites or None) if site is None else site)
     for name in sites:
         require_choice("site to edit", name, model.editable_sites)
     if model.run(process.sample(1, 2).tokens).logits is None:

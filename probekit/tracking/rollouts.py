@@ -40,17 +40,12 @@ class Rollouts:
         """The model's outputs, a batch at a time. `advance` is told how many tokens were read."""
         n, length = self.tokens.shape
         # A loop over time needs many sequences at once to be worth each step's overhead.
-        cells = _RECURRENT_CELLS if state_sites(model) else model.batch_cells
+        cells = _RECURRENT_CELLS if model.state_sites else model.batch_cells
         size = max(1, cells // length)
         for start in range(0, n, size):
             rows = slice(start, start + size)
             yield rows, model.run(self.tokens[rows], sites)
             advance(self.tokens[rows].size)
-
-
-def state_sites(model: Model) -> tuple[str, ...]:
-    """The sites in which an edit carries forward in time."""
-    return getattr(model, "state_sites", ())
 
 
 def accuracy_by_step(

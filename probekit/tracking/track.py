@@ -23,7 +23,6 @@ from probekit.tracking.rollouts import (
     accuracy_by_step,
     earliest,
     first_step,
-    state_sites,
 )
 from probekit.tracking.separation import separation
 
@@ -124,18 +123,18 @@ def _errors(
 ) -> tuple[pd.DataFrame | None, pd.DataFrame | None, list[str]]:
     """Perturbation recovery, the return-word gains, and what had to be left out of them."""
     both = "perturbation recovery and return-word gain"
-    if not state_sites(model):
+    if not model.state_sites:
         return None, None, [f"{both}, which need the editable state of a model from recurrent."]
     precise, rng = perturbation.in_float64(model), default_rng([seed, _ERRORS])
     try:
         precise.logits([[0]])
     except RuntimeError as error:
         return None, None, [f"{both}, because the {model.name} does not run in float64 ({error})."]
-    recovery = perturbation.recovery(precise, group, state_sites(model)[0], rng)
+    recovery = perturbation.recovery(precise, group, model.state_sites[0], rng)
     words = perturbation.return_words(group, rng)
     rows: dict[str, dict[str, Any]] = {}
     left_out = []
-    for site in state_sites(model):
+    for site in model.state_sites:
         if gains := perturbation.return_gains(precise, site, rollouts, step, words, rng):
             rows[site] = gains | {"verdict": findings.layer_verdict(gains)}
         else:

@@ -101,7 +101,6 @@ class Recurrent(Model):
     """Sites are `blocks.N.hook_resid_post` and `blocks.N.state`, the state as real numbers.
 
     Attributes:
-        state_sites: The recurrent states, in which an edit carries forward in time.
     """
 
     kind = "recurrent"
