@@ -16,7 +16,7 @@ def code_of(page):
 
 
 @pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
