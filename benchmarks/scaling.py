@@ -25,12 +25,13 @@ def apart(*arguments, **sizes):
 
 
 def main():
-    small, large = (apart(pk.mess3(), rows, n_ctx=32, n_heads=1) for rows in (40_000, 400_000))
+    sizes = (40_000, 470_000)  # repeats are merged, which leaves about ten times the rows
+    small, large = (apart(pk.mess3(), rows, n_ctx=32, n_heads=1) for rows in sizes)
     many = apart(pk.random_hmm(64, 128), 100_000, n_ctx=256)
     print("\n| Probe | Rows | Seconds | Peak memory (MB) |\n|---|--:|--:|--:|")
     for name, (rows, seconds, memory) in {
         "Mess3, length 32": small,
-        "Mess3, ten times the sequences": large,
+        "Mess3, ten times the rows": large,
         "64 states, 128 symbols, length 256": many,
     }.items():
         print(f"| {name} | {rows:,} | {seconds:.1f} | {memory:,.0f} |")

@@ -184,6 +184,8 @@ def _history(trainer: Trainer, targets: str, measured_on: str) -> History:
             f"{last['kl']:.2g} nats of KL from the {'estimated' if process.estimated else 'ideal'} "
             f"predictor of {process.name}, on {measured_on}."
         )
+        if process.estimated and targets == "sampled":  # it may predict better than that process
+            summary += f" Its own loss there is {last['loss']:.4f} nats a token."
     finished, warnings = None, []
     if isinstance(lesson, Curriculum):
         settings |= lesson.settings
