@@ -1,6 +1,7 @@
 """Figures of how well a model tracks a group, and of how its errors behave."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -72,7 +73,7 @@ def banded_curves(
     """
     ax, steps = axes_or_new(ax, _SIZE), np.asarray(steps)
     for index, (name, values) in enumerate(curves.items()):
-        style = series(index) | {"marker": "", "linewidth": 1.3}
+        style: dict[str, Any] = series(index) | {"marker": "", "linewidth": 1.3}
         ax.plot(steps, _drawable(values, span), label=literal(name), **style)
         if bands and name in bands:
             low, high = (_drawable(edge, span) for edge in bands[name])
@@ -97,7 +98,7 @@ def gain_bars(
     ax, rows = axes_or_new(ax, (7.4, 1.8 + 0.5 * len(layers))), np.arange(len(layers))
     offsets = np.linspace(-0.2, 0.2, len(gains))
     for index, (name, values) in enumerate(gains.items()):
-        style = series(index) | {"linestyle": "", "markersize": 6}
+        style: dict[str, Any] = series(index) | {"linestyle": "", "markersize": 6}
         ax.plot(_drawable(values), rows + offsets[index], label=literal(name), **style)
     low, high = map(_drawable, quartiles)
     ax.hlines(rows + offsets[0], low, high, color=PALETTE[0])

@@ -135,7 +135,8 @@ class Recurrent(Model):
         if set(architecture) != {entry.name for entry in fields(Blueprint)}:
             raise ProbekitError("This description of a recurrent model is damaged. Save it again.")
         layer = catalogue.saved_class(str(architecture["layer"]))
-        return cls(Blueprint(**architecture | {"layer": layer}))
+        plan: dict[str, Any] = {**architecture, "layer": layer}
+        return cls(Blueprint(**plan))
 
     def reinitialised(self, seed: int) -> Recurrent:
         twin = self.copy()

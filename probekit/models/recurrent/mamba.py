@@ -22,7 +22,8 @@ class CausalConvolution(nn.Module):
         self.bias = nn.Parameter(torch.empty(channels).uniform_(-0.5, 0.5))
 
     def forward(self, x: Tensor) -> Tensor:
-        padded, total = F.pad(x, (0, 0, 0, 0, 3, 0)), self.bias
+        padded = F.pad(x, (0, 0, 0, 0, 3, 0))
+        total: Tensor = self.bias
         for start, weight in enumerate(self.weight):
             total = torch.addcmul(total, weight, padded[start : start + len(x)])
         return total
