@@ -27,7 +27,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in [*PAGES, ROOT / "tutorials" / "README.md"]:
-        for link in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8")):
+        prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for link in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
 
 
