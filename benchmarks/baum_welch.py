@@ -7,9 +7,9 @@ import numpy as np
 from hmmlearn.hmm import CategoricalHMM
 
 import probekit as pk
-from probekit.filtering.corpus import Corpus
-from probekit.filtering.forward_backward import Tables
-from probekit.filtering.updates import baum_welch_step, probabilities, random_logits
+from probekit.hmm_fitting.corpus import Corpus
+from probekit.hmm_fitting.forward_backward import Tables
+from probekit.hmm_fitting.updates import baum_welch_step, probabilities, random_logits
 
 N_STATES, N_SYMBOLS, N_SEQUENCES, LENGTH = 64, 128, 256, 256
 

@@ -7,7 +7,7 @@ import torch
 
 import probekit as pk
 from probekit.linear.moments import Moments
-from probekit.models.recurrent.catalogue import LAYERS
+from probekit.models.recurrent.layer_names import LAYERS
 from probekit.training.resume import ResumeFile
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -47,7 +47,9 @@ def public_lines():
 
 def test_public_names_and_signatures_are_those_pinned():
     pinned = Path(__file__).with_name("public_names.txt").read_text("utf-8").splitlines()
-    assert list(public_lines()) == pinned
+    current = list(public_lines())
+    assert sorted(set(pinned) - set(current)) == [], "these were promised, and are gone or changed"
+    assert sorted(set(current) - set(pinned)) == [], "these are new: add them to the list"
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 import probekit as pk
-from probekit.reporting.files import write_file
+from probekit.files import write_file
 
 N_STATES, LENGTH = 64, 256
 SEQUENCES = {128: 4000, 32: 1000}

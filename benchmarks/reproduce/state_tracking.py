@@ -22,8 +22,8 @@ import torch
 from scipy import stats
 
 import probekit as pk
-from probekit.models.store import load_model
-from probekit.reporting.files import write_file
+from probekit.files import write_file
+from probekit.models.checkpoints.store import load_model
 from probekit.reporting.record import plain
 
 # Max passing length with one layer and with two, on C2, C6 and S3.

@@ -52,8 +52,8 @@ def command(
     if out is not None:
         check_free(out, overwrite)
 
-    from probekit.models.loading import load
-    from probekit.processes.sequence_files import read_sequences
+    from probekit.data.readers.sequence_files import read_sequences
+    from probekit.models.checkpoints.loading import load
     from probekit.runs.own_model import chosen_process
     from probekit.similarity.comparison import compare
 

@@ -49,10 +49,10 @@ def command(
 
     Pass the process.npz that it saves as --process to the other commands.
     """
-    from probekit.filtering.fit import fit_hmm
-    from probekit.filtering.learned import check_free_for_fit, with_match
-    from probekit.processes.sequence_files import read_sequences
-    from probekit.processes.specs import build_process
+    from probekit.data.readers.sequence_files import read_sequences
+    from probekit.hmm_fitting.fit import fit_hmm
+    from probekit.hmm_fitting.learned import check_free_for_fit, with_match
+    from probekit.process_files.specs import build_process
 
     sizes = _sizes(states)
     if out is not None:

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from probekit.arrays import Floats, Ints, is_tensor, precision, to_numpy
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.linear.arrays import Floats, Ints, is_tensor, precision, to_numpy
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import PENALTIES, Readout, RidgePath, best_penalty, cross_validated
 

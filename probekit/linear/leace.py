@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import principal_axes
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from probekit.arrays import Floats, float64_copy, like, precision, to_numpy
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, float64_copy, like, precision, to_numpy
 
 MAX_WIDTH = 8192  # one covariance of this width takes 0.5 GB
 

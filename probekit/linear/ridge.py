@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from probekit.linear.arrays import Floats, float64_copy, like, to_numpy
+from probekit.arrays import Floats, float64_copy, like, to_numpy
 from probekit.linear.moments import Moments
 
 PENALTIES = (0.0, *(10.0**power for power in range(-9, 5)))

@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from probekit.arrays import to_numpy
 from probekit.errors import ProbekitError, require_int
-from probekit.linear.arrays import to_numpy
 from probekit.models.model import Edit, Model, Outputs
 from probekit.processes.hmm import HMM
 from probekit.processes.operators import check_size

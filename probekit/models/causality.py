@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probekit.data.tokens import as_tokens
 from probekit.errors import ProbekitError
 from probekit.models.copying import operations
 from probekit.models.model import Model
-from probekit.processes.tokens import as_tokens
 
 _CELLS = 1024  # about how many tokens a pass runs
 _MAX_CUTS = 32

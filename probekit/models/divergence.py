@@ -3,7 +3,7 @@
 from scipy.special import log_softmax, xlogy
 from torch import Tensor
 
-from probekit.linear.arrays import Floats, to_numpy
+from probekit.arrays import Floats, to_numpy
 
 
 def log_probabilities(logits: Tensor) -> Floats:

@@ -18,11 +18,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from probekit.data.tokens import as_tokens
 from probekit.errors import ProbekitError, require_choice, require_int
+from probekit.files import PathLike
 from probekit.processes.process import Process
 from probekit.processes.rows import RowBatch
-from probekit.processes.tokens import as_tokens
-from probekit.reporting.files import PathLike
 
 
 class Outputs(NamedTuple):
@@ -205,7 +205,7 @@ class Model(ABC):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the weights as .safetensors, with a .json beside them. `load` reads either."""
-        store = import_module("probekit.models.store")  # it imports every kind of model
+        store = import_module("probekit.models.checkpoints.store")  # it imports every kind of model
         return store.save_model(self, path, overwrite=overwrite)
 
     def translated(self, bos: int | None = None, symbols: Sequence[int] | None = None) -> Self:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Ints, is_tensor, precision, to_numpy
+from probekit.data.tokens import Sequences, as_sequences
 from probekit.errors import ProbekitError, require_choice
-from probekit.linear.arrays import Ints, is_tensor, precision, to_numpy
 from probekit.probing.controls import Stream
 from probekit.probing.rivals import conclude
 from probekit.probing.study import Study, check_request
@@ -18,7 +19,6 @@ from probekit.probing.subjects import Subject, check_same_widths, split_concat, 
 from probekit.probing.targets import is_several
 from probekit.processes.process import Process
 from probekit.processes.rows import Rows, rows_of
-from probekit.processes.tokens import Sequences, as_sequences
 
 _BATCH_VALUES = 2**22
 _CHECKED_PAIRS = 64

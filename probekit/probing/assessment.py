@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.spatial.distance import pdist
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
 from probekit.linear.estimators import RidgeProbe
 from probekit.probing import wording
 from probekit.probing.checks import fit_warnings, mean_by_position

@@ -13,7 +13,7 @@ from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError, require_choice, require_int
-from probekit.models.loading import checkpoint_files, load
+from probekit.models.checkpoints.loading import checkpoint_files, load
 from probekit.plots import beliefs, curves
 from probekit.plots.movie import movie
 from probekit.probing.assessment import assess
@@ -24,7 +24,7 @@ from probekit.probing.study import Study, check_request
 from probekit.probing.subjects import model_subject
 from probekit.probing.targets import is_several
 from probekit.processes.process import Process
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell
 

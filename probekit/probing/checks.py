@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import entr
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats
 from probekit.processes.process import Process
 from probekit.processes.rows import Rows
 

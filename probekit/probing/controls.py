@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
 from probekit.processes.process import Process
 from probekit.processes.rows import Rows
 

@@ -15,7 +15,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from probekit.linear.arrays import Floats, Ints, like, to_numpy
+from probekit.arrays import Floats, Ints, like, to_numpy
+from probekit.data.folds import N_FOLDS
 from probekit.linear.leace import Eraser, leace
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import RidgePath
@@ -23,7 +24,6 @@ from probekit.models.divergence import kl_from_ideal
 from probekit.models.model import Edit, Model
 from probekit.probing.fold_moments import moments_by_fold
 from probekit.probing.trials import Trials
-from probekit.processes.folds import N_FOLDS
 from probekit.processes.rows import Rows
 
 N_RANDOM = 20

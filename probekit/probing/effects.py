@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.linear.arrays import Floats, Ints
+from probekit.arrays import Floats, Ints
 from probekit.probing.edits import EDITED, EQUAL_NORM, RANDOM_SUBSPACE, UNEDITED, Outcome
 
 LEAST_CLOSED = 0.5

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
 from probekit.reporting.tables import format_cell
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
+from probekit.data.folds import N_FOLDS
 from probekit.linear.moments import Moments
 from probekit.probing.scoring import NonFiniteActivations
-from probekit.processes.folds import N_FOLDS
 from probekit.processes.rows import Rows
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError, require_choice, require_int
-from probekit.linear.arrays import Floats
 from probekit.models.model import Model
 from probekit.probing.edits import N_RANDOM, Experiment, fit_editors
 from probekit.probing.effects import Effects
@@ -19,7 +19,7 @@ from probekit.probing.targets import UNEXPLAINED, unexplained_belief
 from probekit.probing.trials import draw_rows, make_trials, other_beliefs
 from probekit.processes.process import Process
 from probekit.processes.rows import MAX_ROWS, Rows
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 
 _MAX_TRIAL_VALUES = 2**25  # trials × predictions × the numbers kept for each
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
+from probekit.data.tokens import as_sequences
 from probekit.errors import require_int
+from probekit.models.checkpoints.loading import as_model
 from probekit.models.devices import on_device
-from probekit.models.loading import as_model
 from probekit.models.model import Model
 from probekit.probing.result import ProbeResult
 from probekit.probing.rivals import TargetsResult, conclude
@@ -16,7 +17,6 @@ from probekit.probing.subjects import model_subject, split_concat
 from probekit.probing.targets import TargetSpec, is_several
 from probekit.processes.process import Process
 from probekit.processes.rows import MAX_ROWS, Rows, in_sample_rows, make_rows
-from probekit.processes.tokens import as_sequences
 
 
 @overload

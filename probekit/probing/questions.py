@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints
+from probekit.data.folds import MIN_GROUPS, TRAIN_ONLY
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, Ints
 from probekit.probing.targets import Target
-from probekit.processes.folds import MIN_GROUPS, TRAIN_ONLY
 from probekit.processes.rows import Rows
 
 N_SHUFFLES = 10

@@ -12,8 +12,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from probekit.arrays import Floats, Ints
 from probekit.errors import require_choice
-from probekit.linear.arrays import Floats, Ints
 from probekit.linear.estimators import RidgeProbe
 from probekit.plots import beliefs, curves, graph, scores
 from probekit.plots.projection import Projection

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats, side_by_side
+from probekit.data.folds import N_FOLDS
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, side_by_side
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import Readout, RidgePath, nested_readouts, truncated_errors
 from probekit.probing.controls import Stream
 from probekit.probing.questions import Block, Question
-from probekit.processes.folds import N_FOLDS
 
 CONCAT = "concat"
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from probekit.data.folds import MIN_GROUPS
 from probekit.errors import ProbekitError, require_choice, require_int
 from probekit.probing import controls
 from probekit.probing.questions import RESTART, Question, group_by_rows
@@ -17,10 +18,9 @@ from probekit.probing.scoring import CONCAT, NonFiniteActivations, Scores, score
 from probekit.probing.subjects import Subject
 from probekit.probing.targets import Target, make_targets
 from probekit.processes.enumeration import BeliefGraph, belief_graph, distinct_beliefs
-from probekit.processes.folds import MIN_GROUPS
 from probekit.processes.process import Process
 from probekit.processes.rows import Rows
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 
 PROTOCOLS = ("held_out", "in_sample")
 CONTROL = "control"  # the one site of a control's scores

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats
 from probekit.linear.moments import MAX_WIDTH
 from probekit.probing.controls import Stream
 from probekit.probing.scoring import CONCAT

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from probekit.arrays import Floats
 from probekit.errors import require_choice
-from probekit.linear.arrays import Floats
 from probekit.plots import interventions
 from probekit.probing.checks import fit_warnings
 from probekit.probing.controls import Stream
@@ -22,7 +22,7 @@ from probekit.probing.subjects import model_subject
 from probekit.probing.switch_course import Course, Reading
 from probekit.processes.process import Process
 from probekit.processes.rows import MAX_ROWS
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell as number
 

@@ -12,8 +12,9 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from probekit.arrays import Floats, Ints
+from probekit.data.folds import TRAIN_ONLY
 from probekit.errors import ProbekitError, require_int
-from probekit.linear.arrays import Floats, Ints
 from probekit.linear.ridge import nested_readouts
 from probekit.models.model import Model
 from probekit.probing import controls
@@ -21,7 +22,6 @@ from probekit.probing.controls import Stream
 from probekit.probing.fold_moments import moments_by_fold
 from probekit.probing.probe import rows_for
 from probekit.processes.compositions import Mixture, SwitchBatch
-from probekit.processes.folds import TRAIN_ONLY
 from probekit.processes.process import ImpossibleSequence, Process
 from probekit.processes.rows import MAX_ROWS, Rows
 

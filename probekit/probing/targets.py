@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints, to_numpy
 from probekit.errors import ProbekitError, require_int, unknown
-from probekit.linear.arrays import Floats, Ints, to_numpy
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import RidgePath
 from probekit.probing.controls import next_token_features

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from probekit.linear.arrays import Floats, Ints
-from probekit.processes.folds import TRAIN_ONLY
+from probekit.arrays import Floats, Ints
+from probekit.data.folds import TRAIN_ONLY
 from probekit.processes.process import Process
 from probekit.processes.rows import Rows
 

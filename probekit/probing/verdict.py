@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
 
 SIGNIFICANCE = 0.05
 LEAST_GAIN = 0.1

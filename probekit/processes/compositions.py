@@ -9,8 +9,8 @@ from functools import partial, reduce
 import numpy as np
 from numpy.typing import ArrayLike
 
+from probekit.arrays import Floats, Ints
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.linear.arrays import Floats, Ints
 from probekit.processes.hmm import row_sums
 from probekit.processes.operators import OperatorProcess, as_numbers, check_size, frozen
 from probekit.processes.process import MAX_SAMPLE_VALUES, Batch, Process

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, Ints
 
 if TYPE_CHECKING:
     from probekit.processes.process import Process

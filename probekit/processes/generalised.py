@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from probekit.arrays import Floats, Ints
 from probekit.errors import ProbekitError, require_number
-from probekit.linear.arrays import Floats, Ints
 from probekit.processes import kernels
 from probekit.processes.operators import OperatorProcess, as_numbers, as_operators
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints, to_numpy
+from probekit.data.tokens import names
 from probekit.errors import ProbekitError, require_int, unknown
-from probekit.linear.arrays import Floats, Ints, to_numpy
-from probekit.processes.process import Process, names
+from probekit.processes.process import Process
 
 MAX_ORDER = 1024
 

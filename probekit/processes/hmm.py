@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import connected_components
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError, notify
-from probekit.linear.arrays import Floats
 from probekit.processes.operators import (
     OperatorProcess,
     as_numbers,

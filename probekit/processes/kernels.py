@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numba import njit
 
-from probekit.linear.arrays import Floats, Ints
+from probekit.arrays import Floats, Ints
 
 _NO_EXPONENT = -(2**60)
 

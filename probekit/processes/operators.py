@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints, to_numpy
+from probekit.data.tokens import names
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, Ints, to_numpy
 from probekit.processes import kernels
-from probekit.processes.process import Process, names
+from probekit.processes.process import Process
 
 MAX_ENTRIES = 2**26  # symbols × states², 0.5 GB
 _ROUND_OFF = 1e-14  # with negative entries, a probability this small is a 0 left by cancellation

@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import entr
 
+from probekit.arrays import Floats, Ints, to_numpy
+from probekit.data.tokens import as_tokens, encode
 from probekit.errors import ProbekitError, require_int
-from probekit.linear.arrays import Floats, Ints, to_numpy
 from probekit.processes.enumeration import (
     BeliefGraph,
     Prefixes,
@@ -25,10 +26,9 @@ from probekit.processes.enumeration import (
     belief_levels,
     enumerate_prefixes,
 )
-from probekit.processes.tokens import as_tokens, encode
 
 if TYPE_CHECKING:
-    from probekit.reporting.files import PathLike
+    from probekit.files import PathLike
 
 MAX_SAMPLE_VALUES = 2**29  # 4 GB of float64
 
@@ -159,7 +159,7 @@ class Process(ABC):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write a .json, .toml or .npz file that `load_process` reads."""
-        files = import_module("probekit.processes.files")  # it imports every kind of process
+        files = import_module("probekit.process_files.loading")  # it imports every kind of process
         return files.save_process(self, path, overwrite=overwrite)
 
     def _observe(self, tokens: Any, start: Any) -> tuple[Floats, Floats]:
@@ -205,14 +205,3 @@ class ImpossibleSequence(ProbekitError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProbekitError, self.args
-
-
-def names(kind: str, given: Sequence[Any] | None, count: int) -> tuple[str, ...]:
-    """The names of `count` symbols or states: those given, or their numbers."""
-    listed = tuple(map(str, range(count) if given is None else given))
-    if len(listed) != count or len(set(listed)) != count:
-        raise ProbekitError(
-            f"{kind} must be {count} different names, got {len(listed)} of which "
-            f"{len(set(listed))} differ."
-        )
-    return listed

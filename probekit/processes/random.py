@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import softmax
 
+from probekit.arrays import Floats
 from probekit.errors import require_int, require_number
-from probekit.linear.arrays import Floats
 from probekit.processes.hmm import HMM
 from probekit.processes.operators import check_size
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints, to_numpy
+from probekit.data.folds import N_FOLDS, TRAIN_ONLY, block_groups, deal, subtree_groups
+from probekit.data.tokens import as_sequences
 from probekit.errors import ProbekitError, require_int
-from probekit.linear.arrays import Floats, Ints, to_numpy
 from probekit.processes.enumeration import TooManyPrefixes, enumerate_prefixes
-from probekit.processes.folds import N_FOLDS, TRAIN_ONLY, block_groups, deal, subtree_groups
 from probekit.processes.process import ImpossibleSequence, Process
-from probekit.processes.tokens import as_sequences
 
 MAX_ROWS = 100_000  # the default budget: enumerate up to this many prefixes, else sample them
 MAX_BELIEF_VALUES = 2**28  # rows × states, 2 GB

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
 from probekit.processes.hmm import HMM
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from probekit.files import PathLike, as_path, refuse_to_overwrite, write_file
 from probekit.plots.style import png_bytes
-from probekit.reporting.files import PathLike, as_path, refuse_to_overwrite, write_file
 from probekit.reporting.record import plain, results_json, table_record
 from probekit.reporting.tables import as_html
 

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError, require_choice
+from probekit.files import PathLike
 from probekit.plots.style import figure_of
-from probekit.reporting.files import PathLike
 from probekit.reporting.report import render_fragment, save_results
 from probekit.reporting.tables import described
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, unknown
-from probekit.reporting.files import PathLike, as_path, read_text
+from probekit.files import PathLike, as_path, read_text
 
 MAX_TASK_BYTES = 10_000_000
 

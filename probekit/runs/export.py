@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from probekit.errors import ProbekitError, require_choice
-from probekit.processes.specs import KINDS, build_process
-from probekit.reporting.files import refuse_to_overwrite, write_file
+from probekit.files import refuse_to_overwrite, write_file
+from probekit.process_files.specs import KINDS, build_process
 from probekit.runs.catalogue import builtin_tasks, find_task, read_toml
 from probekit.runs.stage import SECTIONS
 from probekit.runs.task import anchored, overridden

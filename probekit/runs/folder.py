@@ -9,7 +9,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from probekit.errors import ProbekitError
-from probekit.reporting.files import PARTIAL_SUFFIX, read_text, write_file
+from probekit.files import PARTIAL_SUFFIX, read_text, write_file
 from probekit.runs.catalogue import MAX_TASK_BYTES, read_toml
 from probekit.runs.inputs import input_files, inputs_digest
 from probekit.runs.stage import SECTIONS

@@ -69,8 +69,8 @@ def _files_at(path: Path) -> Iterator[Path]:
 
 
 def _named_by_process_file(path: Path) -> list[Path]:
-    from probekit.processes.documents import read_document
-    from probekit.processes.specs import resolved_spec
+    from probekit.process_files.documents import read_document
+    from probekit.process_files.specs import resolved_spec
 
     try:
         return named_paths(resolved_spec(read_document(path), base=path.parent))

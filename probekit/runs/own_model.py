@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from probekit.data.readers.sequence_files import read_sequences
 from probekit.errors import ProbekitError, notify
+from probekit.process_files.specs import build_process
 from probekit.processes.process import Process
-from probekit.processes.sequence_files import read_sequences
-from probekit.processes.specs import build_process
 from probekit.reporting.result import Result
 from probekit.runs.run import process_of
 
@@ -33,7 +33,7 @@ def probe_own(
     probing: dict[str, Any],
 ) -> list[Result]:
     """The probe of the model, then the curve against training if it is the last of a folder."""
-    from probekit.models.loading import build_from_file, checkpoint_files, load
+    from probekit.models.checkpoints.loading import build_from_file, checkpoint_files, load
     from probekit.probing.checkpoints import probe_checkpoints
     from probekit.probing.probe import probe
     from probekit.probing.subjects import split_concat

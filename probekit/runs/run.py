@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.reporting.files import PathLike, as_path, read_text
+from probekit.files import PathLike, as_path, read_text
 from probekit.reporting.record import FORMAT
 from probekit.reporting.report import save_results
 from probekit.runs.catalogue import read_toml
@@ -73,7 +73,7 @@ def read_results(folder: PathLike) -> dict[str, Any]:
 
 def process_of(folder: Path) -> Process | None:
     """The process of a run folder, or None if it is not one."""
-    from probekit.processes.specs import build_process
+    from probekit.process_files.specs import build_process
 
     if (folder / LEARNED_PROCESS).is_file() and (folder / TASK_FILE).is_file():
         return build_process(folder / LEARNED_PROCESS)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, notify, require_int
-from probekit.reporting.files import PathLike, as_path, write_csv
-from probekit.reporting.progress import progress_bar
+from probekit.files import PathLike, as_path, write_csv
+from probekit.progress import progress_bar
 from probekit.reporting.report import save_results
 from probekit.runs.catalogue import default_folder
 from probekit.runs.folder import is_finished

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, require_int, unknown
-from probekit.reporting.files import PathLike
+from probekit.files import PathLike
 from probekit.runs.catalogue import find_task, read_toml
 from probekit.runs.inputs import with_paths
 from probekit.runs.stage import ANALYSES, SECTIONS, absolute, stage

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag, null_space, orth
 
-from probekit.linear.arrays import Floats
+from probekit.arrays import Floats
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import principal_axes
 

@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.filtering.switching import FILTERS, SwitchingHMM, quotient_distance
-from probekit.linear.arrays import Floats
+from probekit.hmm_fitting.switching import FILTERS, SwitchingHMM, quotient_distance
 from probekit.plots.counterexamples import filter_costs, gap_and_cost
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 from probekit.reporting.result import Plot, Result
 from probekit.similarity.predictions import row_kl
 

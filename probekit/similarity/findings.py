@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import entr
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats
 from probekit.probing.checks import fit_warnings, kl_without_context
 from probekit.similarity import wording
 from probekit.similarity.comparison_results import Comparison, ComparisonMatrix

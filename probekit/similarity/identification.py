@@ -13,8 +13,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.linalg import solve
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError, require_int
-from probekit.linear.arrays import Floats
 from probekit.plots.similarity import canonical_correlations
 from probekit.processes.operators import as_numbers
 from probekit.reporting.result import Plot, Result

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import pdist, squareform
 
+from probekit.arrays import Floats, to_numpy
+from probekit.data.folds import MIN_GROUPS, N_FOLDS, deal
 from probekit.errors import ProbekitError, notify, require_int, require_number
-from probekit.linear.arrays import Floats, to_numpy
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import nested_readouts
-from probekit.processes.folds import MIN_GROUPS, N_FOLDS, deal
 from probekit.similarity.covariances import GULP_PENALTY, Pair, Representation
 from probekit.similarity.paired_rows import PairedRows, effective_rows, weighted_sample
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints, is_tensor, precision, to_numpy
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, Ints, is_tensor, precision, to_numpy
 from probekit.linear.moments import Moments
 
 _BATCH_VALUES = 2**21  # 16 MB of float64

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.linear.arrays import Floats
 from probekit.plots.counterexamples import permuted_classes
 from probekit.reporting.result import Plot, Result
 from probekit.similarity.identification import identifiability

@@ -13,7 +13,7 @@ from math import comb
 import numpy as np
 from scipy.linalg import qr
 
-from probekit.linear.arrays import Floats, Ints
+from probekit.arrays import Floats, Ints
 from probekit.linear.moments import Moments
 from probekit.similarity.covariances import Pair, svd_distance_of
 from probekit.similarity.predictions import Predictions

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.linalg import orth
 from scipy.special import logsumexp
 
+from probekit.arrays import Floats
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats
 from probekit.linear.moments import Moments
 from probekit.similarity.paired_rows import PairedRows
 

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from probekit.arrays import Floats, Ints
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.linear.arrays import Floats, Ints
 from probekit.linear.ridge import Readout
 from probekit.models.divergence import log_probabilities
 from probekit.models.model import Model
@@ -28,7 +28,7 @@ from probekit.probing.subjects import model_subject
 from probekit.probing.targets import Target
 from probekit.processes.process import Process
 from probekit.processes.rows import MAX_ROWS
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 from probekit.reporting.result import Plot, Result
 from probekit.similarity.predictions import row_kl
 

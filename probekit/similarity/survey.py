@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from probekit.arrays import Floats, Ints, precision, to_numpy
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, Ints, precision, to_numpy
 from probekit.linear.moments import MAX_WIDTH, Moments
 from probekit.models.divergence import log_probabilities
 from probekit.models.model import Model
@@ -22,7 +22,7 @@ from probekit.probing.subjects import Subject, model_subject
 from probekit.probing.targets import Target
 from probekit.processes.process import Process
 from probekit.processes.rows import Rows
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 from probekit.similarity.covariances import Representation
 from probekit.similarity.paired_rows import weighted_sample
 from probekit.similarity.predictions import Predictions

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
+from probekit.arrays import to_numpy
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.linear.arrays import to_numpy
 from probekit.processes.groups import Group
 from probekit.training.lessons import Examples, Lesson
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from probekit.arrays import Floats, Ints
+from probekit.data.tokens import as_sequences
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import Floats, Ints
 from probekit.processes.process import Process
 from probekit.processes.rows import check_possible
-from probekit.processes.tokens import as_sequences
 
 IGNORED = -100  # torch's label for a position that is not scored
 

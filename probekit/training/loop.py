@@ -9,11 +9,11 @@ from typing import Any
 import pandas as pd
 
 from probekit.errors import ProbekitError, require_choice, require_int, require_number
+from probekit.files import PathLike, as_path
 from probekit.models.devices import on_device, seeded
 from probekit.models.model import Model
 from probekit.processes.groups import Group
 from probekit.processes.process import Process
-from probekit.reporting.files import PathLike, as_path
 from probekit.training.curriculum import Curriculum, stages
 from probekit.training.history import History
 from probekit.training.lessons import FromData, FromProcess, Lesson

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from probekit.errors import ProbekitError
+from probekit.models.checkpoints.store import read_description, read_tensors, write_tensors
 from probekit.models.model import Model
-from probekit.models.store import read_description, read_tensors, write_tensors
 
 RESUME_FILE = "resume.state"
 SAVE_EVERY_SECONDS = 5.0

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from probekit.arrays import to_numpy
 from probekit.errors import ProbekitError
-from probekit.linear.arrays import to_numpy
+from probekit.models.checkpoints.store import read_tensors, write_tensors
 from probekit.models.divergence import kl_from_ideal
 from probekit.models.model import Model
-from probekit.models.store import read_tensors, write_tensors
-from probekit.reporting.progress import progress_bar
+from probekit.progress import progress_bar
 from probekit.training.lessons import Examples, Lesson
 from probekit.training.resume import ResumeFile
 from probekit.training.schedules import SCHEDULES, Plateau, log_spaced

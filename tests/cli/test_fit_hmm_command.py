@@ -5,7 +5,7 @@ import pytest
 
 import probekit as pk
 from probekit.cli.main import main
-from probekit.filtering.learned import HMMFit
+from probekit.hmm_fitting.learned import HMMFit
 
 QUICK = ["--restarts", "2", "--split-rounds", "3", "--steps", "200"]
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import probekit as pk
-from probekit.models import loading, store
-from probekit.models.loading import as_model, build_from_file, checkpoint_files
+from probekit.models.checkpoints import loading, store
+from probekit.models.checkpoints.loading import as_model, build_from_file, checkpoint_files
 from tests.models.hooked_reference import forward, random_checkpoint, tokens_for, worst_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")

@@ -6,8 +6,8 @@ from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 
 import probekit as pk
+from probekit.models.checkpoints.loading import as_model
 from probekit.models.devices import seeded
-from probekit.models.loading import as_model
 from probekit.models.model import Edit
 from tests.models.hooked_reference import tokens_for
 

@@ -6,7 +6,7 @@ import tomli_w
 from numpy.testing import assert_array_equal
 
 import probekit as pk
-from probekit.processes.specs import build_process, resolved_spec
+from probekit.process_files.specs import build_process, resolved_spec
 
 FLIP = [[0.1, 0.9], [0.6, 0.4]]
 CASES = [

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import probekit as pk
-from probekit.reporting.files import read_text, write_csv, write_file
+from probekit.files import read_text, write_csv, write_file
 from probekit.reporting.record import results_json
 from probekit.reporting.tables import format_cell
 

@@ -1,6 +1,6 @@
 import time
 
-from probekit.reporting import progress
+from probekit import progress
 
 
 def count(show=True):

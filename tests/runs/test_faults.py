@@ -10,7 +10,7 @@ import time
 import pytest
 
 import probekit as pk
-from probekit.models.store import read_description
+from probekit.models.checkpoints.store import read_description
 from probekit.runs.run import run_task
 from probekit.runs.task import read_task
 from probekit.training import resume

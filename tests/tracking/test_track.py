@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import probekit as pk
-from probekit.tracking import separation
-from probekit.tracking.findings import layer_verdict
-from probekit.tracking.perturbation import return_gains, return_words
-from probekit.tracking.rollouts import Rollouts
+from probekit.analyses.track import separation
+from probekit.analyses.track.findings import layer_verdict
+from probekit.analyses.track.perturbation import return_gains, return_words
+from probekit.analyses.track.rollouts import Rollouts
 
 C2, C6, S3 = map(pk.group, ["C2", "C6", "S3"])
 QUICK = {"length": 200, "horizon": 200, "sequences": 50}
@@ -121,7 +121,7 @@ def test_a_growing_state_amplifies_and_its_overflow_is_a_finding(tmp_path):
 @pytest.mark.parametrize("kept_values", [0, 2**26])
 def test_separation_matches_its_definitions(kept_values, monkeypatch):
     monkeypatch.setattr(separation, "_KEPT_VALUES", kept_values)
-    monkeypatch.setattr("probekit.tracking.rollouts._RECURRENT_CELLS", 500)
+    monkeypatch.setattr("probekit.analyses.track.rollouts._RECURRENT_CELLS", 500)
     model = pk.recurrent(S3, "tanh", d_model=12, d_state=8)
     model.network.double()
     rollouts = Rollouts.draw(S3, 200, 9, np.random.default_rng(0))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from probekit.errors import ProbekitError, require_int
 from probekit.models.devices import seeded
 from probekit.models.model import Edit, Model, Outputs
-from probekit.models.recurrent import catalogue
+from probekit.models.recurrent import layer_names
 from probekit.models.recurrent.layer import Carry, RecurrentLayer, flat_state, state_like
 from probekit.processes.process import Process
 
@@ -55,7 +55,7 @@ def recurrent(
         raise ProbekitError(
             "recurrent takes a process and then a layer: recurrent(process, 'gru')."
         )
-    chosen = catalogue.layer_class(layer)
+    chosen = layer_names.layer_class(layer)
     if nonlinearity is not None:
         options["nonlinearity"] = nonlinearity
     d_state = chosen.default_d_state if d_state is None else d_state
@@ -79,7 +79,7 @@ class Blueprint:
         for name in ("d_vocab", "d_vocab_out", *limits):
             size = require_int(name, getattr(self, name), 1, limits.get(name))
             object.__setattr__(self, name, size)  # a NumPy integer would not go into JSON
-        catalogue.check_options(self.layer, self.options)
+        layer_names.check_options(self.layer, self.options)
 
 
 class Stack(nn.Module):
@@ -112,7 +112,7 @@ class Recurrent(Model):
             _check_size(blueprint)
             self.network = Stack(blueprint)
         phi = blueprint.options.get("nonlinearity")
-        self.name = f"{catalogue.shown_name(blueprint.layer)}{f' ({phi})' if phi else ''} model"
+        self.name = f"{layer_names.shown_name(blueprint.layer)}{f' ({phi})' if phi else ''} model"
         self.n_embeddings, self.n_logits = blueprint.d_vocab, blueprint.d_vocab_out
         blocks = [f"blocks.{index}" for index in range(blueprint.n_layers)]
         self.default_sites = tuple(f"{block}.hook_resid_post" for block in blocks)
@@ -128,13 +128,13 @@ class Recurrent(Model):
 
     def architecture(self) -> dict[str, Any]:
         plan = {entry.name: getattr(self.blueprint, entry.name) for entry in fields(Blueprint)}
-        return plan | {"layer": catalogue.saved_name(self.blueprint.layer)}
+        return plan | {"layer": layer_names.saved_name(self.blueprint.layer)}
 
     @classmethod
     def from_architecture(cls, architecture: dict[str, Any]) -> Recurrent:
         if set(architecture) != {entry.name for entry in fields(Blueprint)}:
             raise ProbekitError("This description of a recurrent model is damaged. Save it again.")
-        layer = catalogue.saved_class(str(architecture["layer"]))
+        layer = layer_names.saved_class(str(architecture["layer"]))
         plan: dict[str, Any] = {**architecture, "layer": layer}
         return cls(Blueprint(**plan))
 

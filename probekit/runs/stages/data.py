@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from probekit.data.readers.sequence_files import read_sequences
+from probekit.data.tokens import Sequences
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.processes.sequence_files import read_sequences
-from probekit.processes.tokens import Sequences
 from probekit.runs.stage import Options, Run, absolute, keyword_options
 
 PYTHON_TOPICS = "pydoc_data.topics"  # a text that comes with Python

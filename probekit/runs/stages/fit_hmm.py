@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from probekit.arrays import Ints
+from probekit.data.tokens import Sequences
 from probekit.errors import ProbekitError, require_int
-from probekit.filtering.fit import fit_hmm
-from probekit.filtering.learned import with_match
-from probekit.linear.arrays import Ints
+from probekit.hmm_fitting.fit import fit_hmm
+from probekit.hmm_fitting.learned import with_match
 from probekit.processes.process import Process
 from probekit.processes.rows import check_possible
-from probekit.processes.tokens import Sequences
 from probekit.reporting.result import Result
 from probekit.runs.folder import LEARNED_PROCESS
 from probekit.runs.stage import Options, Run, keyword_options

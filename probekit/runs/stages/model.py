@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import probekit
 from probekit.errors import ProbekitError, require_choice
-from probekit.models.loading import build_from_file, load
-from probekit.models.recurrent import catalogue, recurrent
-from probekit.models.transformer_config import TransformerConfig
+from probekit.models.checkpoints.loading import build_from_file, load
+from probekit.models.recurrent import layer_names, recurrent
+from probekit.models.transformer.config import TransformerConfig
 from probekit.runs.stage import Options, Run, absolute, keyword_options
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _SET_BY_THE_PROCESS = ("d_vocab", "d_vocab_out")
 
 def resolve(options: Options, base: Path, section: str = "model") -> Options:
     kind = options.pop("kind", "load" if options.keys() & {"path", "name"} else "transformer")
-    require_choice("kind of model", kind, [*_OTHER_KINDS, *catalogue.LAYERS])
+    require_choice("kind of model", kind, [*_OTHER_KINDS, *layer_names.LAYERS])
     if kind == "transformer":
         seed = {key: options.pop(key) for key in options.keys() & {"seed"}}
         config = TransformerConfig.checked(dict.fromkeys(_SET_BY_THE_PROCESS, 2) | options)

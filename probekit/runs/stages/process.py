@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from probekit.processes.specs import build_process, resolved_spec
+from probekit.process_files.specs import build_process, resolved_spec
 from probekit.runs.stage import Options, Run
 
 

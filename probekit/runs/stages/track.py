@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from probekit.analyses.track.request import checked_request
+from probekit.analyses.track.track import track
 from probekit.reporting.result import Result
 from probekit.runs.stage import Options, Run, keyword_options
-from probekit.tracking.request import checked_request
-from probekit.tracking.track import track
 
 
 def resolve(options: Options, base: Path) -> Options:

@@ -11,7 +11,7 @@ from typing import Any
 
 from probekit import __version__
 from probekit.errors import ProbekitError, notify
-from probekit.reporting.files import write_file
+from probekit.files import write_file
 from probekit.runs.folder import claimed
 from probekit.runs.inputs import with_paths
 from probekit.runs.sweeps import parcels

@@ -7,7 +7,7 @@ from pathlib import Path
 import tomli_w
 
 from probekit.errors import ProbekitError
-from probekit.reporting.files import write_file
+from probekit.files import write_file
 from probekit.runs import folder as run_folder
 from probekit.runs.folder import SWEEP_FILE, TASK_FILE
 from probekit.runs.sweeps.grid import Cell, Plan

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from probekit.errors import ProbekitError, require_choice
-from probekit.reporting.files import PathLike
+from probekit.files import PathLike
 from probekit.runs.catalogue import builtin_tasks, find_task, read_toml
 from probekit.runs.stage import SECTIONS, absolute
 from probekit.runs.task import FORMAT, Task, anchored, overridden, require_format, resolve_task

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from probekit.errors import ProbekitError
-from probekit.reporting.files import read_file, write_file
+from probekit.files import read_file, write_file
 from probekit.runs.folder import TASK_FILE
 from probekit.runs.inputs import input_files
 from probekit.runs.task import Task
@@ -19,7 +19,7 @@ Parcel = dict[str, bytes]
 
 def travelling_inputs(task: Task) -> tuple[Path, ...]:
     """The task's input files, with the neighbours that loading them looks for."""
-    from probekit.models.loading import SUFFIXES
+    from probekit.models.checkpoints.loading import SUFFIXES
 
     files = set(input_files(task))
     for file in list(files):

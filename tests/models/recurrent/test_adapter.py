@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import probekit as pk
 from probekit.models.model import Edit
 from probekit.models.recurrent import Recurrent
-from probekit.models.recurrent.catalogue import LAYERS
+from probekit.models.recurrent.layer_names import LAYERS
 
 MESS3 = pk.mess3()
 TOKENS = MESS3.sample(3, 150).tokens  # longer than two chunks

@@ -7,9 +7,9 @@ from scipy.special import erf, softmax
 from scipy.special import expit as sigmoid
 
 from probekit.models.devices import seeded
-from probekit.models.recurrent.catalogue import LAYERS
 from probekit.models.recurrent.dense import NONLINEARITIES
 from probekit.models.recurrent.layer import Carry, flat_state, state_like
+from probekit.models.recurrent.layer_names import LAYERS
 
 D, N = 8, 4
 PHI = {

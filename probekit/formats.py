@@ -1,0 +1,126 @@
+"""JSON, TOML, .npy and .npz as plain values. Nothing is unpickled, and sizes are checked first."""
+
+import io
+import json
+import math
+import tomllib
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from probekit.errors import ProbekitError
+from probekit.files import read_file
+
+MAX_ARRAY_BYTES = 2**30  # unpacked, counting every number as 8 bytes
+_MAX_ARRAYS = 10_000
+_HEADER_BYTES = 12_000
+
+
+def parse_json(text: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ProbekitError(
+            f"This is not valid JSON: {error.msg} (line {first_line - 1 + error.lineno}, column "
+            f"{error.colno}). Correct it; JSON allows no comments and no comma after a last item."
+        ) from error
+    except ProbekitError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise ProbekitError("This JSON is nested too deeply, or has too long a number.") from error
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ProbekitError(f"This is not valid TOML: {error}. Correct it.") from error
+
+
+def read_npy(path: Path) -> np.ndarray:
+    file = io.BytesIO(read_file(path, MAX_ARRAY_BYTES + _HEADER_BYTES))
+    try:
+        _check_unpacked(_claimed_bytes(file))
+        return npy.read_array(file, allow_pickle=False)
+    except ProbekitError:
+        raise
+    except Exception as error:  # NumPy's header parser raises many kinds on a damaged file
+        raise _damaged(".npy") from error
+
+
+def read_npz(path: Path, only: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    """The arrays of an archive. Those not in `only` are never unpacked, whatever their size."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
+            wanted = {name: m for name, m in members.items() if only is None or name in only}
+            if len(wanted) > _MAX_ARRAYS:
+                raise ProbekitError(f"It holds more than the limit of {_MAX_ARRAYS:,} arrays.")
+            total = 0
+            for member in wanted.values():
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise zipfile.BadZipFile("other methods cannot be unpacked a piece at a time")
+                with archive.open(member) as file:
+                    total += max(_claimed_bytes(file), member.file_size)
+                _check_unpacked(total)
+            return {name: _unpack(archive, member) for name, member in wanted.items()}
+    except ProbekitError:
+        raise
+    except Exception as error:  # so do zipfile and zlib
+        read_file(path, MAX_ARRAY_BYTES)  # names a missing file, a folder or a Git LFS pointer
+        raise _damaged(".npz") from error
+
+
+def about_file(path: Path, error: ProbekitError) -> ProbekitError:
+    return error if str(path) in str(error) else ProbekitError(f"{path}: {error}")
+
+
+def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as file:
+        array = npy.read_array(file, allow_pickle=False)
+        if file.read(1):  # only reading to the end tests the checksum
+            raise zipfile.BadZipFile("the array is shorter than its member")
+    return array
+
+
+def _claimed_bytes(file: IO[bytes]) -> int:
+    head = io.BytesIO(file.read(_HEADER_BYTES))
+    file.seek(0)
+    is_old = npy.read_magic(head) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(head)
+    if dtype.hasobject:
+        raise ProbekitError(
+            "It holds pickled Python objects, which could run code and are never loaded. Save "
+            "plain arrays; for sequences of unequal length, pad with -1 or use JSON Lines."
+        )
+    if dtype.kind not in "biufU":
+        raise ProbekitError(f"It holds an array of {dtype}. Save real numbers or str.")
+    return math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 8)
+
+
+def _check_unpacked(size: int) -> None:
+    if size > MAX_ARRAY_BYTES:
+        raise ProbekitError(
+            f"Its arrays would unpack to more than the limit of {MAX_ARRAY_BYTES // 2**30} GB. "
+            "Check that it is the right file, or use a part of it."
+        )
+
+
+def _damaged(suffix: str) -> ProbekitError:
+    return ProbekitError(
+        f"This is not a whole {suffix} file: it is truncated, damaged or of another format. "
+        "Copy it again, or save it again with NumPy."
+    )
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ProbekitError(f"The key {key!r} is given twice. Keep one.")
+        table[key] = value
+    return table

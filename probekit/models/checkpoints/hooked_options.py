@@ -1,0 +1,208 @@
+"""Gathers a HookedTransformer's config from the file, from beside it and from the user.
+
+An option is either computed, known to change nothing, or refused. None is passed over in silence.
+"""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from probekit.errors import ProbekitError
+from probekit.files import read_text
+from probekit.models.checkpoints.containers import dicts_in
+from probekit.models.transformer.config import TransformerConfig
+
+MAX_CONFIG_BYTES = 10_000_000
+
+_SWITCHES = {
+    "attn_only", "gated_mlp", "parallel_attn_mlp", "final_rms", "scale_attn_by_inverse_layer_idx",
+    "use_attn_scale", "use_local_attn", "rotary_adjacent_pairs", "post_embedding_ln",
+}  # fmt: skip
+_COMPUTED = {*TransformerConfig.model_fields, *_SWITCHES}
+
+# Not computed, so each must be off: None, False or not above 0.
+_UNSUPPORTED = {
+    "use_qk_norm", "use_normalization_before_and_after", "attn_scores_soft_cap", "num_experts",
+    "output_logits_soft_cap", "experts_per_token", "load_in_4bit", "quantization_method",
+    "use_NTK_by_parts_rope", "use_yarn_rope", "use_dynamic_ntk_rope", "rotary_base_local",
+    "rope_scaling", "rotary_scaling_factor", "use_logn_attn", "use_attention_sinks", "clip_qkv",
+    "relative_attention_max_distance", "relative_attention_num_buckets",
+}  # fmt: skip
+
+# A dict with any of these is a model's config. An optimiser's has an eps too.
+_MARKS = (_COMPUTED | _UNSUPPORTED) - {"eps", "window_size"}
+
+# Hooks, initialisation, provenance, and the settings of options that are off.
+_INERT = re.compile(
+    r"model_name|use_attn_result|use_split_qkv_input|use_hook_\w+|use_attn_in|n_params|n_devices"
+    r"|ungroup_grouped_query_attention|original_architecture|from_checkpoint|tokenizer_\w+"
+    r"|init_mode|init_weights|initializer_range|default_prepend_bos|trust_remote_code|dtype"
+    r"|decoder_start_token_id|tie_word_embeddings|NTK_\w+|yarn_\w+|norm_topk_prob|\w*dropout\w*"
+    r"|uses_rms_norm|layer_norm_folding|train_seq_length|\w*(grad|clip)\w*_norm|\w*data_parallel"
+)
+_TRAINING = re.compile(
+    r"(^|_)(seed|device|lr|learning|optimi[sz]er|optim|batch|epochs?|steps?|iters?|iteration|decay"
+    r"|momentum|warmup|scheduler?|betas?\d?|grad|loss|log|eval|save|wandb|checkpoint|dir|path|name"
+    r"|verbose|workers|process|history|seq_len)($|_)"
+)
+_ARCHITECTURAL = re.compile(
+    r"attn|attention|(^|_)(act|activation|nonlinearity|\w*norm\w*|ln|rms|rope|rotary|alibi|mlp|pos"
+    r"|positional|causal|bidirectional|parallel|window|softcap|soft_cap|experts?|residual)($|_)"
+)
+_NAMES_BESIDE = ("hooked_model_config", "model_config", "config", "cfg", "train_config")
+
+
+class Options(NamedTuple):
+    values: dict[str, Any]
+    origins: dict[str, str]  # where each value was found, as a message would say it
+    assumptions: list[str]
+
+
+def gather_options(path: Path, saved: Any, passed: Any) -> Options:
+    """The options that the configs state. What the user passed stands above what was found."""
+    inside = _configs(saved)
+    found = [(f"the config in {path.name}", config) for config in inside]
+    if not isinstance(passed, str | Path) and not any(map(_is_whole, inside)):
+        found += _beside(path)
+    given = _passed(passed)
+    overridden = {key for _, config in given for key in config}
+    options = Options({}, {}, [])
+    for origin, config in found:
+        kept = {key: value for key, value in config.items() if key not in overridden}
+        _add(options, origin, kept, strict=_is_whole(config))
+    for origin, config in given:
+        _add(options, origin, config, strict=_is_whole(config) or isinstance(passed, Mapping))
+    return options
+
+
+def read_config_file(path: Path) -> Any:
+    """The contents of a JSON or TOML file."""
+    text = read_text(path, MAX_CONFIG_BYTES)
+    kind = "TOML" if path.suffix.lower() == ".toml" else "JSON"
+    try:
+        if kind == "TOML":
+            return tomllib.loads(text)
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ProbekitError(f"{path} is not valid {kind}: {error}. Mend or remove it.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entries and entries[key] != value:
+            raise ValueError(f"{key!r} is given twice")
+        entries[key] = value
+    return entries
+
+
+def _configs(saved: Any) -> list[dict[str, Any]]:
+    return [found for found in dicts_in(saved) if _MARKS & found.keys()]
+
+
+def _beside(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    stems = (path.stem, f"{path.stem}_config", f"{path.stem}.config", *_NAMES_BESIDE)
+    files = [path.with_name(stem + suffix) for stem in stems for suffix in (".json", ".toml")]
+    if path.parent.name == "checkpoints":
+        files += [path.parent.with_name(f"{stem}.json") for stem in _NAMES_BESIDE]
+    for file in filter(Path.is_file, files):
+        if configs := _configs(read_config_file(file)):
+            return [(str(file), config) for config in configs]
+    return []
+
+
+def _passed(config: Any) -> list[tuple[str, dict[str, Any]]]:
+    if config is None:
+        return []
+    if isinstance(config, str | Path):
+        saved = read_config_file(Path(config))
+        configs = _configs(saved)
+        if not configs and not (isinstance(saved, dict) and _COMPUTED & saved.keys()):
+            raise ProbekitError(
+                f"{config} has none of HookedTransformerConfig's options, such as act_fn. "
+                "Check that it is the model's config."
+            )
+        return [(str(config), found) for found in configs or [saved]]
+    if not isinstance(config, Mapping) and not hasattr(config, "n_layers"):
+        raise ProbekitError(
+            f"config must be a dict, or a JSON or TOML file, got {type(config).__name__}."
+        )
+    return [("config=", dict(config if isinstance(config, Mapping) else vars(config)))]
+
+
+def _is_whole(config: dict[str, Any]) -> bool:
+    """Whether it is a whole HookedTransformerConfig, in which every key is an option."""
+    return {"use_attn_result", "init_mode", "parallel_attn_mlp"} <= config.keys()
+
+
+def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) -> None:
+    unread = []
+    for key, raw in config.items():
+        key, value = str(key), raw.item() if isinstance(raw, np.generic) else raw
+        if key in _COMPUTED:
+            _add_computed(options, origin, key, value)
+        elif key in _UNSUPPORTED:
+            if isinstance(value, str) and key != "quantization_method":
+                raise ProbekitError(f"{origin} has {key}={_shown(value)}. Remove the quotes.")
+            if not _is_off(key, value):
+                raise ProbekitError(
+                    f"{origin} sets {key}={_shown(value)}, which probekit's transformer does not "
+                    "compute. Build the model yourself and pass it to wrap()."
+                )
+        elif value is not None and not _INERT.fullmatch(key):
+            nearest = get_close_matches(key.lower()[:100], sorted(_COMPUTED), n=1, cutoff=0.8)
+            # A size under another name does no harm, since the weights show every size.
+            is_near = nearest and not nearest[0].startswith(("n_", "d_"))
+            architectural = is_near or _ARCHITECTURAL.search(key.lower())
+            if not architectural and _TRAINING.search(key):
+                continue
+            if architectural or strict:
+                hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+                raise ProbekitError(
+                    f"{origin} has the unknown option {key!r}.{hint} If it does not change what "
+                    f"the model computes, remove it or pass config={{{key!r}: None}}."
+                )
+            if not isinstance(value, dict | Tensor):
+                unread.append(key)
+    if unread:
+        options.assumptions.append(
+            f"These keys of {origin} were taken not to affect the model: {', '.join(unread[:20])}."
+        )
+
+
+def _is_off(key: str, value: Any) -> bool:
+    if not isinstance(value, int | float):
+        return value is None
+    return value == 1 if key == "rotary_scaling_factor" else value <= 0
+
+
+def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
+    is_unset = value is None or (isinstance(value, int | float) and value == -1)
+    if is_unset and key != "normalization_type":
+        return  # HookedTransformerConfig's two ways to say "work it out"
+    if key in _SWITCHES:
+        expected, fits = "true or false", isinstance(value, int) and value in (0, 1)
+    elif key == "attn_types":
+        expected = 'a list of "global" and "local"'
+        fits = isinstance(value, list | tuple) and all(x in ("global", "local") for x in value)
+    else:
+        expected, fits = "a number or a name", type(value) in (int, float, str, type(None))
+    if not fits:
+        raise ProbekitError(f"{origin} has {key}={_shown(value)}, where {expected} is expected.")
+    if key in options.values and options.values[key] != value:
+        raise ProbekitError(
+            f"{key} is {options.values[key]!r} in {options.origins[key]} but {value!r} in "
+            f"{origin}. Say which is right with config={{{key!r}: ...}}."
+        )
+    options.values[key], options.origins[key] = value, origin
+
+
+def _shown(value: Any) -> str:
+    return repr(value)[:80] if isinstance(value, int | float | str) else f"a {type(value).__name__}"

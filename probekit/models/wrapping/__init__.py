@@ -1,0 +1,1 @@
+"""Adapters for live networks that probekit did not build."""

@@ -1,0 +1,189 @@
+"""Hugging Face language models, by name, from a folder, or live.
+
+Dimensions: n sequences, l positions, d model width, v the whole vocabulary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from probekit.errors import ProbekitError, require_int
+from probekit.models.checkpoints import store
+from probekit.models.copying import copy_module
+from probekit.models.model import Edit, Model, Outputs
+from probekit.models.transformer.config import MAX_LAYERS, MAX_PARAMETERS
+from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
+from probekit.models.wrapping.taps import Tap
+
+
+def load_hugging_face(name: str) -> HuggingFaceModel:
+    """In float32, and never with code from the repository."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    for pattern in ("*.safetensors", "pytorch_model*.bin"):
+        for file in Path(name).glob(pattern):
+            store.check_weight_file(file)
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        require_int("Its number of layers", _n_layers(config) or 1, 1, MAX_LAYERS)
+        with torch.device("meta"):
+            outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        require_int("Its number of parameters", outline.num_parameters(), 1, MAX_PARAMETERS)
+        network, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # transformers, the hub client and each format raise their own
+        reason = str(error).strip().partition("\n")[0][:300]
+        place = "" if Path(name).exists() else " It is not a path here either."
+        raise ProbekitError(
+            f"Could not load {name} as a Hugging Face causal language model: {reason}{place} "
+            "Check the name and the files, or load it yourself and pass it to wrap()."
+        ) from error
+    for kind in ("missing", "unexpected"):  # transformers would fill or drop them and go on
+        if keys := sorted(report[f"{kind}_keys"]):
+            raise ProbekitError(
+                f"{name} has {kind} weights: {', '.join(keys[:5])}. Check that its config and "
+                "weights belong together, or load it yourself and pass it to wrap()."
+            )
+    return HuggingFaceModel(network.eval(), None)
+
+
+class HuggingFaceModel(Tapped):
+    """Sites are `blocks.N.hook_resid_pre` and `_post`, and `ln_final.hook_out`."""
+
+    _narrows = False  # whether the head may compute the symbols' logits alone
+
+    def __init__(self, network: Any, context: int | None) -> None:
+        config = network.config.get_text_config()
+        limits = (context, getattr(config, "max_position_embeddings", None))
+        super().__init__(network, min((n for n in limits if n and n > 1), default=None))
+        self.tokenizer = network.name_or_path or None
+        self.name = Path(network.name_or_path).name or self.name
+        self.n_embeddings = len(network.get_input_embeddings().weight)
+        paths = {id(part): path for path, part in network.named_modules()}
+        self._output_layer = paths.get(id(network.get_output_embeddings()))
+        taps = {}
+        for layer, block in enumerate(self._blocks(_n_layers(config))):
+            taps[f"blocks.{layer}.hook_resid_pre"] = Tap(block, before=True)
+            taps[f"blocks.{layer}.hook_resid_post"] = Tap(block)
+        if self._output_layer is not None:
+            taps["ln_final.hook_out"] = Tap(self._output_layer, before=True)
+        parts = [Tap(path) for path in paths.values() if path not in ("", self._output_layer)]
+        outputs = self.survey([*taps.values(), *parts])[ROOT]
+        self.name_sites(taps)
+        self.default_sites = tuple(site for site in self.sites if site.endswith("_post"))
+        self.output = next((layout for layout in outputs if layout.key == "logits"), None)
+        if self.output is not None and self._output_layer is not None:
+            self._study_head(self._output_layer)
+        else:
+            self.output = None
+
+    def call(self, ids: Tensor) -> Any:
+        # The mask keeps a symbol that is also the padding token from being skipped.
+        mask = torch.ones_like(ids)
+        return self.network(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
+
+    def untrained(self, seed: int) -> Model:
+        """As for any model, but of the vocabulary's tables only the rows in use are drawn.
+
+        Those rows of a permuted table are a sample of its entries without replacement.
+        """
+        if self.symbols is None or self._symbols_guessed or not self._narrows:
+            return super().untrained(seed)
+        network: Any = self.network
+        rows = sorted({*self.symbols, *([] if self.bos is None else [self.bos])})
+        tables = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
+        random = np.random.default_rng(seed)
+        drawn: dict[Tensor, Tensor] = {}
+        for parameter in network.parameters():
+            entries = parameter.detach().flatten()
+            if parameter in tables and rows[-1] < len(parameter):
+                # NumPy's zeros take no memory until they are written to.
+                twin = torch.from_numpy(np.zeros(parameter.shape, np.float32)).to(entries)
+                chosen = random.choice(len(entries), twin[rows].shape, replace=False)
+                twin[rows] = entries[torch.from_numpy(chosen)]
+            else:
+                twin = entries[torch.from_numpy(random.permutation(len(entries)))]
+            drawn[parameter] = nn.Parameter(twin.view(parameter.shape), parameter.requires_grad)
+        return self._with_network(copy_module(network, drawn))
+
+    def _blocks(self, n_layers: int | None) -> list[str]:
+        lists = [
+            path
+            for path, part in self.network.named_modules()
+            if isinstance(part, nn.ModuleList) and len(part) == n_layers
+        ]
+        lists = [path for path in lists if not any(path.startswith(f"{p}.") for p in lists)]
+        if len(lists) != 1 or not n_layers:
+            raise ProbekitError(
+                f"{self.name} does not keep its blocks in one list, so probekit cannot find its "
+                "residual stream. Put it inside a module of your own, and pass that to wrap() "
+                "with sites=."
+            )
+        return [f"{lists[0]}.{layer}" for layer in range(n_layers)]
+
+    def _study_head(self, path: str) -> None:
+        with self.evaluating():
+            logits = super()._forward(self.trial_ids(), (), ()).logits
+            assert logits is not None
+            self.n_logits = logits.shape[-1]
+            if type(self.network.get_submodule(path)) is not nn.Linear:
+                return
+            self.find_head(path, "ln_final.hook_out")
+            try:
+                narrow = self._forward_over([1, 0], self.trial_ids(), (), ()).logits
+            except ProbekitError:  # its forward counts on the whole vocabulary
+                return
+        self._narrows = narrow is not None and same_predictions(narrow, logits[..., [1, 0]])
+
+    def translated(self, bos: int | None = None, symbols: Sequence[int] | None = None) -> Self:
+        twin = super().translated(bos, symbols)
+        if twin._narrows and twin.symbols is not None:
+            inner = [width for tap, width in self.widths.items() if tap != ROOT]
+            twin.fit_batches([*inner, len(twin.symbols)])
+        return twin
+
+    def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
+        kept = self._output_ids(self.n_logits or 0)
+        if self._narrows and isinstance(kept, list):
+            return self._forward_over(kept, ids, sites, edits)
+        return Model._over_symbols(self, super()._forward(ids, sites, edits))
+
+    def _over_symbols(self, outputs: Outputs) -> Outputs:
+        return outputs  # `_forward` has done it
+
+    def _forward_over(
+        self, kept: list[int], ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> Outputs:
+        """Logits [n, l, len(kept)] in place of [n, l, v], which is most of a small model's work.
+
+        The head is given no positions, and its answer is replaced. Whatever scaling or capping
+        follows it in the network still applies.
+        """
+        path = str(self._output_layer)
+        head: Any = self.network.get_submodule(path)
+        held: list[Tensor] = []
+
+        def hold(final: Tensor) -> Tensor:
+            held.append(final)
+            return final[:, :0]
+
+        def answer(_: Tensor) -> Tensor:
+            bias = None if head.bias is None else head.bias[kept]
+            return nn.functional.linear(held.pop(), head.weight[kept], bias)
+
+        return self._run(ids, sites, edits, [(Tap(path, True), hold), (Tap(path), answer)])
+
+
+def _n_layers(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "num_hidden_layers", None)

@@ -1,0 +1,210 @@
+"""Any `nn.Module` as a model. What kind of network it is comes from running small inputs."""
+
+import copy
+import inspect
+from bisect import bisect
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from probekit.errors import ProbekitError
+from probekit.models.model import Outputs
+from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
+from probekit.models.wrapping.taps import Layout, Tap
+from probekit.processes.process import Process
+
+_LONGEST_TRIAL = 130
+_CONTEXT_NAMES = ("block_size", "n_ctx", "max_position_embeddings", "max_seq_len", "context_length")
+
+
+class PlainModule(Tapped):
+    """Sites are the names of submodules, and `<head>.input` for the input of the output layer."""
+
+    _needs_targets = False
+    _gives_probabilities = False
+    _head_is_doubtful = False
+
+    def __init__(
+        self, module: nn.Module, context: int | None, time_first: bool | None, logits: bool | None
+    ) -> None:
+        super().__init__(module, context or _declared_context(module))
+        taps = {path: Tap(path) for path, _ in module.named_modules() if path}
+        inputs = [Tap(path, before=True) for path in self._paths_of(nn.Linear)]
+        found = self.survey([*taps.values(), *inputs])
+        if not found[ROOT] and "targets" in inspect.signature(module.forward).parameters:
+            self._needs_targets = True
+            found = self.survey([*taps.values(), *inputs])
+        self.name_sites(taps | ({"output": ROOT} if "output" not in taps else {}))
+        if not self.sites:
+            raise ProbekitError(
+                f"Neither {self.name} nor any of its submodules returns a tensor with a batch axis "
+                "and a time axis. If its output is the state after the whole sequence, have it "
+                "return that state at every position."
+            )
+        self.time_first = self._takes_time_first() if time_first is None else time_first
+        self._read_embeddings()
+        head = None if logits is False else self._find_logits(found[ROOT], insist=bool(logits))
+        self.default_sites = self._blocks(head)
+        if self.max_positions is None and self.device.type == "cpu":  # a GPU may not recover
+            self.max_positions = self._longest_input()
+        if head is not None:
+            self.name_sites(self.taps | {f"{head}.input": Tap(head, before=True)})
+            self.find_head(head, f"{head}.input")
+
+    def for_process(self, process: Process) -> Self:
+        model = self
+        if self._head_is_doubtful and process.predicts == "next_token":
+            fitting = (process.n_outputs, process.n_outputs + self._offset)
+            if self.n_logits not in fitting:  # a last linear layer, but not one over the vocabulary
+                model = copy.copy(self)
+                model._go_without_logits()
+        return super(PlainModule, model).for_process(process)
+
+    def call(self, ids: Tensor) -> Any:
+        if self._needs_targets:  # without them, nanoGPT gives the last position's logits alone
+            return self.network(ids, targets=torch.zeros_like(ids))
+        return self.network(ids)
+
+    def _forward(self, ids: Tensor, sites: Any, edits: Any) -> Outputs:
+        logits, found = super()._forward(ids, sites, edits)
+        if logits is not None and self._gives_probabilities:
+            logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
+        return Outputs(logits, found)
+
+    def _paths_of(self, kind: Any) -> list[str]:
+        return [path for path, part in self.network.named_modules() if isinstance(part, kind)]
+
+    def _trial(self, ids: Tensor) -> dict[str, Tensor]:
+        with self.evaluating():
+            return self._forward(ids, self.sites, ()).activations
+
+    def _takes_time_first(self) -> bool:
+        """Time is the axis along which a changed token spreads, or else along which states vary."""
+        stepped = [self.layouts[tap] for tap in self.taps.values() if self.layouts[tap].stepped]
+        if stepped:
+            down, across = (any(layout.axes[i] is None for layout in stepped) for i in (0, 1))
+        else:
+            ids, changed = self.trial_ids(), self.trial_ids()
+            changed[0, 0] = 1 - ids[0, 0]
+            pairs = list(zip(self._trial(ids).values(), self._trial(changed).values(), strict=True))
+            down = any(_differ(a[1:, 0], b[1:, 0]) for a, b in pairs)
+            across = any(_differ(a[0, 1:], b[0, 1:]) for a, b in pairs)
+            if not down and not across:
+                constant = self._trial(torch.ones_like(ids)).values()
+                down = any(_differ(x[1:], x[:-1]) for x in constant)
+                across = any(_differ(x[:, 1:], x[:, :-1]) for x in constant)
+        if down and not across:
+            self.assumptions += (
+                f"{self.name} treats the first axis of its input as time, so it is given ids as "
+                "[time, batch]. Pass time_first=True to confirm that. If it was trained on "
+                "[batch, time], one of its layers lacks batch_first=True.",
+            )
+        return down and not across
+
+    def _read_embeddings(self) -> None:
+        """The table that is given the ids is the vocabulary; one given positions is the context."""
+        ids = self.trial_ids(-1, 0)
+        given = ids.T.contiguous() if self.time_first else ids
+
+        def note(table: Any, value: Any) -> None:
+            if not isinstance(value, Tensor) or value.is_floating_point():
+                return
+            if any(torch.equal(value.flatten(), order.flatten()) for order in (ids, ids.T)):
+                self.n_embeddings = min(self.n_embeddings or 2**63, table.num_embeddings)
+            elif value.unique().tolist() == list(range(ids.shape[1])) and _counts_up(value):
+                self.max_positions = min(self.max_positions or 2**63, table.num_embeddings)
+
+        tables = {path: self.network.get_submodule(path) for path in self._paths_of(nn.Embedding)}
+        visitors = [(Tap(path, before=True), partial(note, part)) for path, part in tables.items()]
+        with self.evaluating():
+            self.call_tapped(given, visitors)
+
+    def _longest_input(self) -> int | None:
+        """The context, where a mask or a table of positions ends before the default length."""
+
+        def fails(length: int) -> bool:
+            ids = torch.ones(2, length, dtype=torch.long)
+            try:
+                with self.evaluating():
+                    self._forward(ids, self.default_sites, ())
+            except ProbekitError:
+                return True
+            return False
+
+        lengths = range(len(self.trial_ids()), _LONGEST_TRIAL + 1)
+        return lengths[bisect(lengths, False, 1, key=fails) - 1] if fails(lengths[-1]) else None
+
+    def _find_logits(self, candidates: list[Layout], insist: bool) -> str | None:
+        """Set `output`, and return the linear layer that it came from, if one did.
+
+        Hidden states mistaken for logits would give a plausible KL that means nothing.
+        """
+        linears = [path for path in self._paths_of(nn.Linear) if path in self.sites]
+        for layout in sorted(candidates, key=lambda layout: layout.key != "logits"):
+            self.output, self._gives_probabilities = layout, False
+            with self.evaluating():
+                output, found = self._forward(self.trial_ids(), linears, ())
+            assert output is not None
+            if output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-3:
+                self._gives_probabilities, output = True, output.log()
+            head = next((path for path in linears if same_predictions(found[path], output)), None)
+            self.n_logits = output.shape[-1]
+            evident = layout.key == "logits" or self._gives_probabilities or insist
+            if evident or self.n_logits == self.n_embeddings:
+                return head
+            if head is not None:
+                self._head_is_doubtful = self.n_embeddings is not None
+                return head
+        if insist:
+            raise ProbekitError(f"{self.name} does not return a vector for every position.")
+        self._go_without_logits()
+        return None
+
+    def _go_without_logits(self) -> None:
+        self.output = self.n_logits = self.head = self.final_site = None
+        self._head_is_doubtful = False
+        self.assumptions += (
+            f"What {self.name} returns does not look like logits at every position, so its "
+            "predictions are not checked. Pass logits=True or logits=False to say which it is.",
+        )
+
+    def _blocks(self, head: str | None) -> tuple[str, ...]:
+        """Recurrent layers and the members of a list; failing those, the top-level submodules."""
+        modules = dict(self.network.named_modules())
+        inner = [site for site in self.sites if site in modules and site != head]
+        parents = {site: modules[site.rpartition(".")[0]] for site in inner}
+
+        def is_block(site: str) -> bool:
+            part, parent = modules[site], parents[site]
+            listed = isinstance(parent, nn.ModuleList) and any(True for _ in part.parameters())
+            chained = isinstance(parent, nn.Sequential) and _is_repeated(part, parent)
+            recurrent = isinstance(part, nn.RNNBase | nn.RNNCellBase)
+            return (listed or chained or recurrent) and not isinstance(part, nn.Embedding)
+
+        blocks = [site for site in inner if is_block(site)]
+        idle = nn.Embedding | nn.Dropout | nn.Identity | nn.Softmax | nn.LogSoftmax
+        blocks = blocks or [site for site in inner if not isinstance(modules[site], idle)]
+        outermost = [s for s in blocks if not any(s.startswith(f"{other}.") for other in blocks)]
+        return tuple(outermost or inner or self.sites)
+
+
+def _is_repeated(part: nn.Module, parent: nn.Module) -> bool:
+    alike = sum(type(other) is type(part) for other in parent.children())
+    return any(True for _ in part.children()) and alike > 1
+
+
+def _declared_context(module: nn.Module) -> int | None:
+    holders = (module, getattr(module, "config", None), getattr(module, "cfg", None))
+    values = (getattr(holder, name, None) for holder in holders for name in _CONTEXT_NAMES)
+    return next((value for value in values if type(value) is int and value > 1), None)
+
+
+def _counts_up(ids: Tensor) -> bool:
+    """Whether the ids are positions, and not the distances between them."""
+    return all(bool((ids.diff(dim=axis) >= 0).all()) for axis in range(ids.dim()))
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() > 32 * torch.finfo(a.dtype).eps * a.abs().max())

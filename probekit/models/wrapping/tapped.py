@@ -1,0 +1,253 @@
+"""The adapter for a network that probekit did not build.
+
+It runs the network's own `forward`, with hooks that last for that one call.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from probekit.errors import ProbekitError
+from probekit.models.copying import copy_module, operations
+from probekit.models.model import Edit, Model, Outputs
+from probekit.models.wrapping.taps import (
+    Layout,
+    Shapes,
+    Tap,
+    Visitor,
+    find_layout,
+    tapping,
+    tensors_in,
+)
+
+_BATCH_ENTRIES = 2**24  # in the widest tensor of a pass: 64 MB of float32
+ROOT = Tap("")
+
+
+class Tapped(Model):
+    """Subclasses say where the sites are, and `survey` finds how each is laid out.
+
+    Attributes:
+        taps: Where each site is.
+        layouts: For each tap whose activations have a batch and a time axis: those axes.
+        widths: For each of those taps, the entries for each token of its widest tensor.
+        output: Where the logits are in what the network returns, if it returns any.
+        head: The path of the linear layer that gives the logits from `final_site`, if one does.
+        time_first: Whether the network takes its ids as [l, n].
+    """
+
+    spare_vocabulary = True
+    taps: dict[str, Tap]
+    layouts: dict[Tap, Layout]
+    widths: dict[Tap, int]
+    output: Layout | None = None
+    head: str | None = None
+    time_first = False
+    tokenizer: Any = None  # or the Hugging Face name or folder to load it from when needed
+
+    def __init__(self, network: nn.Module, context: int | None = None) -> None:
+        self.network, self.name = network, type(network).__name__
+        self.max_positions = context
+
+    def call(self, ids: Tensor) -> Any:
+        """What the network returns for ids laid out as it takes them."""
+        return self.network(ids)
+
+    def call_tapped(self, ids: Tensor, visitors: Sequence[Visitor]) -> Any:
+        try:
+            with tapping(self.network, visitors):
+                return self.call(ids)
+        except (ProbekitError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ProbekitError(
+                f"{self.name} raised {type(error).__name__} on token ids of shape "
+                f"{list(ids.shape)}, up to {int(ids.max())}: {error}. Its forward must take a "
+                "tensor of ids alone, of any length up to its context. If it has a longest input, "
+                "pass context= to wrap() and use a length within it."
+            ) from error
+
+    def token_id(self, token: int | str) -> int:
+        if not isinstance(token, str) or self.tokenizer is None:
+            return super().token_id(token)
+        if isinstance(self.tokenizer, str):
+            self.tokenizer = _load_tokenizer(self.tokenizer)
+        ids = self.tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1:
+            pieces = [self.tokenizer.decode([id_]) for id_ in ids[:10]]
+            raise ProbekitError(
+                f"{token!r} is {len(ids)} tokens for {self.name}, {pieces}, and must be exactly "
+                "one. Choose another string, such as ' A' with its space, or give an id."
+            )
+        if ids[0] == self.tokenizer.unk_token_id and token != self.tokenizer.unk_token:
+            raise ProbekitError(f"{token!r} is not in {self.name}'s vocabulary. Choose another.")
+        return ids[0]
+
+    def trial_ids(self, extra_rows: int = 0, extra_columns: int = 0) -> Tensor:
+        """A few 0s and 1s, nearly square so that they fit whichever axis is time."""
+        size = min(4, self.max_positions or 4)
+        rows, columns = torch.arange(size + extra_rows), torch.arange(size + extra_columns)
+        return ((rows[:, None] + 1) * (columns + 2) // 3 % 2).to(self.device)
+
+    def survey(self, taps: Sequence[Tap]) -> dict[Tap, list[Layout]]:
+        """Run two small inputs, to find the tensors at each tap that have both of their axes."""
+        seen: list[dict[Tap, Shapes]] = [{tap: [] for tap in (*taps, ROOT)} for _ in range(2)]
+
+        def note(shapes: Shapes, value: Any) -> None:
+            shapes.append({key: tuple(x.shape) for key, x in tensors_in(value).items()})
+
+        for shapes, ids in zip(seen, (self.trial_ids(0, -1), self.trial_ids(-1, 0)), strict=True):
+            visitors = [(tap, partial(note, shapes[tap])) for tap in shapes if tap != ROOT]
+            with self.evaluating():
+                note(shapes[ROOT], self.call_tapped(ids, visitors))
+        size, found = len(self.trial_ids()), {}
+        for tap, calls in seen[0].items():
+            keys = calls[0] if calls else ()
+            layouts = (find_layout(calls, seen[1][tap], size, key) for key in keys)
+            found[tap] = [layout for layout in layouts if layout is not None]
+        self.layouts = {tap: layouts[0] for tap, layouts in found.items() if layouts}
+        entries = {
+            tap: max(math.prod(shape) for shape in calls[0].values()) * len(calls)
+            for tap, calls in seen[0].items()
+            if found[tap]
+        }
+        self.widths = {tap: count // (size * (size - 1)) for tap, count in entries.items()}
+        self.fit_batches(self.widths.values())
+        return found
+
+    def fit_batches(self, widths: Iterable[int]) -> None:
+        """Run fewer tokens at once, the wider the tensors that a pass makes."""
+        self.batch_cells = min(max(_BATCH_ENTRIES // max([1, *widths]), 128), Model.batch_cells)
+
+    def name_sites(self, taps: dict[str, Tap], read_only: Sequence[str] = ()) -> None:
+        """Make a site of each of these that the survey found activations at."""
+        self.taps = {site: tap for site, tap in taps.items() if tap in self.layouts}
+        self.sites = tuple(self.taps)
+        self.editable_sites = tuple(site for site in self.sites if site not in read_only)
+
+    def with_submodules(self, names: Sequence[str]) -> Self:
+        """This model with a site for each of `names` that is a submodule."""
+        twin, paths = copy.copy(self), {path for path, _ in self.network.named_modules()}
+        added = {name: Tap(name) for name in names if name in paths and name not in self.sites}
+        for name, tap in added.items():
+            if tap not in self.layouts:
+                raise ProbekitError(
+                    f"The submodule {name!r} does not give one vector for each token: it is never "
+                    "called, is called several times, or its output lacks the batch or time axis "
+                    f"of the input. Choose another, such as {self.default_sites[0]!r}."
+                )
+        twin.name_sites(self.taps | added, [s for s in self.sites if s not in self.editable_sites])
+        return twin
+
+    def copy(self) -> Self:
+        return self._with_network(copy_module(self.network))
+
+    def _with_network(self, network: nn.Module) -> Self:
+        twin = copy.copy(self)
+        twin.network = network
+        # A copy that still reached the original's weights would make a trained model's "untrained"
+        # control the trained model itself.
+        originals = {id(parameter) for parameter in self.network.parameters()}
+        with twin.evaluating(), operations(lambda tensor: id(tensor) in originals) as reached:
+            twin.call_tapped(self.trial_ids(), ())
+        if reached:
+            raise ProbekitError(
+                f"A copy of {self.name} still computes with the original's weights, so it cannot "
+                "be its own control. Have its forward and its hooks reach them through the module, "
+                "not through a global variable."
+            )
+        return twin
+
+    def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
+        return self._run(ids, sites, edits, ())
+
+    def _run(
+        self,
+        ids: Tensor,
+        sites: Sequence[str],
+        edits: Sequence[Edit],
+        afterwards: Sequence[Visitor],
+    ) -> Outputs:
+        calls: dict[str, list[Tensor]] = {site: [] for site in (*sites, *(e.site for e in edits))}
+
+        def visit(site: str, value: Any) -> Any:
+            layout = self._oriented(self.layouts[self.taps[site]])
+            cells, position = layout.cells(value), len(calls[site])
+            here = [edit for edit in edits if edit.site == site]
+            if layout.stepped:
+                here = [replace(edit, start=0, stop=None) for edit in here if edit.covers(position)]
+            for edit in here:
+                cells = edit.apply(cells)
+            calls[site].append(cells.clone())  # the network may go on to change it in place
+            return layout.with_cells(value, cells) if here else None
+
+        # In the order of the sites, so that of two names for one tensor the later sees an edit.
+        visitors = [(self.taps[site], partial(visit, site)) for site in self.sites if site in calls]
+        given = ids.T.contiguous() if self.time_first else ids
+        returned = self.call_tapped(given, [*visitors, *afterwards])
+        found = {site: self._joined(site, calls[site], ids) for site in sites}
+        if self.output is None:
+            return Outputs(None, found)
+        logits = self._oriented(self.output).cells(returned)
+        return Outputs(self._joined("its output", [logits], ids), found)
+
+    def _oriented(self, layout: Layout) -> Layout:
+        return layout.transposed() if self.time_first else layout
+
+    def _joined(self, site: str, calls: list[Tensor], ids: Tensor) -> Tensor:
+        joined = calls[0] if len(calls) == 1 else torch.cat(calls or [ids[:, :0]], dim=1)
+        if joined.shape[:2] != ids.shape:
+            raise ProbekitError(
+                f"For {ids.shape[0]} sequences of {ids.shape[1]} tokens, {self.name} gave "
+                f"{list(joined.shape[:2])} activations at {site}. If it crops long inputs, pass "
+                "context= to wrap()."
+            )
+        return joined
+
+    def _unembedding(self) -> tuple[Tensor, Tensor] | None:
+        if self.head is None:
+            return None
+        head: Any = self.network.get_submodule(self.head)
+        return head.weight, head.weight.new_zeros(
+            len(head.weight)
+        ) if head.bias is None else head.bias
+
+    def find_head(self, path: str, site: str) -> None:
+        """Make `site` the final site, and `path` the head if it alone takes that to the logits."""
+        if site not in self.sites:
+            return
+        self.final_site, self.head = site, path
+        with self.evaluating():
+            logits, found = self._forward(self.trial_ids(), [site], ())
+            head = self._unembedding()
+            assert head is not None
+            linear = nn.functional.linear(found[site], *head)
+        if logits is None or not same_predictions(linear, logits):
+            self.head = None
+
+
+def _load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # transformers and the hub client raise many kinds
+        raise ProbekitError(
+            f"Could not load a tokenizer from {name}. Give symbols and bos as token ids instead."
+        ) from error
+
+
+def same_predictions(a: Tensor, b: Tensor) -> bool:
+    """Whether two arrays of logits give the same probabilities, up to rounding."""
+    tolerance = max(1e-4, 8 * torch.finfo(a.dtype).eps)
+    return a.shape == b.shape and torch.allclose(
+        a.float().log_softmax(-1), b.float().log_softmax(-1), atol=tolerance, rtol=tolerance
+    )

@@ -1,0 +1,95 @@
+"""The door for live networks: any `nn.Module`, a transformer-lens model or a Hugging Face one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from probekit.errors import ProbekitError, notify, require_int
+from probekit.models.model import Model
+from probekit.models.wrapping.hugging_face import HuggingFaceModel
+from probekit.models.wrapping.lens import LensModel, is_instance, is_lens_model
+from probekit.models.wrapping.plain_module import PlainModule
+from probekit.models.wrapping.tapped import Tapped
+
+
+def wrap(
+    module: nn.Module,
+    sites: Sequence[str] | None = None,
+    *,
+    bos: int | str | None = None,
+    symbols: Sequence[int | str] | None = None,
+    context: int | None = None,
+    time_first: bool | None = None,
+    logits: bool | None = None,
+    causal: bool = True,
+) -> Model:
+    """Make a model of a module that takes token ids. Only `train` ever changes the module.
+
+    Args:
+        module: Returns a tensor, a tuple, a dict or an object with `.logits`.
+        sites: The submodules to read, by name. By default its recurrent layers and the members of
+            its lists of blocks. Transformer-lens and Hugging Face models also have the sites of
+            probekit's own transformer, such as `blocks.0.hook_resid_post`.
+        bos: The token that starts every sequence, if the module was trained with one.
+        symbols: Its token for each of the process's symbols: ids or, with a tokenizer, strings.
+        context: The most ids that it can read, BOS included, where it does not show that itself.
+        time_first: Whether it takes ids as [time, batch]. By default small inputs find out.
+        logits: Whether what it returns is logits. By default small inputs find out.
+        causal: False runs each prefix alone, for a module that looks at later tokens.
+
+    Returns:
+        The model. Whatever had to be guessed is in its `assumptions`.
+    """
+    _check_module(module)
+    context = None if context is None else require_int("context", context, 2)
+    model: Model
+    if is_lens_model(module):
+        model = LensModel(module, context)
+    elif is_instance(module, "transformers", "PreTrainedModel"):
+        model = HuggingFaceModel(module, context)
+    else:
+        model = PlainModule(module, context, time_first, logits)
+    if not isinstance(model, PlainModule) and (time_first or logits is False):
+        raise ProbekitError(f"{model.name} has a known layout. Leave time_first and logits out.")
+    model = configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
+    if model.assumptions:
+        notify(" ".join(model.assumptions))
+    return model
+
+
+def configured(
+    model: Model,
+    *,
+    bos: int | str | None,
+    symbols: Sequence[int | str] | None,
+    sites: Sequence[str] | None,
+    causal: bool,
+) -> Model:
+    """The model with the options that every door takes."""
+    if symbols is not None and (np.ndim(symbols) != 1 or not len(symbols)):
+        raise ProbekitError(f"symbols must be a list, one token for each symbol, got {symbols!r}.")
+    model = model.translated(
+        None if bos is None else model.token_id(bos),
+        None if symbols is None else [model.token_id(symbol) for symbol in symbols],
+    )
+    if sites is not None and isinstance(model, Tapped):
+        model = model.with_submodules([sites] if isinstance(sites, str) else list(map(str, sites)))
+    model.default_sites = model.resolve_sites(sites)
+    model.causal = model.causal and causal
+    return model
+
+
+def _check_module(module: nn.Module) -> None:
+    if isinstance(module, Model):
+        raise ProbekitError(f"{module.name} is a probekit model already. Use it as it is.")
+    if not isinstance(module, nn.Module):
+        raise ProbekitError(
+            f"wrap() takes a torch.nn.Module, got {type(module).__name__}. Use load() for a "
+            "checkpoint, or probe_activations() for arrays from another framework."
+        )
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ProbekitError("A TorchScript module takes no hooks. Wrap the original module.")
+    if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):
+        raise ProbekitError("The module has weights without values. Load its checkpoint first.")

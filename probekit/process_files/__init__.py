@@ -1,0 +1,1 @@
+"""Processes as plain data: files, task sections and command-line specs."""
