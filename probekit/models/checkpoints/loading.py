@@ -17,8 +17,8 @@ from probekit.models.checkpoints import store
 from probekit.models.checkpoints.containers import is_safetensors
 from probekit.models.checkpoints.hooked import load_hooked
 from probekit.models.checkpoints.hooked_options import read_config_file
+from probekit.models.checkpoints.hugging_face import load_hugging_face
 from probekit.models.model import Model
-from probekit.models.wrapping.hugging_face import load_hugging_face
 from probekit.models.wrapping.wrap import configured, wrap
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")

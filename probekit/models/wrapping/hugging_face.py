@@ -1,4 +1,4 @@
-"""Hugging Face language models, by name, from a folder, or live.
+"""Hugging Face language models.
 
 Dimensions: n sequences, l positions, d model width, v the whole vocabulary.
 """
@@ -13,49 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probekit.errors import ProbekitError, require_int
-from probekit.models.checkpoints import store
+from probekit.errors import ProbekitError
 from probekit.models.copying import copy_module
 from probekit.models.model import Edit, Model, Outputs
-from probekit.models.transformer.config import MAX_LAYERS, MAX_PARAMETERS
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
 from probekit.models.wrapping.taps import Tap
-
-
-def load_hugging_face(name: str) -> HuggingFaceModel:
-    """In float32, and never with code from the repository."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    for pattern in ("*.safetensors", "pytorch_model*.bin"):
-        for file in Path(name).glob(pattern):
-            store.check_weight_file(file)
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        require_int("Its number of layers", _n_layers(config) or 1, 1, MAX_LAYERS)
-        with torch.device("meta"):
-            outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        require_int("Its number of parameters", outline.num_parameters(), 1, MAX_PARAMETERS)
-        network, report = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.float32,
-            trust_remote_code=False,
-            weights_only=True,
-            output_loading_info=True,
-        )
-    except Exception as error:  # transformers, the hub client and each format raise their own
-        reason = str(error).strip().partition("\n")[0][:300]
-        place = "" if Path(name).exists() else " It is not a path here either."
-        raise ProbekitError(
-            f"Could not load {name} as a Hugging Face causal language model: {reason}{place} "
-            "Check the name and the files, or load it yourself and pass it to wrap()."
-        ) from error
-    for kind in ("missing", "unexpected"):  # transformers would fill or drop them and go on
-        if keys := sorted(report[f"{kind}_keys"]):
-            raise ProbekitError(
-                f"{name} has {kind} weights: {', '.join(keys[:5])}. Check that its config and "
-                "weights belong together, or load it yourself and pass it to wrap()."
-            )
-    return HuggingFaceModel(network.eval(), None)
 
 
 class HuggingFaceModel(Tapped):
@@ -73,7 +35,7 @@ class HuggingFaceModel(Tapped):
         paths = {id(part): path for path, part in network.named_modules()}
         self._output_layer = paths.get(id(network.get_output_embeddings()))
         taps = {}
-        for layer, block in enumerate(self._blocks(_n_layers(config))):
+        for layer, block in enumerate(self._blocks(count_layers(config))):
             taps[f"blocks.{layer}.hook_resid_pre"] = Tap(block, before=True)
             taps[f"blocks.{layer}.hook_resid_post"] = Tap(block)
         if self._output_layer is not None:
@@ -185,5 +147,5 @@ class HuggingFaceModel(Tapped):
         return self._run(ids, sites, edits, [(Tap(path, True), hold), (Tap(path), answer)])
 
 
-def _n_layers(config: Any) -> int | None:
+def count_layers(config: Any) -> int | None:
     return getattr(config.get_text_config(), "num_hidden_layers", None)
