@@ -34,6 +34,17 @@ class Sequences:
         total = sum(map(len, self.tokens))
         return f"<{len(self):,} sequences: {total:,} tokens, {len(self.symbols):,} symbols>"
 
+    @property
+    def summary(self) -> str:
+        """One line: how many sequences, how long, and over which symbols."""
+        lengths = set(map(len, self.tokens)) or {0}
+        span = " to ".join(f"{n:,}" for n in sorted({min(lengths), max(lengths)}))
+        return (
+            f"{len(self):,} sequence{'s' * (len(self) != 1)} of {span} "
+            f"token{'s' * (span != '1')}, over {len(self.symbols):,} "
+            f"symbol{'s' * (len(self.symbols) != 1)} ({_listed(self.symbols)})"
+        )
+
     def tokens_in(self, symbols: Sequence[str]) -> list[Ints]:
         """The same sequences, as tokens of another alphabet.
 
@@ -156,7 +167,7 @@ def _outside(symbol: str, position: int, symbols: Sequence[str]) -> ProbekitErro
 
 
 def _listed(symbols: Sequence[str]) -> str:
-    return ", ".join(map(repr, symbols[:12])) + (", ..." if len(symbols) > 12 else "")
+    return ", ".join(repr(s[:40]) for s in symbols[:12]) + (", ..." if len(symbols) > 12 else "")
 
 
 def names(kind: str, given: Sequence[Any] | None, count: int) -> tuple[str, ...]:

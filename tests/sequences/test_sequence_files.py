@@ -218,3 +218,10 @@ def test_damaged_copies_are_read_or_refused(tmp_path, damaged_copies, name):
             found = pk.read_sequences(path, symbols=[None, "012"][number % 2], unit=unit)
             assert found.tokens
             assert all(0 <= row.min() <= row.max() < len(found.symbols) for row in found.tokens)
+
+
+def test_a_long_table_is_read_by_group_and_summed_up(tmp_path):
+    path = write(tmp_path / "s.csv", "who,choice\nb,L\na,R\nb,R\nb,R\na,L\n")
+    found = pk.read_sequences(path, column="choice", group="who")
+    assert [row.tolist() for row in found.tokens] == [[0, 1, 1], [1, 0]]
+    assert found.summary == "2 sequences of 2 to 3 tokens, over 2 symbols ('L', 'R')"

@@ -32,6 +32,7 @@ def read_sequences(
     unit: str = "auto",
     skip_rows: int | None = None,
     column: str | None = None,
+    group: str | None = None,
 ) -> Sequences:
     """Read sequences of any lengths from text, CSV, TSV, JSON, JSON Lines, .npy or .npz.
 
@@ -46,6 +47,7 @@ def read_sequences(
             included, as one sequence. `"auto"` chooses between the first two.
         skip_rows: How many lines to leave out at the top. By default titles and headers are found.
         column: The column, JSON key or .npz array that holds the sequences.
+        group: In a table of one token a row, the column that says which sequence a row is in.
 
     Returns:
         A record of `.tokens` and `.symbols`, to pass as `data=` or to `fit_hmm`.
@@ -55,13 +57,36 @@ def read_sequences(
     skip_rows = None if skip_rows is None else require_int("skip_rows", skip_rows, 0, 10**9)
     alphabet = None if symbols is None else names("symbols", symbols, len(symbols))
     try:
-        if path.suffix.lower() in (".npy", ".npz"):
+        if group is not None:
+            found = _read_long_table(path, alphabet, skip_rows, column, group)
+        elif path.suffix.lower() in (".npy", ".npz"):
             found = _read_arrays(path, alphabet, column)
         else:
             found = _read_lines(path, alphabet, unit, skip_rows, column)
         return found if alphabet is None else Sequences(found.tokens_in(alphabet), alphabet)
     except ProbekitError as error:
         raise about_file(path, error) from error
+
+
+def _read_long_table(
+    path: Path,
+    alphabet: Sequence[str] | None,
+    skip_rows: int | None,
+    column: str | None,
+    group: str,
+) -> Sequences:
+    if column is None:
+        raise ProbekitError("group= needs column=, the column that holds the tokens.")
+    text = read_text(path, MAX_TEXT_BYTES)
+    options: dict[str, Any] = {"is_table": True, "unit": "word", "alphabet": None}
+    [tokens] = split_text(text, skip_rows=skip_rows, column=column, by_row=True, **options)
+    [groups] = split_text(text, skip_rows=skip_rows, column=group, by_row=True, **options)
+    if len(tokens.cells) != len(groups.cells):
+        raise ProbekitError(f"Every row needs both {column!r} and {group!r}. Fill the gaps.")
+    rows: dict[str, list[str]] = {}
+    for name, token in zip(groups.cells, tokens.cells, strict=True):
+        rows.setdefault(name, []).append(token)
+    return _of_lines([Line(*row) for row in enumerate(rows.values())], alphabet, place="sequence")
 
 
 def _read_arrays(path: Path, alphabet: Sequence[str] | None, column: str | None) -> Sequences:

@@ -27,6 +27,7 @@ def split_text(
     alphabet: Collection[str] | None,
     skip_rows: int | None,
     column: str | None,
+    by_row: bool = False,
 ) -> list[Line]:
     """Each sequence as its symbols, with the number of its line."""
     if unit == "auto" and alphabet is not None and " " in alphabet:
@@ -58,6 +59,8 @@ def split_text(
 
     if column is not None:
         lines = named_column(lines, column)
+        if by_row:
+            return [Line(1, [line.cells[0] for line in lines])]
     elif skip_rows is None and not is_prose:
         lines = body(lines, alphabet, is_table)
     if all(len(line.cells) == 1 for line in lines):
