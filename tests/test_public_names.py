@@ -12,7 +12,7 @@ MEMBERS = {
     "Process": "sample beliefs next_token log_prob encode prefixes belief_graph optimal_loss save "
     "next_token_from",
     "HMM": "from_matrices",
-    "Model": "logits activations unembedding untrained copy save",
+    "Model": "logits activations unembedding untrained copy save run attention components_before",
     "Result": "plot save",
     "LinearProbe": "fit predict",
     "RidgeProbe": "fit predict",

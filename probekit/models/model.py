@@ -19,10 +19,15 @@ import torch
 from torch import Tensor, nn
 
 from probekit.data.tokens import as_tokens
-from probekit.errors import ProbekitError, require_choice, require_int
+from probekit.errors import ProbekitError, require_choice, require_int, unknown
 from probekit.files import PathLike
+from probekit.models.components import components_among, short_names, written_before
 from probekit.processes.process import Process
 from probekit.processes.rows import RowBatch
+
+
+class NoUntrainedTwin(ProbekitError):
+    """No copy of this model can stand for it before training. The message says why."""
 
 
 class Outputs(NamedTuple):
@@ -35,12 +40,27 @@ class Edit:
     """Replaces the activations x [n, t, d] at some positions of a site with `change(x)`.
 
     A recurrent state is edited one position at a time (t is 1), and the edit carries forward.
+
+    Attributes:
+        site: One of the model's `editable_sites`, or a component's short name.
+        change: Returns a tensor that broadcasts to x's shape.
+        start: The first position to edit, counted in the process's own tokens.
+        stop: The position after the last. None edits to the end.
     """
 
     site: str
     change: Callable[[Tensor], Tensor]
     start: int = 0
     stop: int | None = None
+
+    def check(self) -> None:
+        if not callable(self.change):
+            raise ProbekitError(
+                "An Edit's change must be a function of the activations, such as lambda x: 0 * x."
+            )
+        require_int("An Edit's start", self.start, 0)
+        if self.stop is not None:
+            require_int("An Edit's stop", self.stop, self.start + 1)
 
     def covers(self, position: int) -> bool:
         return self.start <= position and (self.stop is None or position < self.stop)
@@ -65,7 +85,7 @@ class Model(ABC):
         training_length: The sequence length that it was trained on, where that is known.
         bos: The id put before every sequence, if any.
         symbols: The network's id for each of the process's tokens, if they differ.
-        assumptions: What had to be guessed in order to load it.
+        assumptions: Each choice that was made for the user, and how to make it otherwise.
     """
 
     kind: ClassVar[str | None] = None  # names the adapter in a checkpoint; None cannot be saved
@@ -92,6 +112,10 @@ class Model(ABC):
     causal: bool = True  # False runs each prefix alone and reads its last position
     batch_cells: int = 16_384  # how many tokens to run at once
 
+    # Sentences that an adapter with components sets where they apply.
+    _not_found: str | None = None  # which components it has but cannot offer
+    _not_a_sum: str | None = None  # why its stream is not the sum of its components
+
     @abstractmethod
     def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
         """Logits [n, l, n_logits] and activations [n, l, d] for the network's own ids [n, l]."""
@@ -99,6 +123,13 @@ class Model(ABC):
     def _unembedding(self) -> tuple[Tensor, Tensor] | None:
         """The weight [n_logits, d] and bias [n_logits] that take `final_site` to the logits."""
         return None
+
+    def _attention(self, ids: Tensor) -> dict[str, Tensor]:
+        """Each block's pattern [n, heads, l, l] for the network's own ids [n, l]."""
+        raise ProbekitError(
+            f"No attention layer that probekit can read was found in {self.name}. It reads those "
+            "of its own transformers, transformer-lens, Hugging Face and nn.MultiheadAttention."
+        )
 
     def reinitialised(self, seed: int) -> Model | None:
         """A freshly initialised twin, where initialising gives a structure that permuting loses."""
@@ -125,6 +156,34 @@ class Model(ABC):
         tensor = next(self.network.parameters(), next(self.network.buffers(), None))
         return torch.device("cpu") if tensor is None else tensor.device
 
+    @property
+    def components(self) -> dict[str, str]:
+        """The site of each part that writes to the stream, by short name, in order of writing."""
+        return components_among(self.sites)
+
+    @property
+    def missing_components(self) -> str | None:
+        """A sentence that names what `components` lacks, or None if it lacks nothing."""
+        if self._not_found or self.components:
+            return self._not_found
+        return f"No embeddings, heads or MLPs that write to a stream were found in {self.name}."
+
+    def components_before(self, site: str) -> dict[str, str]:
+        """The components whose sum, plus a constant vector, is the residual stream at `site`."""
+        (site,) = self.resolve_sites(site)
+        components = self.components
+        if self._not_a_sum or not components:
+            cause = self._not_a_sum or self.missing_components
+            raise ProbekitError(f"{site} cannot be split into components. {cause}")
+        before = written_before(components, site)
+        if before is None:
+            stream = [name for name in self.sites if written_before({}, name) is not None]
+            raise ProbekitError(
+                f"{site} is not the residual stream, so it is not a sum of components."
+                + (f" Choose a site such as {stream[-1]!r}." if stream else "")
+            )
+        return before
+
     def logits(self, tokens: Any) -> Tensor:
         """The logits over the process's outputs. [n, L, outputs]"""
         logits = self.run(tokens).logits
@@ -136,17 +195,58 @@ class Model(ABC):
         self, tokens: Any, sites: str | Sequence[str] | None = None
     ) -> dict[str, Tensor]:
         """The activations [n, L, d] at each site, by name."""
-        return self.run(tokens, self.resolve_sites(sites)).activations
+        self.resolve_sites(sites)  # `run` would take an empty list
+        return self.run(tokens, self.default_sites if sites is None else sites).activations
 
-    def run(self, tokens: Any, sites: Sequence[str] = (), edits: Sequence[Edit] = ()) -> Outputs:
-        """Logits and activations from one pass, without gradients or dropout."""
-        limit = self.n_embeddings if self.symbols is None else len(self.symbols)
-        checked = torch.tensor(as_tokens(tokens, limit), device=self.device)
-        checked = torch.atleast_2d(checked)
-        self.check_length(checked.shape[1])
-        sites = self.resolve_sites(sites) if sites else ()
+    def attention(self, tokens: Any) -> dict[str, Tensor]:
+        """Each block's pattern [n, heads, query, key], by a name such as "blocks.0".
+
+        A BOS token's row and column are dropped, so that the rows then sum to less than 1.
+        """
+        checked, first = self._checked(tokens), self._offset
+        ids = self._ids(checked)
+        with self.evaluating():
+            patterns = self._attention(ids)
+            for end in () if self.causal else range(first + 1, ids.shape[1]):
+                for block, alone in self._attention(ids[:, :end]).items():
+                    padding = (0, ids.shape[1] - end)
+                    patterns[block][:, :, end - 1] = nn.functional.pad(alone[:, :, -1], padding)
+        return {block: pattern[:, :, first:, first:] for block, pattern in patterns.items()}
+
+    def run(
+        self, tokens: Any, sites: str | Sequence[str] = (), edits: Sequence[Edit] = ()
+    ) -> Outputs:
+        """Logits and activations from one pass, without gradients or dropout.
+
+        Args:
+            tokens: The process's own. [n, L]
+            sites: What to read. Each is read after any edit to it.
+            edits: Changes to make on the way. Those at one site apply in the order given.
+
+        Returns:
+            The logits [n, L, outputs], or None if there are none, and the activations [n, L, d]
+            under the names given.
+        """
+        checked = self._checked(tokens)
+        names = [sites] if isinstance(sites, str) else list(sites or ())
+        if not isinstance(edits, Sequence) or not all(isinstance(edit, Edit) for edit in edits):
+            raise ProbekitError("edits must be a list, as in edits=[pk.Edit(site, change)].")
+        edits = [replace(edit, site=self.site_named(edit.site)) for edit in edits]
         for edit in edits:
+            edit.check()
             require_choice("site to edit", edit.site, self.editable_sites)
+        logits, found = self._run_checked(
+            checked, self.resolve_sites(names) if names else (), edits
+        )
+        return Outputs(logits, {name: found[self.site_named(name)] for name in names})
+
+    def _checked(self, tokens: Any) -> Tensor:
+        limit = self.n_embeddings if self.symbols is None else len(self.symbols)
+        checked = torch.atleast_2d(torch.tensor(as_tokens(tokens, limit), device=self.device))
+        self.check_length(checked.shape[1])
+        return checked
+
+    def _run_checked(self, checked: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
         with self.evaluating():
             if self.causal:
                 return self.forward(checked, sites, edits)
@@ -277,14 +377,23 @@ class Model(ABC):
 
     _logits_are_labels = False
 
+    def site_named(self, name: str) -> str:
+        """The site that a component's short name stands for. Any other name comes back as it is."""
+        if name in self.sites or not isinstance(name, str):
+            return name
+        return short_names(self.sites).get(name, name)
+
     def resolve_sites(self, sites: str | Sequence[str] | None) -> tuple[str, ...]:
+        """The sites that these names stand for, each once. None stands for the default ones."""
         if sites is None:
             return self.default_sites
-        names = tuple(dict.fromkeys([sites] if isinstance(sites, str) else sites))
+        given = [sites] if isinstance(sites, str) else sites
+        names = tuple(dict.fromkeys(map(self.site_named, given)))
         if not names:
             raise ProbekitError("sites is empty. Name at least one, or leave it out.")
         for name in names:
-            require_choice("site", name, self.sites)
+            if name not in self.sites:
+                raise unknown("site", name, [*self.sites, *short_names(self.sites)])
         return names
 
     def check_length(self, length: int) -> None:

@@ -129,7 +129,7 @@ class Transformer(Model):
             x = x + network.pos(layout.positions)
         for layer, block in enumerate(network.layers):
             before = visit(f"blocks.{layer}.hook_resid_pre", x)
-            x = before + self._attention(layer, self._norm(block.ln1, before), layout)
+            x = before + self._attn_out(layer, self._norm(block.ln1, before), layout)
             if not config.attn_only:
                 if not config.parallel_attn_mlp:
                     before = x = visit(f"blocks.{layer}.hook_resid_mid", x)
@@ -145,7 +145,7 @@ class Transformer(Model):
         function = F.layer_norm if isinstance(norm, NativeLayerNormPre) else F.rms_norm
         return function(x, [x.shape[-1]], getattr(norm, "weight", None), eps=norm.eps)
 
-    def _attention(self, layer: int, x: Tensor, layout: _Sequences | PrefixTree) -> Tensor:
+    def _attn_out(self, layer: int, x: Tensor, layout: _Sequences | PrefixTree) -> Tensor:
         attn, config = self.network.layers[layer].attn, self.config
         # Shortformer's positions reach the queries and keys, never the values.
         placed = x + self.network.pos(layout.positions) if self.network.shortformer else x
@@ -192,7 +192,7 @@ class _Sequences:
         if bias is not None:
             bias = bias.permute(2, 0, 1)
             bias = bias.masked_fill(self.lag < 0, -torch.inf) if self.causal else bias
-        return F.scaled_dot_product_attention(
+        return F.scaled_dot_product_attn_out(
             q, k, v, bias, is_causal=self.causal and bias is None, scale=scale
         ).transpose(1, 2)
 
