@@ -192,7 +192,7 @@ class _Sequences:
         if bias is not None:
             bias = bias.permute(2, 0, 1)
             bias = bias.masked_fill(self.lag < 0, -torch.inf) if self.causal else bias
-        return F.scaled_dot_product_attn_out(
+        return F.scaled_dot_product_attention(
             q, k, v, bias, is_causal=self.causal and bias is None, scale=scale
         ).transpose(1, 2)
 
