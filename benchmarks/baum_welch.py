@@ -7,7 +7,7 @@ import numpy as np
 from hmmlearn.hmm import CategoricalHMM
 
 import probekit as pk
-from probekit.hmm_fitting.corpus import Corpus
+from probekit.data.corpus import Corpus
 from probekit.hmm_fitting.forward_backward import Tables
 from probekit.hmm_fitting.updates import baum_welch_step, probabilities, random_logits
 

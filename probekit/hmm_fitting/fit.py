@@ -15,11 +15,16 @@ from threadpoolctl import ThreadpoolController
 from probekit.arrays import Floats
 from probekit.errors import ProbekitError, require_choice, require_int, require_number
 from probekit.hmm_fitting.forward_backward import mean_loss, surprisals
-from probekit.hmm_fitting.holdout import Holdout, baseline_surprisals, hold_out, process_surprisals
 from probekit.hmm_fitting.learned import HMMFit
 from probekit.hmm_fitting.restart import Recipe, Restart
 from probekit.hmm_fitting.spectral import check_spectral, fit_spectral
 from probekit.hmm_fitting.states import readable_order, reordered, state_table, visit_shares
+from probekit.hmm_fitting.validation import (
+    Holdout,
+    baseline_surprisals,
+    process_surprisals,
+    split_data,
+)
 from probekit.processes.hmm import HMM
 from probekit.processes.operators import check_size
 from probekit.processes.process import Process
@@ -83,7 +88,8 @@ def fit_hmm(
             or steps, and learns a generalised process with at most as many states as symbols.
         symbols: The alphabet: its size, or its names in the order of the tokens. By default the
             names that occur, sorted, or the integers from 0 to the largest.
-        validation: The share to hold out, or sequences to validate on.
+        validation: The share to hold out, or sequences to validate on. Copies of a sequence are
+            held out together.
         chunk_length: Longer sequences are cut into pieces of this length. By default, twenty or
             more sequences of up to 1,024 tokens stay whole, and other data is cut at up to 256.
         shift_invariant: Whether the sequences are stretches of something longer, so that a start
@@ -118,7 +124,7 @@ def fit_hmm(
     )
     restarts, seed = require_int("restarts", restarts, 1, 100), require_int("seed", seed, 0)
     sizes = _sizes(n_states)
-    data = hold_out(sequences, symbols, validation, chunk_length, seed)
+    data = split_data(sequences, symbols, validation, chunk_length, seed)
     if shift_invariant is not None:
         data = replace(data, mid_stream=shift_invariant)
     _check_support(sizes[-1], data, method)
@@ -295,7 +301,7 @@ def _summary(
 def _doubts(
     chosen: _Candidate, data: Holdout, counting: dict[str, Floats], sizes: list[int]
 ) -> list[str]:
-    doubts, size = [], chosen.process.n_states
+    doubts, size = list(data.warnings), chosen.process.n_states
     if not data.is_clearly_worse(counting["unigram"], chosen.held_out):
         doubts.append(
             "The fit predicts no better than single-symbol frequencies, so its states say nothing "

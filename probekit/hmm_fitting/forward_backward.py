@@ -13,18 +13,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import DTypeLike
 
 from probekit.arrays import Floats, Ints
-from probekit.hmm_fitting.corpus import Corpus
+from probekit.compiling import compiled
+from probekit.data.corpus import Corpus
 
 _BLOCK_VALUES = 2**20  # rows × states of a block; larger ones leave the cache and gain nothing
 _MIN_BLOCK = 16  # sequences; with fewer, a product is mostly overhead
 # No probability is taken as less than this, so no sum is zero and no product is subnormal.
 _FLOORS = {np.dtype(np.float32): 1e-8, np.dtype(np.float64): 1e-70}
 
-_compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_compiled = compiled(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 class Tables(NamedTuple):

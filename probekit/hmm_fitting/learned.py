@@ -12,9 +12,9 @@ import pandas as pd
 from probekit.arrays import Floats, Ints
 from probekit.files import PathLike, refuse_to_overwrite
 from probekit.hmm_fitting.forward_backward import Tables
-from probekit.hmm_fitting.holdout import Holdout
 from probekit.hmm_fitting.matching import HMMMatch, match
 from probekit.hmm_fitting.states import likeliest_path
+from probekit.hmm_fitting.validation import Holdout
 from probekit.plots import learned as draw
 from probekit.processes.hmm import HMM
 from probekit.processes.process import Process

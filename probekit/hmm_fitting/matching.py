@@ -11,9 +11,9 @@ import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
 from probekit.arrays import Floats
+from probekit.data.corpus import Corpus
 from probekit.errors import ProbekitError
-from probekit.hmm_fitting.corpus import Corpus
-from probekit.hmm_fitting.holdout import Holdout, process_surprisals
+from probekit.hmm_fitting.validation import Holdout, process_surprisals
 from probekit.plots.learned import loss_bars, matched_matrices
 from probekit.processes.hmm import HMM
 from probekit.processes.process import Process

@@ -11,7 +11,6 @@ import numpy as np
 
 from probekit.arrays import Floats
 from probekit.hmm_fitting.forward_backward import Tables, mean_loss, surprisals
-from probekit.hmm_fitting.holdout import Holdout
 from probekit.hmm_fitting.splitting import split_rounds
 from probekit.hmm_fitting.states import visit_shares
 from probekit.hmm_fitting.updates import (
@@ -21,6 +20,7 @@ from probekit.hmm_fitting.updates import (
     random_logits,
     smoothed,
 )
+from probekit.hmm_fitting.validation import Holdout
 
 _STEPS_PER_CHECK = 50  # of Belief Net
 _CONVERGED = 1e-6  # nats

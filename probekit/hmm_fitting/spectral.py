@@ -7,7 +7,7 @@ from scipy import sparse
 
 from probekit.arrays import Floats, Ints
 from probekit.errors import ProbekitError
-from probekit.hmm_fitting.holdout import Holdout
+from probekit.hmm_fitting.validation import Holdout
 from probekit.processes.generalised import GeneralisedProcess
 
 MAX_SPECTRAL_SYMBOLS = 2048

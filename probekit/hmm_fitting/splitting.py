@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import xlogy
 
 from probekit.arrays import Floats
-from probekit.hmm_fitting.corpus import Corpus
+from probekit.data.corpus import Corpus
 from probekit.hmm_fitting.forward_backward import Tables, expected_counts, mean_loss
 from probekit.hmm_fitting.updates import each, normalised, smoothed
 

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import entr
 
 from probekit.arrays import Floats, Ints
-from probekit.hmm_fitting.corpus import Corpus
+from probekit.data.corpus import Corpus
 from probekit.hmm_fitting.forward_backward import Tables, expected_counts
 
 _SAMPLE_TOKENS = 100_000

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from scipy.special import softmax
 
 from probekit.arrays import Floats
-from probekit.hmm_fitting.corpus import Corpus
+from probekit.data.corpus import Corpus
 from probekit.hmm_fitting.forward_backward import Tables, expected_counts
 
 _BETAS, _EPSILON, _WEIGHT_DECAY = (0.9, 0.999), 1e-8, 0.01  # AdamW, as torch sets it

@@ -7,14 +7,14 @@ after the first token; ones [S] sums a belief (it is all ones for an HMM).
 import math
 
 import numpy as np
-from numba import njit
 
 from probekit.arrays import Floats, Ints
+from probekit.compiling import compiled
 
 _NO_EXPONENT = -(2**60)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _advance(belief: Floats, operator: Floats, out: Floats) -> None:
     out[:] = 0.0
     for i in range(len(belief)):
@@ -23,7 +23,7 @@ def _advance(belief: Floats, operator: Floats, out: Floats) -> None:
                 out[j] += belief[i] * operator[i, j]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _normalise(belief: Floats, ones: Floats) -> float:
     total = 0.0
     for j in range(len(belief)):
@@ -34,7 +34,7 @@ def _normalise(belief: Floats, ones: Floats) -> float:
     return total
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def filter_rest(
     tokens: Ints, opening: Floats, operators: Floats, ones: Floats
 ) -> tuple[Floats, Floats]:
@@ -50,7 +50,7 @@ def filter_rest(
     return beliefs, chances
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def step_each(beliefs: Floats, tokens: Ints, operators: Floats) -> Floats:
     """Each belief [n, S] through its own token's operator, unscaled."""
     out = np.empty_like(beliefs)
@@ -59,7 +59,7 @@ def step_each(beliefs: Floats, tokens: Ints, operators: Floats) -> Floats:
     return out
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def fading_sequences(beliefs: Floats, threshold: float) -> Ints:
     """Which sequences have a coordinate below `threshold`, but not 0, before their last token."""
     n, length, size = beliefs.shape
@@ -71,7 +71,7 @@ def fading_sequences(beliefs: Floats, threshold: float) -> Ints:
     return np.flatnonzero(fading)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _wide_dot(digits: Floats, exponents: Ints, weights: Floats) -> tuple[float, int]:
     """The sum of digits × 2^exponents × weights, in the same form."""
     top = _NO_EXPONENT
@@ -86,7 +86,7 @@ def _wide_dot(digits: Floats, exponents: Ints, weights: Floats) -> tuple[float, 
     return digit, (top + exponent if digit != 0.0 else 0)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def filter_wide(
     tokens: Ints, opening: Floats, operators: Floats, ones: Floats
 ) -> tuple[Floats, Floats]:
@@ -116,7 +116,7 @@ def filter_wide(
     return beliefs, log_probs
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _pick(chances: Floats, uniform: float) -> int:
     total = 0.0
     for z in range(len(chances)):
@@ -131,7 +131,7 @@ def _pick(chances: Floats, uniform: float) -> int:
     return last
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def draw(
     uniform: Floats, first: Floats, operators: Floats, emission: Floats, ones: Floats
 ) -> tuple[Ints, Floats]:
@@ -151,7 +151,7 @@ def draw(
     return tokens, beliefs
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _floored(belief: Floats, emission: Floats, floor: float, chances: Floats) -> float:
     """Fills `chances` [V] with floored predictions, and returns their sum."""
     _advance(belief, emission, chances)
@@ -162,7 +162,7 @@ def _floored(belief: Floats, emission: Floats, floor: float, chances: Floats) ->
     return total
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _normalise_or_restart(belief: Floats, ones: Floats, initial: Floats) -> None:
     largest, largest_one = 0.0, 0.0
     for j in range(len(belief)):
@@ -172,7 +172,7 @@ def _normalise_or_restart(belief: Floats, ones: Floats, initial: Floats) -> None
             belief[j] = initial[j]
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def filter_floored(
     tokens: Ints,
     start: Floats,
@@ -197,7 +197,7 @@ def filter_floored(
     return beliefs, log_probs
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def draw_floored(
     uniform: Floats,
     initial: Floats,

@@ -16,6 +16,7 @@ import numpy as np
 
 from probekit.arrays import Floats, Ints, to_numpy
 from probekit.data.folds import N_FOLDS, TRAIN_ONLY, block_groups, deal, subtree_groups
+from probekit.data.holdout import cut
 from probekit.data.tokens import as_sequences
 from probekit.errors import ProbekitError, require_int
 from probekit.processes.enumeration import TooManyPrefixes, enumerate_prefixes
@@ -226,16 +227,6 @@ def _dictionary_order(sequences: Sequence[Ints] | Ints) -> tuple[Ints, Ints, Int
     return order, np.array([len(sequences[index]) for index in order]), shared
 
 
-def windows(process: Process, sequences: Sequence[Ints], length: int) -> tuple[list[Ints], Ints]:
-    """Pieces of at most `length` that can each be read from the process's start, and whose."""
-    pieces = [
-        (sequence[start : start + length], number)
-        for number, sequence in enumerate(sequences)
-        for start in range(0, len(sequence) if process.shift_invariant else 1, length)
-    ]
-    return [piece for piece, _ in pieces], np.array([number for _, number in pieces])
-
-
 def _rows_of_data(
     process: Process, sequences: list[Ints], length: int, max_rows: int, seed: int
 ) -> Rows:
@@ -250,7 +241,9 @@ def _rows_of_data(
             else f"Only the first {length} tokens of each sequence were used, because "
             f"{process.name} does not start from a stationary distribution."
         )
-    pieces, numbers = windows(process, sequences, length)
+    if not process.shift_invariant:  # only a first piece can be read from the process's start
+        sequences = [sequence[:length] for sequence in sequences]
+    pieces, numbers = cut(sequences, length)
     _, lengths, shared = _dictionary_order(pieces)
     if (lengths - shared).sum() > max_rows and len(pieces) > _MIN_SEQUENCES:
         shuffled = np.random.default_rng(seed).permutation(len(pieces))

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from probekit.arrays import Floats, Ints
+from probekit.data.corpus import Corpus
 from probekit.data.tokens import as_sequences
 from probekit.errors import ProbekitError
 from probekit.processes.process import Process
@@ -61,9 +62,8 @@ class FromData(Lesson):
         if not process.estimated:
             for number, sequence in enumerate(sequences):
                 check_possible(process, sequence, number)
-        self.sizes = np.array([len(sequence) for sequence in sequences])
-        self.starts = np.cumsum(self.sizes) - self.sizes
-        self.tokens = np.concatenate(sequences)
+        corpus = Corpus.of(sequences)
+        self.tokens, self.starts, self.sizes = corpus.tokens, corpus.starts, corpus.lengths
         readable = self.sizes if exact else self.sizes - 1  # the last token is only a target
         if not readable.any():
             raise ProbekitError("No sequence in data has two tokens, so nothing can be predicted.")

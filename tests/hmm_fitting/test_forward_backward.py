@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import probekit as pk
+from probekit.data.corpus import Corpus
 from probekit.hmm_fitting import forward_backward
-from probekit.hmm_fitting.corpus import Corpus
 from probekit.hmm_fitting.forward_backward import Tables, expected_counts, mean_loss, surprisals
 from probekit.hmm_fitting.updates import (
     baum_welch,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import probekit as pk
-from probekit.hmm_fitting.corpus import Corpus
+from probekit.data.corpus import Corpus
 from probekit.hmm_fitting.forward_backward import Tables, mean_loss
 from probekit.hmm_fitting.splitting import reuse_idle_states, split_rounds
 from probekit.hmm_fitting.states import readable_order

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from probekit.data.holdout import cut, hold_out
 from probekit.data.readers.sequence_files import read_sequences
 from probekit.data.tokens import Sequences
 from probekit.errors import ProbekitError, require_int, require_number
@@ -35,18 +36,15 @@ def execute(run: Run, options: Options) -> None:
             )
     is_topics = Path(options["path"]).name == PYTHON_TOPICS
     found = _python_topics() if is_topics else read_sequences(**options)
-    tokens = list(found.tokens)
-    if chunk is not None:
-        tokens = [whole[i : i + chunk] for whole in tokens for i in range(0, len(whole), chunk)]
-    n_held = round(share * len(tokens))
-    if share and not 0 < n_held < len(tokens):
+    tokens = found.tokens if chunk is None else cut(found.tokens, chunk)[0]
+    kept, held = hold_out(tokens, share, np.random.default_rng(run.task["seed"]))
+    if share and not (len(held) and round(share * len(tokens))):
         raise ProbekitError(
-            f"The data has {len(tokens)} sequences, too few to hold back {share:.0%}. Set "
-            "data.chunk to cut long ones up, or data.held_back = 0."
+            f"The data has {len(tokens)} sequences, too few different ones to hold back "
+            f"{share:.0%}. Set data.chunk to cut long ones up, or data.held_back = 0."
         )
-    order = np.random.default_rng(run.task["seed"]).permutation(len(tokens))
-    run.data = Sequences([tokens[i] for i in order[n_held:]], found.symbols)
-    run.held_back = Sequences([tokens[i] for i in order[:n_held]], found.symbols) if share else None
+    run.data = Sequences([tokens[i] for i in kept], found.symbols)
+    run.held_back = Sequences([tokens[i] for i in held], found.symbols) if share else None
 
 
 def _python_topics() -> Sequences:

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import probekit as pk
+from probekit.data.corpus import Corpus
 from probekit.data.tokens import Sequences
-from probekit.hmm_fitting.corpus import Corpus
-from probekit.hmm_fitting.holdout import baseline_surprisals, hold_out
+from probekit.hmm_fitting.validation import baseline_surprisals, split_data
 
 
 def split(data, symbols=None, validation=0.1, chunk_length=None):
-    return hold_out(data, symbols, validation, chunk_length, seed=0)
+    return split_data(data, symbols, validation, chunk_length, seed=0)
 
 
 def spelled(corpus):
@@ -93,3 +93,29 @@ def test_baselines_are_smoothed_counts():
 def test_bad_data_is_refused(data, options, message):
     with pytest.raises(pk.ProbekitError, match=message):
         split(data, **options)
+
+
+def test_copies_count_once_in_the_split_and_in_the_standard_error():
+    few = pk.mess3().sample(40, 30).tokens
+    once, repeated = split(few), split(np.repeat(few, 20, axis=0))
+    assert spelled(repeated.validation)[::20] == spelled(once.validation)
+    errors = [
+        data.standard_error(baseline_surprisals(once)["bigram"].repeat(copies))
+        for data, copies in [(once, 1), (repeated, 20)]
+    ]
+    assert errors[1] == pytest.approx(errors[0])
+    assert not once.warnings
+    assert "Only 40 of the 800" in repeated.warnings[0]
+
+
+def test_copies_do_not_buy_states():
+    copies = np.repeat(pk.mess3().sample(25, 30, seed=2).tokens, 8, axis=0)
+    fit = pk.fit_hmm(copies, [3, 12], method="baum_welch", restarts=1, progress=False)
+    assert fit.process.n_states == 3
+    assert "Only 25 of the 200" in fit.warnings[0]
+
+
+def test_validation_that_repeats_the_training_data_is_reported():
+    tokens = pk.mess3().sample(30, 30).tokens
+    assert "4 of the 5 validation" in split(tokens[:29], validation=tokens[25:]).warnings[0]
+    assert "1 of the 1 validation" in split("ab" * 1000).warnings[0]

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from probekit.arrays import Floats, is_tensor, to_numpy
+from probekit.arrays import Floats, Ints, is_tensor, to_numpy
+from probekit.data.corpus import Corpus
+from probekit.data.holdout import content_ids, hold_out
 from probekit.data.tokens import Sequences, as_sequences, as_tokens, names
 from probekit.errors import ProbekitError, require_int
-from probekit.hmm_fitting.corpus import Corpus
 from probekit.processes.process import Process
 
 MAX_SYMBOLS = 2**16
@@ -23,6 +24,7 @@ _LONGEST_WHOLE = 1024
 _FEWEST_PIECES = 20
 _CLEAR = 2.0  # standard errors
 _BATCH_VALUES = 2**22
+_MANY_COPIES = 0.1  # of the tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +34,18 @@ class Holdout:
     validation: Corpus
     chunk_length: int | None  # None where the sequences are whole
     mid_stream: bool  # most pieces begin in the middle of a sequence
+    clusters: Ints  # of each validation sequence; those of one cluster were held out together
+    warnings: tuple[str, ...]
 
     def loss(self, surprisals: Floats) -> float:
         """Nats a token, from the surprisal of each validation sequence."""
         return float(surprisals.sum() / self.validation.n_scored)
 
     def standard_error(self, surprisals: Floats) -> float:
-        """That of `loss`, over sequences. Give it a difference to compare two models."""
-        n = len(surprisals)
+        """That of `loss`, over clusters. Give it a difference to compare two models."""
         residuals = surprisals - self.loss(surprisals) * (self.validation.lengths - 1)
+        residuals = np.bincount(self.clusters, residuals).astype(float)
+        n = len(residuals)
         return float(np.sqrt(residuals @ residuals * n / max(n - 1, 1)) / self.validation.n_scored)
 
     def is_clearly_worse(self, surprisals: Floats, than: Floats, margin: float = 0.0) -> bool:
@@ -49,10 +54,10 @@ class Holdout:
         return self.loss(gap) > _CLEAR * self.standard_error(gap) + margin + 1e-6
 
 
-def hold_out(
+def split_data(
     sequences: Any, symbols: Any, validation: Any, chunk_length: int | None, seed: int
 ) -> Holdout:
-    """`validation` is a share of the pieces, drawn at random, or sequences of its own."""
+    """`validation` is a share of the different pieces, drawn at random, or sequences of its own."""
     is_share = isinstance(validation, Real) or validation is None
     if is_share and not (validation and 0 < validation < 1):
         raise ProbekitError(
@@ -76,16 +81,43 @@ def hold_out(
     if not is_share:
         held = Corpus.of(as_sequences(given[1], alphabet))
         held = _scorable(held.cut(length if was_cut else MAX_CHUNK_LENGTH), "validation")
+        clusters = np.arange(len(held))
     elif len(pieces) < 2:
         raise ProbekitError(
             f"{whole.n_tokens} tokens are too few to hold any out. Pass more data. A string is "
             "read as the text itself; to read a file, use read_sequences."
         )
     else:
-        order = np.random.default_rng([seed, 0]).permutation(len(pieces))
-        n_held = int(np.clip(round(validation * len(pieces)), 1, len(pieces) - 1))
-        held, pieces = (pieces.take(np.sort(part)) for part in np.split(order, [n_held]))
-    return Holdout(alphabet, pieces, held, length if was_cut else None, mid_stream)
+        kept, out = hold_out(pieces, validation, np.random.default_rng([seed, 0]))
+        if not len(out):  # all are the same, as in a periodic sequence; a warning says so
+            kept, out = kept[1:], kept[:1]
+        pieces, held = pieces.take(np.sort(kept)), pieces.take(np.sort(out))
+        clusters = content_ids(held)
+    warnings = _about_copies(pieces, held, is_share)
+    return Holdout(
+        alphabet, pieces, held, length if was_cut else None, mid_stream, clusters, warnings
+    )
+
+
+def _about_copies(training: Corpus, held: Corpus, was_split: bool) -> tuple[str, ...]:
+    """The data cannot show whether equal sequences are copies or coincide, so both are told."""
+    content = content_ids([*training, *held])
+    seen = np.isin(content[len(training) :], content[: len(training)])
+    if held.lengths[seen].sum() > _MANY_COPIES * held.n_tokens:
+        return (
+            f"{seen.sum():,} of the {len(held):,} validation sequences are also training "
+            "sequences. Unless they were drawn independently and coincide, the validation loss is "
+            "too low and favours too many states.",
+        )
+    lengths = np.concatenate([training.lengths, held.lengths])
+    _, first = np.unique(content, return_index=True)
+    if was_split and lengths[first].sum() < (1 - _MANY_COPIES) * lengths.sum():
+        return (
+            f"Only {len(first):,} of the {len(content):,} sequences differ, and each was kept "
+            "with its copies on one side of the validation split. If they are independent draws "
+            "that coincide, that skews the fit: pass a part of them as validation= instead.",
+        )
+    return ()
 
 
 def process_surprisals(process: Process, corpus: Corpus) -> Floats:

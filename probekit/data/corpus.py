@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probekit.arrays import Ints
+from probekit.data.holdout import piece_bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +53,8 @@ class Corpus:
 
     def cut(self, length: int) -> Corpus:
         """Each sequence in consecutive pieces of at most `length`."""
-        pieces = -(-self.lengths // length)
-        owner = np.repeat(np.arange(len(self)), pieces)
-        offset = (np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]) * length
-        lengths = np.minimum(self.lengths[owner] - offset, length)
-        return Corpus(self.tokens, self.starts[owner] + offset, lengths)
+        source, offset, lengths = piece_bounds(self.lengths, length)
+        return Corpus(self.tokens, self.starts[source] + offset, lengths)
 
     def windows(self, width: int) -> Ints:
         """Every run of `width` tokens inside a sequence, in order. [width, runs]"""
