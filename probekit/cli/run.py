@@ -34,9 +34,9 @@ def command(
     The same command again goes on with a run that was stopped, or prints one that finished.
     """
     from probekit.reporting.record import recorded_text
-    from probekit.runs.catalogue import default_folder
     from probekit.runs.run import run_task
     from probekit.runs.task import parse_overrides, read_task
+    from probekit.runs.task_files import default_folder
 
     resolved = read_task(task, parse_overrides(assignments or ()))
     folder = out or default_folder(task)

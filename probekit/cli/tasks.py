@@ -10,7 +10,7 @@ def command(
 ) -> None:
     """List the built-in tasks and sweeps, or print one."""
     from probekit.errors import require_choice
-    from probekit.runs.catalogue import builtin_tasks, read_toml
+    from probekit.runs.task_files import builtin_tasks, read_toml
 
     kinds = {"probekit run": builtin_tasks(), "probekit sweep": builtin_tasks("sweeps")}
     files = {task: path for paths in kinds.values() for task, path in paths.items()}

@@ -10,12 +10,12 @@ from filelock import FileLock, Timeout
 
 from probekit.errors import ProbekitError
 from probekit.files import PARTIAL_SUFFIX, read_text, write_file
-from probekit.runs.catalogue import MAX_TASK_BYTES, read_toml
 from probekit.runs.inputs import input_files, inputs_digest
-from probekit.runs.stage import SECTIONS
+from probekit.runs.stage import LEARNED_PROCESS, SECTIONS
 from probekit.runs.task import Task, resolve_task
+from probekit.runs.task_files import MAX_TASK_BYTES, read_toml
 
-TASK_FILE, LOCK_FILE, LEARNED_PROCESS = "task.toml", ".lock", "process.npz"
+TASK_FILE, LOCK_FILE = "task.toml", ".lock"
 SWEEP_FILE = "sweep.toml"
 _HEADER = "# The resolved task of this run, written by probekit.\n"
 _INPUTS = "# Inputs: "

@@ -11,10 +11,10 @@ from probekit.errors import ProbekitError, require_int, require_number
 from probekit.files import PathLike, as_path, read_text
 from probekit.reporting.record import FORMAT
 from probekit.reporting.report import save_results
-from probekit.runs.catalogue import read_toml
-from probekit.runs.folder import LEARNED_PROCESS, TASK_FILE, claimed, is_finished
-from probekit.runs.stage import ANALYSES, PREPARATIONS, Run, stage
-from probekit.runs.task import Task
+from probekit.runs.folder import TASK_FILE, claimed, is_finished
+from probekit.runs.stage import ANALYSES, LEARNED_PROCESS, PREPARATIONS, Run
+from probekit.runs.task import Task, stage
+from probekit.runs.task_files import read_toml
 
 if TYPE_CHECKING:
     from probekit.processes.process import Process

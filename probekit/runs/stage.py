@@ -16,9 +16,7 @@ import json
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -40,11 +38,9 @@ ANALYSES = (
 )  # fmt: skip
 SECTIONS = (*PREPARATIONS, "train", *ANALYSES)
 
+LEARNED_PROCESS = "process.npz"
+
 _FROM_THE_RUN = ("device", "progress", "data", "validation", "folder")
-
-
-def stage(section: str) -> ModuleType:
-    return import_module(f"probekit.runs.stages.{section}")
 
 
 @dataclass(eq=False)

@@ -13,16 +13,16 @@ from probekit.errors import ProbekitError, notify, require_int
 from probekit.files import PathLike, as_path, write_csv
 from probekit.progress import progress_bar
 from probekit.reporting.report import save_results
-from probekit.runs.catalogue import default_folder
 from probekit.runs.folder import is_finished
 from probekit.runs.run import read_results, rehearse
 from probekit.runs.sweeps import cluster, pool
-from probekit.runs.sweeps.findings import check_criterion, conclude
 from probekit.runs.sweeps.folder import TABLE_FILE, cell_folder, claimed, refuse_taken
 from probekit.runs.sweeps.grid import Cell, about_cell, is_seed, read_plan
-from probekit.runs.sweeps.parcels import travelling_inputs
 from probekit.runs.sweeps.result import SweepResult
+from probekit.runs.sweeps.summary import check_criterion, conclude
+from probekit.runs.sweeps.transfer import travelling_inputs
 from probekit.runs.sweeps.worker import Outcome
+from probekit.runs.task_files import default_folder
 
 MAX_WORKERS = 1024
 

@@ -3,17 +3,24 @@
 import copy
 import tomllib
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from probekit.errors import ProbekitError, require_int, unknown
 from probekit.files import PathLike
-from probekit.runs.catalogue import find_task, read_toml
 from probekit.runs.inputs import with_paths
-from probekit.runs.stage import ANALYSES, SECTIONS, absolute, stage
+from probekit.runs.stage import ANALYSES, SECTIONS, absolute
+from probekit.runs.task_files import find_task, read_toml
 
 FORMAT = 1
 Task = dict[str, Any]
+
+
+def stage(section: str) -> ModuleType:
+    """The module of a section. It is imported when needed, since most of them import torch."""
+    return import_module(f"probekit.runs.stages.{section}")
 
 
 def read_task(source: PathLike, overrides: Mapping[str, Any] | None = None) -> Task:

@@ -1,5 +1,5 @@
-from probekit.runs.catalogue import builtin_tasks
 from probekit.runs.task import read_task
+from probekit.runs.task_files import builtin_tasks
 
 
 def test_every_task_and_sweep_is_listed(command):

@@ -11,7 +11,7 @@ import pytest
 
 import probekit as pk
 from probekit.runs.sweep import sweep
-from probekit.runs.sweeps import parcels
+from probekit.runs.sweeps import transfer
 
 ON_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -89,7 +89,7 @@ def test_nothing_that_comes_back_lands_outside_the_cell(tmp_path, name):
     cell.mkdir()
     (cell / "link").symlink_to(tmp_path)
     with pytest.raises(pk.ProbekitError, match="not a file inside"):
-        parcels.unpack_run({"report.html": b"", name.format(tmp=tmp_path): b""}, cell)
+        transfer.unpack_run({"report.html": b"", name.format(tmp=tmp_path): b""}, cell)
     assert [*tmp_path.iterdir(), *cell.iterdir()] == [cell, cell / "link"]
 
 
@@ -97,8 +97,8 @@ def test_a_checkpoint_travels_with_its_config_and_no_other_neighbour(tmp_path, m
     for name in ("model.pt", "model.json", "config.json", "private.json", "other.pt"):
         (tmp_path / name).write_text("12345")
     task = {"model": {"path": str(tmp_path / "model.pt")}}
-    sent = [file.name for file in parcels.travelling_inputs(task)]
+    sent = [file.name for file in transfer.travelling_inputs(task)]
     assert sent == ["config.json", "model.json", "model.pt"]
-    monkeypatch.setattr(parcels, "MAX_PARCEL_BYTES", 14)
+    monkeypatch.setattr(transfer, "MAX_BYTES", 14)
     with pytest.raises(pk.ProbekitError, match="past the limit"):
-        parcels.travelling_inputs(task)
+        transfer.travelling_inputs(task)

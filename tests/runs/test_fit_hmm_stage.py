@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import probekit as pk
-from probekit.runs.stage import Run, stage
-from probekit.runs.task import read_task, resolve_task
+from probekit.runs.stage import Run
+from probekit.runs.task import read_task, resolve_task, stage
 
 QUICK = {"fit_hmm.n_states": 4, "fit_hmm.restarts": 2, "fit_hmm.steps": 100}
 QUICK |= {"fit_hmm.split_rounds": 2}

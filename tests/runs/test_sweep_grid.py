@@ -3,8 +3,8 @@ import pytest
 import tomli_w
 
 import probekit as pk
-from probekit.runs.catalogue import builtin_tasks
 from probekit.runs.sweeps.grid import read_plan
+from probekit.runs.task_files import builtin_tasks
 
 SWEEP = """\
 task = "tiny.toml"

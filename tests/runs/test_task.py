@@ -1,8 +1,8 @@
 import pytest
 
 import probekit as pk
-from probekit.runs.catalogue import builtin_tasks, default_folder
 from probekit.runs.task import parse_overrides, read_task
+from probekit.runs.task_files import builtin_tasks, default_folder
 
 
 @pytest.mark.parametrize("name", builtin_tasks())

@@ -16,8 +16,7 @@ from probekit.hmm_fitting.learned import with_match
 from probekit.processes.process import Process
 from probekit.processes.rows import check_possible
 from probekit.reporting.result import Result
-from probekit.runs.folder import LEARNED_PROCESS
-from probekit.runs.stage import Options, Run, keyword_options
+from probekit.runs.stage import LEARNED_PROCESS, Options, Run, keyword_options
 
 _SAMPLE = {"n_sequences": 1000, "length": 100}
 _MAX_SAMPLED_TOKENS = 10**8

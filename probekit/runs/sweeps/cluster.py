@@ -14,10 +14,10 @@ from probekit.errors import ProbekitError, notify
 from probekit.files import write_file
 from probekit.runs.folder import claimed
 from probekit.runs.inputs import with_paths
-from probekit.runs.sweeps import parcels
+from probekit.runs.sweeps import transfer
 from probekit.runs.sweeps.folder import cell_folder
 from probekit.runs.sweeps.grid import Cell
-from probekit.runs.sweeps.parcels import Parcel
+from probekit.runs.sweeps.transfer import Files
 from probekit.runs.sweeps.worker import Outcome, Worker
 from probekit.runs.task import Task
 
@@ -58,12 +58,12 @@ def run_on_cluster(
     sent: dict[tuple[Path, ...], Any] = {}
     waiting: dict[Any, Cell] = {}
     for index, cell in enumerate(cells):
-        files = parcels.travelling_inputs(cell.task)
+        files = transfer.travelling_inputs(cell.task)
         if files not in sent:  # a task, since scattered data would be lost with its worker
             sent[files] = client.submit(
-                _unwrapped, _Wrapped(parcels.pack_inputs(files)), pure=False
+                _unwrapped, _Wrapped(transfer.pack_inputs(files)), pure=False
             )
-        saved = parcels.pack_run(cell_folder(folder, cell), "checkpoints*/*")
+        saved = transfer.pack_run(cell_folder(folder, cell), "checkpoints*/*")
         job = _Wrapped((cell.task, saved, threads, device, __version__))
         future = client.submit(_run_cell, job, sent[files], pure=False, priority=-index)
         waiting[future] = cell
@@ -85,20 +85,20 @@ def _unwrapped(wrapped: _Wrapped) -> Any:
 
 def _collect(future: Any, cell: Cell, folder: Path) -> Outcome:
     try:
-        outcome, parcel = future.result()
+        outcome, files = future.result()
     except (Exception, CancelledError) as error:
         return Outcome(f"The cluster could not run this cell. {type(error).__name__}: {error}")
     finally:
         future.release()
     try:
         with claimed(folder, cell.task, overwrite=False):
-            parcels.unpack_run(parcel, folder)
+            transfer.unpack_run(files, folder)
     except ProbekitError as error:
         return Outcome(str(error))
     return outcome
 
 
-def _run_cell(job: _Wrapped, inputs: Parcel) -> tuple[Outcome, Parcel]:
+def _run_cell(job: _Wrapped, inputs: Files) -> tuple[Outcome, Files]:
     """On a worker. Its threads would share torch's random state, so the cell gets a process."""
     from distributed import get_worker
 
@@ -109,9 +109,9 @@ def _run_cell(job: _Wrapped, inputs: Parcel) -> tuple[Outcome, Parcel]:
         mirror, folder = Path(scratch, "inputs").absolute(), Path(scratch, "run")
         for name, content in inputs.items():
             write_file(mirror / name, content)
-        local: Task = with_paths(task, lambda path: str(mirror / parcels.mirrored(path)))
+        local: Task = with_paths(task, lambda path: str(mirror / transfer.mirrored(path)))
         with claimed(folder, local, overwrite=False):
-            parcels.unpack_run(saved, folder)
+            transfer.unpack_run(saved, folder)
         with closing(Worker(threads, device)) as worker:
             outcome = worker.run(local, folder)
-        return outcome, parcels.pack_run(folder)
+        return outcome, transfer.pack_run(folder)

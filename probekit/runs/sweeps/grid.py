@@ -16,9 +16,9 @@ import numpy as np
 
 from probekit.errors import ProbekitError, require_choice
 from probekit.files import PathLike
-from probekit.runs.catalogue import builtin_tasks, find_task, read_toml
 from probekit.runs.stage import SECTIONS, absolute
 from probekit.runs.task import FORMAT, Task, anchored, overridden, require_format, resolve_task
+from probekit.runs.task_files import builtin_tasks, find_task, read_toml
 
 MAX_CELLS = 10_000
 _LONGEST_NAME = 100

@@ -8,8 +8,8 @@ import pytest
 import probekit as pk
 from probekit.reporting import report
 from probekit.runs.run import run_task
-from probekit.runs.sweeps.findings import conclude
 from probekit.runs.sweeps.grid import read_plan
+from probekit.runs.sweeps.summary import conclude
 from probekit.runs.sweeps.worker import Outcome
 
 GAINS = [0.1, 0.2, 0.9, 0.5, 0.7, None]  # the best cell is not in the best setting

@@ -10,11 +10,11 @@ from probekit.runs.folder import TASK_FILE
 from probekit.runs.inputs import input_files
 from probekit.runs.task import Task
 
-MAX_PARCEL_BYTES = 2_000_000_000
+MAX_BYTES = 2_000_000_000
 _RUN_FILE = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
 _CONFIG = re.compile(r"(config|cfg)\.\w+$")
 
-Parcel = dict[str, bytes]
+Files = dict[str, bytes]
 
 
 def travelling_inputs(task: Task) -> tuple[Path, ...]:
@@ -40,8 +40,8 @@ def _configs_beside(checkpoint: Path) -> list[Path]:
     return [f for f in documents if f.stem == checkpoint.stem or _CONFIG.search(f.name)]
 
 
-def pack_inputs(files: Iterable[Path]) -> Parcel:
-    return {mirrored(file): read_file(file, MAX_PARCEL_BYTES) for file in files}
+def pack_inputs(files: Iterable[Path]) -> Files:
+    return {mirrored(file): read_file(file, MAX_BYTES) for file in files}
 
 
 def mirrored(path: str | Path) -> str:
@@ -49,24 +49,24 @@ def mirrored(path: str | Path) -> str:
     return Path(path).as_posix().replace(":", "").lstrip("/")
 
 
-def pack_run(folder: Path, pattern: str = "**/*") -> Parcel:
+def pack_run(folder: Path, pattern: str = "**/*") -> Files:
     """All but task.toml, since each end keeps its own, with its own paths."""
     names = {file.relative_to(folder).as_posix(): file for file in folder.glob(pattern)}
     files = {name: file for name, file in names.items() if _is_run_file(name) and file.is_file()}
     _check_size(files.values(), "The files of this cell's run")
-    return {name: read_file(file, MAX_PARCEL_BYTES) for name, file in files.items()}
+    return {name: read_file(file, MAX_BYTES) for name, file in files.items()}
 
 
-def unpack_run(parcel: Mapping[str, bytes], folder: Path) -> None:
+def unpack_run(files: Mapping[str, bytes], folder: Path) -> None:
     """Write nothing unless every file belongs inside `folder`."""
-    for name in parcel:
+    for name in files:
         if not (_is_run_file(name) and (folder / name).resolve().is_relative_to(folder.resolve())):
             raise ProbekitError(
                 f"A worker sent back {name!r:.100}, which is not a file inside the cell's folder. "
                 "Nothing of it was kept. Check the worker, and any links in that folder."
             )
-    for name in sorted(parcel, key=lambda name: name == "results.json"):  # it marks a finished run
-        write_file(folder / name, parcel[name])
+    for name in sorted(files, key=lambda name: name == "results.json"):  # it marks a finished run
+        write_file(folder / name, files[name])
 
 
 def _is_run_file(name: object) -> bool:
@@ -75,8 +75,8 @@ def _is_run_file(name: object) -> bool:
 
 def _check_size(files: Iterable[Path], what: str) -> None:
     size = sum(file.stat().st_size for file in files)
-    if size > MAX_PARCEL_BYTES:
+    if size > MAX_BYTES:
         raise ProbekitError(
-            f"{what} take {size / 1e6:,.0f} MB, past the limit of {MAX_PARCEL_BYTES / 1e6:,.0f} MB "
+            f"{what} take {size / 1e6:,.0f} MB, past the limit of {MAX_BYTES / 1e6:,.0f} MB "
             "for a cluster. Keep fewer checkpoints, or run this sweep without a scheduler."
         )
