@@ -13,7 +13,8 @@ from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError, require_choice, require_int
-from probekit.models.checkpoints.loading import checkpoint_files, load
+from probekit.models.checkpoints.folders import checkpoint_files
+from probekit.models.checkpoints.loading import load
 from probekit.plots import beliefs, curves
 from probekit.plots.movie import movie
 from probekit.probing.assessment import assess

@@ -33,7 +33,8 @@ def probe_own(
     probing: dict[str, Any],
 ) -> list[Result]:
     """The probe of the model, then the curve against training if it is the last of a folder."""
-    from probekit.models.checkpoints.loading import build_from_file, checkpoint_files, load
+    from probekit.models.checkpoints.folders import checkpoint_files
+    from probekit.models.checkpoints.loading import build_from_file, load
     from probekit.probing.checkpoints import probe_checkpoints
     from probekit.probing.probe import probe
     from probekit.probing.subjects import split_concat

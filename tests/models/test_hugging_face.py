@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import probekit as pk
+from probekit.models.checkpoints.folders import checkpoint_files
 from probekit.models.model import Edit
 from tests.models.hooked_reference import tokens_for
 from tests.models.modules import built
@@ -146,3 +147,40 @@ def test_a_missing_weight_is_not_filled_in(folder):
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(pk.ProbekitError, match=r"missing weights: transformer\.ln_f\.bias"):
         pk.load(folder)
+
+
+def predicts_as(model, network):
+    return torch.allclose(
+        model.logits(TOKENS), network.eval()(IDS).logits[:, 1:, SYMBOLS], atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_shards_in_half_precision_load_as_transformers_loads_them(tmp_path, kind):
+    language_model(kind).bfloat16().save_pretrained(tmp_path, max_shard_size="4KB")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), theirs)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_an_old_bin_file_loads_without_torchs_unpickler(tmp_path, monkeypatch, zipped):
+    network = language_model()
+    network.config.save_pretrained(tmp_path)
+    weights = network.base_model.state_dict()  # the first GPT-2 files have no prefix and no head
+    for layer in range(2):
+        weights[f"h.{layer}.attn.masked_bias"] = torch.tensor(-1e4)
+        weights[f"h.{layer}.attn.bias"] = torch.ones(1, 1, 32, 32).tril().byte()
+    torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    monkeypatch.setattr(torch, "load", pytest.fail)
+    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+
+
+def test_a_trainers_folder_gives_its_highest_step(tmp_path):
+    network = language_model()
+    for step in (500, 1000):
+        torch.nn.init.constant_(network.transformer.ln_f.weight, step / 1000)
+        network.save_pretrained(tmp_path / f"checkpoint-{step}")
+        (tmp_path / f"checkpoint-{step}" / "optimizer.pt").touch()
+    (tmp_path / "runs").mkdir()
+    assert [step for step, _ in checkpoint_files(tmp_path)] == [500, 1000]
+    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)

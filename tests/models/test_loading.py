@@ -17,7 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import probekit as pk
 from probekit.models.checkpoints import loading, store
-from probekit.models.checkpoints.loading import as_model, build_from_file, checkpoint_files
+from probekit.models.checkpoints.folders import checkpoint_files
+from probekit.models.checkpoints.loading import as_model, build_from_file
+from probekit.models.checkpoints.torch_files import read_torch_file
 from tests.models.hooked_reference import forward, random_checkpoint, tokens_for, worst_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
@@ -49,8 +51,11 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("protocol", [2, 5])
-def test_wrapped_with_a_config_inside(tmp_path, name, protocol):
-    torch.save(FORMS[name], tmp_path / name, pickle_protocol=protocol)
+@pytest.mark.parametrize("zipped", [True, False])
+def test_wrapped_with_a_config_inside(tmp_path, monkeypatch, name, protocol, zipped):
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(FORMS[name], tmp_path / name, **options)
+    monkeypatch.setattr(torch, "load", pytest.fail)
     assert is_exact(pk.load(tmp_path / name))
 
 
@@ -137,6 +142,30 @@ def test_a_pickle_cannot_call_a_function(tmp_path, zipped):
     assert not marker.exists()
     torch.load(path, weights_only=False)
     assert marker.exists()  # so the file would have called it
+
+
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source")
+def test_the_legacy_format_keeps_views_types_and_modules(tmp_path):
+    whole, path = torch.arange(12.0).view(3, 4), tmp_path / "old.pt"
+    tensors = [whole[1:].T, whole, whole.half(), whole.long(), whole > 3, torch.empty(0)]
+    layer = torch.nn.Linear(2, 2)
+    torch.save([layer, *tensors], path, _use_new_zipfile_serialization=False)
+    module, *found = read_torch_file(path)
+    torch.testing.assert_close(found, tensors)
+    assert torch.equal(module.state["_parameters"]["weight"], layer.weight)
+    content = path.read_bytes()
+    for end in range(40, len(content), 23):
+        path.write_bytes(content[:end])
+        with pytest.raises(pk.ProbekitError, match="truncated"):
+            read_torch_file(path)
+
+
+def test_checkpoints_left_out_of_the_order_are_named(tmp_path):
+    for name in ("step-1", "step-2", "final"):
+        small_model().save(tmp_path / name)
+    (note,) = pk.load(tmp_path).assumptions
+    assert note.startswith("step-2.safetensors was read")
+    assert note.endswith("final.safetensors.")
 
 
 def test_each_bad_file_has_its_own_message(tmp_path):
@@ -275,6 +304,11 @@ def test_own_checkpoints_and_run_folders(tmp_path):
         ("mess3_9_seed1.pt mess3_10_seed1.pt mess3_best.pt optimizer_10.pt", [9, 10]),
         ("epoch=0-step=50-loss=0.91.ckpt epoch=1-step=100-loss=0.85.ckpt last.ckpt", [50, 100]),
         ("model_500.pt model_1.5k.pt model_2M.pt", [500, 1500, 2_000_000]),
+        ("epoch=2.ckpt epoch=3.ckpt epoch=11-v1.ckpt last.ckpt last-v1.ckpt", [2, 3, 11]),
+        ("epoch=3-v2.ckpt epoch=11-v1.ckpt", [3, 11]),
+        ("mess3-v2.pt mess3-v10.pt", [2, 10]),
+        ("tokens_500M.pt tokens_1.5B.pt", [500_000_000, 1_500_000_000]),
+        ("step_500.pt step_1e4.pt step_2.5e4.pt", [500, 10_000, 25_000]),
     ],
 )
 def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
@@ -292,6 +326,8 @@ def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
         "a_step5.pt b_step5.pt",
         "s0_10.pt s1_20.pt",
         "a1.pt a2.pt b3.pt b4.pt",
+        "epoch=3.ckpt epoch=3-v1.ckpt",
+        "model-00001-of-00002.safetensors model-00002-of-00002.safetensors",
     ],
 )
 def test_a_folder_without_one_order_is_refused(tmp_path, names):

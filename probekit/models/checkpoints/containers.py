@@ -9,7 +9,7 @@ from torch import Tensor
 
 from probekit.errors import ProbekitError
 from probekit.models.checkpoints.store import read_metadata, read_tensors
-from probekit.models.checkpoints.torch_files import Pickled, read_torch_file
+from probekit.models.checkpoints.torch_files import Pickled, is_torch_file, read_torch_file
 
 _LANDMARKS = ("embed.W_E", "unembed.W_U", "blocks.0.attn.W_Q")
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
@@ -45,10 +45,8 @@ def read_contents(path: Path) -> Contents:
 def is_safetensors(path: Path) -> bool:
     """By its content where that is clear, since people save either format under any suffix."""
     with path.open("rb") as file:
-        start = file.read(9)
-    return not start.startswith(b"PK\x03\x04") and (
-        start[8:] == b"{" or path.suffix == ".safetensors"
-    )
+        start = file.read(32)
+    return not is_torch_file(start) and (start[8:9] == b"{" or path.suffix == ".safetensors")
 
 
 def dicts_in(saved: Any) -> Iterator[dict[Any, Any]]:

@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from probekit.errors import ProbekitError, require_int
+from probekit.files import read_text
+from probekit.formats import parse_json
 from probekit.models.checkpoints import store
+from probekit.models.checkpoints.containers import is_safetensors
+from probekit.models.checkpoints.torch_files import read_torch_file
 from probekit.models.transformer.config import MAX_LAYERS, MAX_PARAMETERS
 from probekit.models.wrapping.hugging_face import HuggingFaceModel, count_layers
+
+_WEIGHT_FILES = (
+    "model.safetensors", "model.safetensors.index.json",
+    "pytorch_model.bin", "pytorch_model.bin.index.json",
+)  # fmt: skip
+_MAX_INDEX_BYTES = 10_000_000
+# Constants that older versions of transformers saved with the weights, and newer ones compute.
+_OLD_BUFFERS = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$")
 
 
 def load_hugging_face(name: str) -> HuggingFaceModel:
     """In float32, and never with code from the repository."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    for pattern in ("*.safetensors", "pytorch_model*.bin"):
-        for file in Path(name).glob(pattern):
-            store.check_weight_file(file)
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         require_int("Its number of layers", count_layers(config) or 1, 1, MAX_LAYERS)
         with torch.device("meta"):
             outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         require_int("Its number of parameters", outline.num_parameters(), 1, MAX_PARAMETERS)
-        network, report = AutoModelForCausalLM.from_pretrained(
-            name,
+        network, report = type(outline).from_pretrained(
+            None,
+            config=outline.config,
+            state_dict=_read_weights(name, config),
             dtype=torch.float32,
-            trust_remote_code=False,
-            weights_only=True,
             output_loading_info=True,
         )
     except Exception as error:  # transformers, the hub client and each format raise their own
@@ -45,4 +57,40 @@ def load_hugging_face(name: str) -> HuggingFaceModel:
                 f"{name} has {kind} weights: {', '.join(keys[:5])}. Check that its config and "
                 "weights belong together, or load it yourself and pass it to wrap()."
             )
+    network.name_or_path = network.config.name_or_path = name
     return HuggingFaceModel(network.eval(), None)
+
+
+def _read_weights(name: str, config: Any) -> dict[str, Tensor]:
+    """Read here, because transformers would hand a .bin file to an unpickler that calls classes."""
+    if (Path(name) / "adapter_config.json").is_file():
+        raise ProbekitError("It holds an adapter, which has to be merged into the weights first.")
+    weights: dict[str, Tensor] = {}
+    for file in _weight_files(name, config):
+        store.check_weight_file(file)
+        saved = store.read_tensors(file) if is_safetensors(file) else read_torch_file(file)
+        if not isinstance(saved, dict) or not all(isinstance(x, Tensor) for x in saved.values()):
+            raise ProbekitError(f"{file.name} is not a plain state dict.")
+        weights |= saved
+    return {
+        key: x for key, x in weights.items() if not (_OLD_BUFFERS.search(key) and x.ndim in (0, 4))
+    }
+
+
+def _weight_files(name: str, config: Any) -> list[Path]:
+    """The one file or the shards, in the folder or fetched from the hub."""
+    from transformers.utils import cached_file
+
+    stated = getattr(config, "transformers_weights", None)
+    reasons = []
+    for candidate in [stated] if stated else _WEIGHT_FILES:
+        try:
+            found = cached_file(name, candidate)
+        except OSError as error:
+            reasons.append(error)
+            continue
+        if not candidate.endswith(".json"):
+            return [Path(found)]
+        shards = parse_json(read_text(Path(found), _MAX_INDEX_BYTES))["weight_map"].values()
+        return [Path(cached_file(name, shard)) for shard in sorted(set(shards))]
+    raise reasons[0]

@@ -15,16 +15,12 @@ from probekit.files import PathLike, read_file
 from probekit.models.belief_net import BeliefNet
 from probekit.models.checkpoints import store
 from probekit.models.checkpoints.containers import is_safetensors
+from probekit.models.checkpoints.folders import SUFFIXES, last_checkpoint
 from probekit.models.checkpoints.hooked import load_hooked
 from probekit.models.checkpoints.hooked_options import read_config_file
 from probekit.models.checkpoints.hugging_face import load_hugging_face
 from probekit.models.model import Model
 from probekit.models.wrapping.wrap import configured, wrap
-
-SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-_COMPANIONS = re.compile(r"optim|schedul|scaler|rng|training_args|history|losses|metrics")
-_STEP = re.compile(r"(?:step|iter|iteration|tokens)s?[-_=]?(\d+)")
-_METRIC = re.compile(r"\d+\.\d+(?![\dkm])")  # a loss in the name
 
 
 def load(
@@ -85,27 +81,6 @@ def as_model(model: Any) -> Model:
     )
 
 
-def checkpoint_files(folder: PathLike) -> list[tuple[int, Path]]:
-    """The checkpoints of a run folder or any other, each with the number in its name, in order.
-
-    Files without a number, such as `best.pt`, are left out.
-    """
-    files = _weight_files(Path(folder).expanduser())
-    numbered: dict[int, Path] = {}
-    for file, number in _numbers(files).items():
-        if numbered.setdefault(number, file) != file:
-            raise ProbekitError(
-                f"{numbered[number].name} and {file.name} in {folder} are both number {number}. "
-                "Keep one run in a folder, or name one file."
-            )
-    if not numbered:
-        raise ProbekitError(
-            f"No checkpoint in {folder} has a step in its name, so they have no order. Name one "
-            f"of them: {', '.join(file.name for file in files[:10])}."
-        )
-    return sorted(numbered.items())
-
-
 def build_from_file(
     target: str,
     *,
@@ -151,9 +126,11 @@ def _open(source: PathLike, config: Any, named: bool) -> Model:
         _refuse_config(config, source)
         return load_hugging_face(str(path) if path.exists() else str(source))
     if path.is_dir():
-        files = _weight_files(path)
-        path = files[0] if len(files) == 1 else checkpoint_files(path)[-1][1]
-    elif path.suffix == ".json":
+        last, notes = last_checkpoint(path)
+        model = _open(last, config, named)
+        model.assumptions = (*model.assumptions, *notes)
+        return model
+    if path.suffix == ".json":
         if not path.with_suffix(".safetensors").is_file():
             raise ProbekitError(f"{path} holds no weights. Name the checkpoint that it describes.")
         path = path.with_suffix(".safetensors")
@@ -194,57 +171,3 @@ def _is_hugging_face(path: Path) -> bool:
         return False
     config = read_config_file(path / "config.json")
     return isinstance(config, dict) and "model_type" in config and "d_head" not in config
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise ProbekitError(f"{folder} is not a folder. Name a folder of checkpoints.")
-    inner = folder / "checkpoints"
-    files = sorted(
-        file
-        for file in (inner if inner.is_dir() else folder).iterdir()
-        if file.suffix in SUFFIXES
-        and file.is_file()
-        and not file.name.startswith(".")
-        and not _COMPANIONS.match(file.name)
-    )
-    if not files:
-        raise ProbekitError(
-            f"{folder} holds no checkpoint ({', '.join(SUFFIXES)}). Check that it is the right "
-            "folder, and that training got far enough to save one."
-        )
-    return files
-
-
-def _numbers(files: list[Path]) -> dict[Path, int]:
-    """Each file's step: the number named so, or else the one number that varies among them."""
-    stems = {file: _spelled_out(_METRIC.sub("", file.stem.lower())) for file in files}
-    steps = {file: _STEP.search(stem) for file, stem in stems.items()}
-    if any(steps.values()):
-        return {file: int(match[1]) for file, match in steps.items() if match}
-    # Split into text and numbers, and keep the commonest pattern: "mess3_best" is not step 3.
-    patterns: dict[tuple[str, ...], dict[Path, list[int]]] = {}
-    for file, stem in stems.items():
-        parts = re.split(r"(\d+)", stem)
-        if len(parts) > 1:
-            patterns.setdefault(tuple(parts[::2]), {})[file] = list(map(int, parts[1::2]))
-    if not patterns:
-        return {}
-    series = max(patterns.values(), key=len)
-    columns = list(zip(*series.values(), strict=True))
-    varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
-    rivals = sum(len(other) > 1 or len(other) == len(series) for other in patterns.values())
-    if len(varying) > 1 or rivals > 1:
-        raise ProbekitError(
-            f"The names in {files[0].parent} do not show one order: "
-            f"{', '.join(file.name for file in files[:6])}. Keep one run in a folder, with names "
-            "such as step-100.pt, or name one file."
-        )
-    return dict(zip(series, varying[0], strict=True))
-
-
-def _spelled_out(stem: str) -> str:
-    """With 1.5k as 1500 and 2m as 2000000."""
-    units = {"k": 1e3, "m": 1e6}
-    pattern = r"(\d+(?:\.\d+)?)([km])(?![a-z])"
-    return re.sub(pattern, lambda match: str(round(float(match[1]) * units[match[2]])), stem)

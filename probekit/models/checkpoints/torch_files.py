@@ -11,8 +11,9 @@ import pickle
 import pickletools
 import re
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -32,9 +33,14 @@ _STORAGES = {
     "torch.BoolStorage": torch.bool,
     "torch.ByteStorage": torch.uint8,
     "torch.CharStorage": torch.int8,
+    "torch.ShortStorage": torch.int16,
     "torch.IntStorage": torch.int32,
     "torch.LongStorage": torch.int64,
+    "torch.ComplexFloatStorage": torch.complex64,
+    "torch.ComplexDoubleStorage": torch.complex128,
 }
+# The format before torch 1.6 opens with this number, pickled.
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 class Pickled:
@@ -67,27 +73,40 @@ class Pickled:
 
 
 class _InertUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data), encoding="utf-8")
+        self.storage_types: dict[str, str] = {}  # by key
+
     def find_class(self, module: str, name: str) -> type[Pickled]:
+        module = "torch" if module == "torch.cuda" and name.endswith("Storage") else module
         return type("Pickled", (Pickled,), {"name": f"{module}.{name}"})
 
-    def persistent_load(self, storage: Any) -> Any:
-        return storage
+    def persistent_load(self, reference: Any) -> Any:
+        if reference[0] == "module":  # the legacy format keeps a module's class with its source
+            return reference[1]
+        self.storage_types[reference[2]] = reference[1].name
+        return reference
+
+
+def is_torch_file(start: bytes) -> bool:
+    """Whether a file with these first 32 bytes is in either of torch.save's formats."""
+    return start.startswith(b"PK\x03\x04") or _LEGACY_MAGIC in start
 
 
 def read_torch_file(path: Path) -> Any:
     """The file's dicts, lists, numbers and CPU tensors. Other objects come as `Pickled`."""
     try:
         with path.open("rb") as file:
-            start = file.read(4)
-        if start.startswith(b"\x80\x02\x8a"):  # the format before torch 1.6
-            return torch.load(path, map_location="cpu", weights_only=True)
+            start = file.read(32)
+            if _LEGACY_MAGIC in start:
+                return _read_legacy(file, path)
         if not start.startswith(b"PK"):
             raise ProbekitError(
                 f"{path} was not written by torch.save or safetensors. Check that it is the "
                 "checkpoint, and not a web page or an archive that holds it."
             )
         with zipfile.ZipFile(path) as archive:
-            return _Archive(archive, path).contents()
+            return _read_archive(archive, path)
     except ProbekitError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -97,47 +116,82 @@ def read_torch_file(path: Path) -> Any:
         ) from error
 
 
-class _Archive:
-    def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
-        self.archive, self.path = archive, path
-        self.members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+def _read_archive(archive: zipfile.ZipFile, path: Path) -> Any:
+    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+    unpacked = sum(info.file_size for info in archive.infolist())
+    limit = min(MAX_UNPACKED_BYTES, MAX_COMPRESSION * path.stat().st_size + 2**20)
+    if unpacked > limit:
+        raise ProbekitError(
+            f"{path} would unpack to {unpacked / 1e6:,.0f} MB, past the limit of "
+            f"{limit / 1e6:,.0f} MB for a file of its size. Save the state dict alone."
+        )
+    if "constants.pkl" in members:
+        raise ProbekitError(
+            f"{path} is a TorchScript program, which probekit does not run. Pass the "
+            "original module to wrap()."
+        )
+    if "data.pkl" not in members:
+        raise ProbekitError(f"{path} is a zip archive but not a checkpoint. Unpack it.")
+    if members["data.pkl"].file_size > MAX_PICKLE_BYTES:
+        raise _too_many_objects(path)
+    if "byteorder" in members and archive.read(members["byteorder"]) == b"big":
+        raise ProbekitError(f"{path} is big-endian. Save it again as safetensors.")
+    saved = _next_pickle(io.BytesIO(archive.read(members["data.pkl"]))).load()
+    return _Interpreter(lambda key: archive.read(members[f"data/{key}"]), path).interpreted(saved)
+
+
+def _read_legacy(file: BinaryIO, path: Path) -> Any:
+    """Three pickles of header, the object, the storages' keys, then each one's length and data."""
+    file.seek(0)
+    head = io.BytesIO(file.read(MAX_PICKLE_BYTES))
+    try:
+        *_, objects, keys = [_next_pickle(head) for _ in range(5)]
+    except ValueError:
+        if head.tell() == MAX_PICKLE_BYTES:
+            raise _too_many_objects(path) from None
+        raise
+    saved, size = objects.load(), path.stat().st_size
+    file.seek(head.tell())
+    storages = {}
+    for key in keys.load():
+        if (kind := objects.storage_types[key]) not in _STORAGES:
+            raise ProbekitError(f"{path} holds a {kind}. Save its tensors as float32.")
+        n_bytes = int.from_bytes(file.read(8), "little") * _STORAGES[kind].itemsize
+        if n_bytes > size - file.tell():
+            raise EOFError("a tensor ends early")
+        storages[key] = file.read(n_bytes)
+    return _Interpreter(storages.pop, path).interpreted(saved)
+
+
+def _next_pickle(stream: io.BytesIO) -> _InertUnpickler:
+    """Checks the pickle that starts here, and leaves the stream at its end."""
+    start, highest_memo = stream.tell(), 0
+    for opcode, argument, _ in pickletools.genops(stream):  # checks lengths without allocating
+        if opcode.name.endswith("PUT"):
+            highest_memo = max(highest_memo, abs(argument or 0))
+        if opcode.name.startswith("EXT"):  # would fetch a real class from copyreg's cache
+            raise pickle.UnpicklingError("extension codes are not read")
+    if highest_memo > stream.tell() - start:
+        raise pickle.UnpicklingError("memo index out of range")
+    return _InertUnpickler(stream.getvalue()[start : stream.tell()])
+
+
+def _too_many_objects(path: Path) -> ProbekitError:
+    return ProbekitError(
+        f"{path} holds more than the limit of {MAX_PICKLE_BYTES // 2**20} MB of Python objects. "
+        "Save the state dict alone."
+    )
+
+
+class _Interpreter:
+    """Turns the records of tensors, dicts and numbers into the things themselves."""
+
+    def __init__(self, read_storage: Callable[[str], bytes], path: Path) -> None:
+        self.read_storage, self.path = read_storage, path
         self.storages: dict[tuple[str, torch.dtype], Tensor] = {}
         self.done: dict[int, Any] = {}
 
-    def contents(self) -> Any:
-        self._check_members()
-        data = self.archive.read(self.members["data.pkl"])
-        for opcode, argument, _ in pickletools.genops(data):  # checks lengths without allocating
-            if opcode.name.endswith("PUT") and not 0 <= (argument or 0) <= len(data):
-                raise pickle.UnpicklingError("memo index out of range")
-            if opcode.name.startswith("EXT"):  # would fetch a real class from copyreg's cache
-                raise pickle.UnpicklingError("extension codes are not read")
-        return self._interpreted(_InertUnpickler(io.BytesIO(data)).load())
-
-    def _check_members(self) -> None:
-        unpacked = sum(info.file_size for info in self.archive.infolist())
-        limit = min(MAX_UNPACKED_BYTES, MAX_COMPRESSION * self.path.stat().st_size + 2**20)
-        if unpacked > limit:
-            raise ProbekitError(
-                f"{self.path} would unpack to {unpacked / 1e6:,.0f} MB, past the limit of "
-                f"{limit / 1e6:,.0f} MB for a file of its size. Save the state dict alone."
-            )
-        if "constants.pkl" in self.members:
-            raise ProbekitError(
-                f"{self.path} is a TorchScript program, which probekit does not run. Pass the "
-                "original module to wrap()."
-            )
-        if "data.pkl" not in self.members:
-            raise ProbekitError(f"{self.path} is a zip archive but not a checkpoint. Unpack it.")
-        if self.members["data.pkl"].file_size > MAX_PICKLE_BYTES:
-            raise ProbekitError(
-                f"{self.path} holds more than the limit of {MAX_PICKLE_BYTES // 2**20} MB of "
-                "Python objects. Save the state dict alone."
-            )
-        if "byteorder" in self.members and self.archive.read(self.members["byteorder"]) == b"big":
-            raise ProbekitError(f"{self.path} is big-endian. Save it again as safetensors.")
-
-    def _interpreted(self, value: Any) -> Any:
+    def interpreted(self, value: Any) -> Any:
         if not isinstance(value, Pickled | dict | list | tuple):
             return value.name if isinstance(value, type) and issubclass(value, Pickled) else value
         if id(value) not in self.done:
@@ -147,26 +201,29 @@ class _Archive:
 
     def _interpret(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self._interpreted(item) for key, item in value.items()}
+            return {key: self.interpreted(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._interpreted(item) for item in value]
-        if value.name == "torch._utils._rebuild_tensor_v2":
+            return [self.interpreted(item) for item in value]
+        if value.name in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
             return self._tensor(*value.args) if value.args[0][1].name in _STORAGES else value
         if value.name.startswith("torch._utils._rebuild_parameter"):
-            return self._interpreted(value.args[0])
+            return self.interpreted(value.args[0])
         if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", value.name):
             return _numpy_scalar(*value.args)
         if value.entries or value.name == "collections.OrderedDict":
-            return self._interpreted(value.entries)
+            pairs = value.args[0] if value.args and not value.entries else ()  # Python 2's form
+            return self.interpreted(value.entries) or {k: self.interpreted(x) for k, x in pairs}
         record = Pickled()
-        record.name, record.state = value.name, self._interpreted(value.state)
+        record.name, record.state = value.name, self.interpreted(value.state)
         return record
 
     def _tensor(self, storage: Any, offset: int, shape: Any, stride: Any, *rest: Any) -> Tensor:
-        _, kind, key, _device, _ = storage
+        _, kind, key, _device, _, *view = storage
+        if view and view[0]:  # before torch 0.4, a storage could be a part of another
+            offset += view[0][1]
         dtype = _STORAGES[kind.name]
         if (key, dtype) not in self.storages:
-            data = bytearray(self.archive.read(self.members[f"data/{key}"]))
+            data = bytearray(self.read_storage(key))
             flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
             self.storages[key, dtype] = flat
         flat = self.storages[key, dtype]

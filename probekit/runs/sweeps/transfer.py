@@ -19,7 +19,7 @@ Files = dict[str, bytes]
 
 def travelling_inputs(task: Task) -> tuple[Path, ...]:
     """The task's input files, with the neighbours that loading them looks for."""
-    from probekit.models.checkpoints.loading import SUFFIXES
+    from probekit.models.checkpoints.folders import SUFFIXES
 
     files = set(input_files(task))
     for file in list(files):
