@@ -8,9 +8,9 @@ from torch import nn
 
 import probekit as pk
 from probekit.analyses.track import separation
-from probekit.analyses.track.findings import layer_verdict
 from probekit.analyses.track.perturbation import return_gains, return_words
 from probekit.analyses.track.rollouts import Rollouts
+from probekit.analyses.track.verdict import layer_verdict
 
 C2, C6, S3 = map(pk.group, ["C2", "C6", "S3"])
 QUICK = {"length": 200, "horizon": 200, "sequences": 50}
@@ -221,3 +221,23 @@ def test_the_result_prints_and_its_figures_have_labels(drifting):
 def test_bad_input_is_refused(group, options, message):
     with pytest.raises(pk.ProbekitError, match=message):
         pk.track(pk.exact_tracker(C6), group, **options)
+
+
+def test_either_name_of_a_size_asks_for_the_same():
+    model = pk.exact_tracker(S3, drift=0.1)
+    clear = pk.track(model, S3, length=20, n_sequences=30, rollout_length=25)
+    other = pk.track(model, S3, length=20, sequences=30, horizon=25)
+    assert clear.by_step.equals(other.by_step)
+    assert (len(clear.by_step), clear.settings["n_sequences"]) == (25, 30)
+    for both in ({"n_sequences": 9, "sequences": 8}, {"rollout_length": 9, "horizon": 8}):
+        with pytest.raises(pk.ProbekitError, match="another name"):
+            pk.track(model, S3, **both)
+
+
+def test_the_papers_crossing_time_is_sought_only_past_the_training_length():
+    model = pk.recurrent(S3, "tanh", d_model=8)  # untrained, so its states overlap at once
+    assert pk.track(model, S3, length=20, n_sequences=9).crossing_time_past_training is None
+    model.training_length = 12
+    result = pk.track(model, S3, length=20, n_sequences=9)
+    assert result.moving_crossing_time < 12
+    assert result.crossing_time_past_training == 13

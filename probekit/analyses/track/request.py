@@ -7,6 +7,7 @@ from probekit.models.model import Model
 from probekit.processes.groups import Group
 from probekit.processes.process import Process
 
+USUAL_SEQUENCES = 2000
 ROLLOUTS_PER_ELEMENT = 30
 MAX_TOKENS = 2**25
 MAX_CENTROID_VALUES = 2**28  # 2 GB
@@ -26,28 +27,36 @@ def checked_request(
     model: Model,
     group: Process,
     *,
-    sequences: int,
     seed: int,
     length: int | None = None,
-    horizon: int | None = None,
+    n_sequences: int | None = None,
+    rollout_length: int | None = None,
     rollouts: int | None = None,
     frozen_at: int | None = None,
+    horizon: int | None = None,
+    sequences: int = USUAL_SEQUENCES,
 ) -> Request:
     if not isinstance(model, Model) or not isinstance(group, Group):
         raise ProbekitError(
             "track takes a probekit model and then a group, such as group('S3'). For your own "
             "module, use wrap first. For any other process, use probe."
         )
+    if n_sequences is not None and sequences != USUAL_SEQUENCES:
+        raise ProbekitError("sequences is another name for n_sequences. Give only n_sequences.")
+    if rollout_length is not None and horizon is not None:
+        raise ProbekitError("horizon is another name for rollout_length. Give only rollout_length.")
+    count = ("sequences", sequences) if n_sequences is None else ("n_sequences", n_sequences)
+    reach = ("rollout_length", rollout_length) if horizon is None else ("horizon", horizon)
     model = model.for_process(group)
     length = _within_context(model, "length", length, 1000)
-    horizon = _within_context(model, "horizon", horizon, length * 3 // 2)
+    horizon = _within_context(model, *reach, length * 3 // 2)
     _check_outputs(model, group, horizon)
     if frozen_at is not None:
         frozen_at = require_int("frozen_at", frozen_at, 1, min(length, horizon))
     return Request(
         length,
         horizon,
-        require_int("sequences", sequences, 1, MAX_TOKENS // length),
+        require_int(*count, 1, MAX_TOKENS // length),
         _enough_rollouts(group, rollouts, horizon),
         frozen_at,
         require_int("seed", seed, 0),
@@ -72,7 +81,7 @@ def _enough_rollouts(group: Group, given: int | None, horizon: int) -> int:
     if rollouts * horizon > MAX_TOKENS:
         raise ProbekitError(
             f"{rollouts:,} rollouts of {horizon:,} tokens pass the limit of {MAX_TOKENS:,} tokens. "
-            f"Use a horizon of at most {MAX_TOKENS // rollouts:,}."
+            f"Use a rollout_length of at most {MAX_TOKENS // rollouts:,}."
         )
     return rollouts
 
@@ -90,5 +99,5 @@ def _check_outputs(model: Model, group: Group, horizon: int) -> None:
     if horizon > longest:
         raise ProbekitError(
             f"The centroids of {group.n_states} states at {horizon:,} steps would pass the "
-            f"limit of 2 GB. Use a horizon of at most {longest:,}."
+            f"limit of 2 GB. Use a rollout_length of at most {longest:,}."
         )

@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from probekit.analyses.track.findings import PASSING, deciding_site
 from probekit.analyses.track.perturbation import PERTURBED_AT, contraction_rate
-from probekit.analyses.track.rollouts import earliest
+from probekit.analyses.track.rollouts import PASSING, earliest, first_step
 from probekit.analyses.track.separation import CROSSING
+from probekit.analyses.track.verdict import deciding_site
 from probekit.plots.tracking import accuracy_curve, banded_curves, gain_bars
 from probekit.reporting.result import Plot, Result
 
@@ -17,8 +17,8 @@ _RATIOS = (1e-3, 1e2)
 _CLIPPED = "Values below 0.001 or above 100 are drawn at that edge."
 _FIGURES = (
     "max_passing_length", "failure_time", "crossing_time", "moving_crossing_time",
-    "frozen_crossing_time", "drift_estimate", "overflow_time", "verdict", "return_gain",
-    "contraction_rate",
+    "frozen_crossing_time", "crossing_time_past_training", "drift_estimate", "overflow_time",
+    "verdict", "return_gain", "contraction_rate",
 )  # fmt: skip
 
 
@@ -64,6 +64,14 @@ class Tracking(Result):
     def crossing_time(self) -> int | None:
         """The earlier of the two crossings: where the model is expected to start failing."""
         return earliest(self.moving_crossing_time, self.frozen_crossing_time)
+
+    @property
+    def crossing_time_past_training(self) -> int | None:
+        """The first step past the training length at which q is at least 0.5, as in the paper."""
+        if (trained := self.settings["training_length"]) is None:
+            return None
+        q = self.by_step["q"]
+        return first_step((q >= CROSSING).to_numpy() & (q.index > trained))
 
     @property
     def return_gain(self) -> float | None:

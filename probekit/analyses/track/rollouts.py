@@ -15,6 +15,7 @@ from probekit.arrays import Floats, Ints, to_numpy
 from probekit.models.model import Model, Outputs
 from probekit.processes.groups import Group
 
+PASSING = 0.9  # the accuracy that counts as tracking
 MIN_COUNT = 5  # rollouts in a state, for it to have a centroid at that step
 _RECURRENT_CELLS = 2**17
 

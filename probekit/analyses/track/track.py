@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.random import default_rng
 
-from probekit.analyses.track import findings, perturbation
-from probekit.analyses.track.request import checked_request
+from probekit.analyses.track import perturbation, summary, verdict
+from probekit.analyses.track.request import USUAL_SEQUENCES, checked_request
 from probekit.analyses.track.result import Tracking
 from probekit.analyses.track.rollouts import (
     MIN_COUNT,
+    PASSING,
     Rollouts,
     accuracy_by_step,
     earliest,
@@ -36,13 +37,15 @@ def track(
     group: Group,
     *,
     length: int | None = None,
-    horizon: int | None = None,
-    sequences: int = 2000,
+    n_sequences: int | None = None,
     rollouts: int | None = None,
+    rollout_length: int | None = None,
     frozen_at: int | None = None,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
+    horizon: int | None = None,
+    sequences: int = USUAL_SEQUENCES,
 ) -> Tracking:
     """Find how far `model` tracks the running product of `group`, and what it does with errors.
 
@@ -51,18 +54,21 @@ def track(
             each element. Only the first two expose a recurrent state to perturb.
         group: From `group`.
         length: The longest length at which to score accuracy; 1,000, or the model's context.
-        horizon: How far to follow R, M and q; 1.5 times `length`, or the model's context.
-        sequences: How many to score accuracy on.
+        n_sequences: How many sequences to score accuracy on; 2,000 by default.
         rollouts: How many to take centroids from: at least 30 for each element, and 200 by default.
+        rollout_length: How far to follow R, M and q; 1.5 times `length`, or the model's context.
         frozen_at: The step at which centroids are frozen and return words start. By default
             half the training length or, where that is unknown, as soon as every state is reached.
         seed: Sets the sequences and the noise.
         device: Where to run the model; CUDA where present.
         progress: Whether to show a bar.
+        horizon: Another name for `rollout_length`. In `intervene`, it counts from the edit.
+        sequences: Another name for `n_sequences`. In `fit_hmm`, it is the data itself.
     """
     request = checked_request(
-        model, group, length=length, horizon=horizon, sequences=sequences, rollouts=rollouts,
-        frozen_at=frozen_at, seed=seed,
+        model, group, length=length, n_sequences=n_sequences, rollouts=rollouts,
+        rollout_length=rollout_length, frozen_at=frozen_at, seed=seed, horizon=horizon,
+        sequences=sequences,
     )  # fmt: skip
     model = on_device(model.for_process(group), device)
     length, horizon = request.length, request.horizon
@@ -81,32 +87,33 @@ def track(
     by_step = by_step.join(apart.table, how="outer").rename_axis("step")
     table = _by_length(by_step, accuracy, model.training_length)
     early = accuracy[: model.training_length or _FEWEST_TO_TRACK]
-    learned = early.mean() >= findings.PASSING
+    learned = early.mean() >= PASSING
     judged = gains if learned else None
     result = Tracking(
         summary="",
         table=table,
         settings={"process": group.name, "order": group.n_states}
         | vars(request)
+        | {"n_sequences": request.sequences, "rollout_length": horizon}
         | {"frozen_at": frozen_at, "training_length": model.training_length},
         by_step=by_step,
-        max_passing_length=int(max(table.index[table["accuracy"] >= findings.PASSING], default=0)),
-        failure_time=first_step(accuracy < findings.PASSING),
+        max_passing_length=int(max(table.index[table["accuracy"] >= PASSING], default=0)),
+        failure_time=first_step(accuracy < PASSING),
         moving_crossing_time=apart.moving_crossing,
         frozen_crossing_time=apart.frozen_crossing,
         drift_estimate=apart.drift_estimate,
         overflow_time=earliest(overflow, apart.overflow),
-        verdict=None if judged is None else judged["verdict"][findings.deciding_site(judged)],
+        verdict=None if judged is None else judged["verdict"][verdict.deciding_site(judged)],
         recovery=recovery,
         return_words=gains,
         left_out=tuple(left_out),
     )
-    doubts = findings.warnings(result) if learned else []
+    doubts = summary.warnings(result) if learned else []
     return replace(
         result,
-        summary=findings.summary(result, model.name, group.name)
+        summary=summary.summary(result, model.name, group.name)
         if learned
-        else findings.unlearned_summary(early, model.name, group.name),
+        else summary.unlearned_summary(early, model.name, group.name),
         warnings=(*model.assumptions, *doubts, *(f"Left out: {item}" for item in left_out)),
     )
 
@@ -136,7 +143,7 @@ def _errors(
     left_out = []
     for site in model.state_sites:
         if gains := perturbation.return_gains(precise, site, rollouts, step, words, rng):
-            rows[site] = gains | {"verdict": findings.layer_verdict(gains)}
+            rows[site] = gains | {"verdict": verdict.layer_verdict(gains)}
         else:
             left_out.append(
                 f"the return-word gain of {site}, which has no two distinct, finite centroids at "
@@ -155,7 +162,7 @@ def _not_seen(model: Model, group: Group, seen: np.ndarray, length: int) -> list
     if not seen.all():
         left_out.append(
             f"{(~seen).sum()} of the {len(seen)} states, such as {group.states[seen.argmin()]!r}, "
-            f"which never held {MIN_COUNT} rollouts at once. Use more rollouts or a longer horizon."
+            f"which never held {MIN_COUNT} rollouts at once. Use more rollouts, or longer ones."
         )
     return left_out
 

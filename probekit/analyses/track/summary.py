@@ -1,43 +1,11 @@
-"""From the measurements to a verdict, and to sentences."""
-
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-import pandas as pd
+"""The sentences of a tracking result: its summary and its warnings."""
 
 from probekit.analyses.track.perturbation import FOLLOWED_TO, PERTURBED_AT
+from probekit.analyses.track.result import Tracking
+from probekit.analyses.track.rollouts import PASSING
 from probekit.analyses.track.separation import CROSSING
+from probekit.analyses.track.verdict import SHRINKS, deciding_site, gain_at_states
 from probekit.arrays import Floats
-
-if TYPE_CHECKING:
-    from probekit.analyses.track.result import Tracking
-
-PASSING = 0.9
-_SHRINKS, _GROWS = 0.9, 1.1  # round a return word
-_BEATS_AFFINE = 0.5
-_STAYS_APART = 0.25  # two states also differ by their last tokens, which a tracker may forget
-_BEST_FIRST = ("corrects", "carries", "amplifies")
-
-
-def layer_verdict(gains: Mapping[str, float]) -> str:
-    shrinks = gains["relative_gain"] < _BEATS_AFFINE and _gain_at_states(gains) < _SHRINKS
-    if shrinks and gains["separation_gain"] >= _STAYS_APART:
-        return "corrects"
-    return "amplifies" if gains["gain"] > _GROWS else "carries"
-
-
-def _gain_at_states(gains: Mapping[str, float]) -> float:
-    return gains["relative_gain"] * gains["separation_gain"]
-
-
-def deciding_site(gains: pd.DataFrame) -> str:
-    """The worst layer among those that keep states apart; a layer that forgets them holds none."""
-    holding = gains[~(gains["separation_gain"] < _STAYS_APART)]
-    if holding.empty:
-        return str(gains["separation_gain"].idxmax())
-    return str(holding["verdict"].map(_BEST_FIRST.index).idxmax())
 
 
 def unlearned_summary(accuracy: Floats, name: str, group: str) -> str:
@@ -66,13 +34,13 @@ def _errors(result: Tracking) -> str | None:
         return "Whether it corrects errors was not measured."
     gains = result.return_words.loc[deciding_site(result.return_words)]
     gain = gains["gain"]
-    if result.verdict == "corrects" and gain >= _SHRINKS:  # the centroid lies between attractors
-        gain = _gain_at_states(gains)
+    if result.verdict == "corrects" and gain >= SHRINKS:  # the centroid lies between attractors
+        gain = gain_at_states(gains)
     error = f"a word that returns to the same state multiplies a small error by {gain:.3g}"
     states = f"the distance between states by {gains['separation_gain']:.3g}"
     if result.verdict != "carries":
         finding = f"It {result.verdict} errors: {error}, and {states}."
-    elif gain < _SHRINKS:
+    elif gain < SHRINKS:
         finding = f"It merely carries errors: {error}, but also {states}, which is no correction."
     else:
         finding = f"It merely carries errors: {error}."
