@@ -39,16 +39,16 @@ class Curriculum(Lesson):
     process: Group
 
     def __init__(
-        self, group: Group, lengths: list[int], pass_accuracy: float, patience: int
+        self, group: Group, lengths: list[int], pass_accuracy: float, pass_streak: int
     ) -> None:
         super().__init__(group, lengths[-1], exact=True)
         self.lengths = lengths
         self.pass_accuracy = require_number("pass_accuracy", pass_accuracy, 0, 1)
-        self.patience = require_int("patience", patience)
+        self.pass_streak = require_int("pass_streak", pass_streak)
         self.settings = {
             "curriculum": lengths,
             "pass_accuracy": self.pass_accuracy,
-            "patience": self.patience,
+            "patience": self.pass_streak,  # the key that stored runs have
         }
         self.state = {"passed": 0, "good_batches": 0}
 
@@ -68,9 +68,9 @@ class Curriculum(Lesson):
     def is_finished(self, logits: Tensor, examples: Examples) -> bool:
         accuracy = np.mean(to_numpy(logits).argmax(axis=-1) == examples.targets)
         good = self.state["good_batches"] + 1 if accuracy >= self.pass_accuracy else 0
-        promoted = good == self.patience
+        promoted = good == self.pass_streak
         self.state = {
             "passed": self.state["passed"] + promoted,
-            "good_batches": good % self.patience,
+            "good_batches": good % self.pass_streak,
         }
         return self.is_passed

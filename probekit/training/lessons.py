@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from probekit.arrays import Floats, Ints
+from probekit.data import holdout
 from probekit.data.corpus import Corpus
 from probekit.data.tokens import as_sequences
 from probekit.errors import ProbekitError
@@ -15,6 +16,7 @@ from probekit.processes.process import Process
 from probekit.processes.rows import check_possible
 
 IGNORED = -100  # torch's label for a position that is not scored
+_HOLD_OUT = 1  # a random stream that the batches do not use
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,15 +56,35 @@ class FromProcess(Lesson):
         return Examples(tokens[:, :-1], targets, ideal)
 
 
+def hold_out(process: Process, data: Any, share: float, seed: int) -> tuple[list[Ints], list[Ints]]:
+    """The sequences to train on, and a share to measure on. Equal sequences stay together."""
+    if not 0 < share < 1:
+        raise ProbekitError(
+            f"validation must be a share above 0 and below 1, or sequences; got {share!r}."
+        )
+    sequences = possible_sequences(process, data)
+    kept, held = holdout.hold_out(sequences, share, np.random.default_rng([seed, _HOLD_OUT]))
+    if not len(held):
+        raise ProbekitError(
+            "validation cannot be a share of one distinct sequence. Cut it into pieces, or pass "
+            "sequences as validation."
+        )
+    return [sequences[index] for index in kept], [sequences[index] for index in held]
+
+
+def possible_sequences(process: Process, data: Any) -> list[Ints]:
+    sequences = as_sequences(data, process.symbols)
+    if not process.estimated:
+        for number, sequence in enumerate(sequences):
+            check_possible(process, sequence, number)
+    return sequences
+
+
 class FromData(Lesson):
     """Random stretches of the user's sequences."""
 
     def __init__(self, process: Process, length: int, exact: bool, data: Any) -> None:
-        sequences = as_sequences(data, process.symbols)
-        if not process.estimated:
-            for number, sequence in enumerate(sequences):
-                check_possible(process, sequence, number)
-        corpus = Corpus.of(sequences)
+        corpus = Corpus.of(possible_sequences(process, data))
         self.tokens, self.starts, self.sizes = corpus.tokens, corpus.starts, corpus.lengths
         readable = self.sizes if exact else self.sizes - 1  # the last token is only a target
         if not readable.any():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -14,9 +15,10 @@ from probekit.models.devices import on_device, seeded
 from probekit.models.model import Model
 from probekit.processes.groups import Group
 from probekit.processes.process import Process
+from probekit.training.checks import check_cannot_see_ahead
 from probekit.training.curriculum import Curriculum, stages
 from probekit.training.history import History
-from probekit.training.lessons import FromData, FromProcess, Lesson
+from probekit.training.lessons import FromData, FromProcess, Lesson, hold_out
 from probekit.training.schedules import SCHEDULES
 from probekit.training.trainer import Recipe, Trainer
 
@@ -54,12 +56,14 @@ def train(
     clip: float = 1.0,
     curriculum: Sequence[int] | None = None,
     pass_accuracy: float | None = None,
-    patience: int | None = None,
+    pass_streak: int | None = None,
     checkpoints: int = 10,
     folder: PathLike | None = None,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
+    callback: Callable[[dict[str, float]], object] | None = None,
+    patience: int | None = None,
 ) -> History:
     """Train `model` in place to predict what the ideal observer of `process` would.
 
@@ -73,7 +77,8 @@ def train(
         length: Tokens in a sequence. By default the length it was last trained on, else its
             context up to 128, else 16. On a group, 60 or the context if that is shorter.
         data: Your own sequences, to train on in place of samples.
-        validation: Your own sequences, to measure on. Without them, `data` is measured.
+        validation: Your own sequences to measure on, or the share of `data` to hold out for that,
+            such as 0.1. Without it, `data` is measured.
         targets: `"exact"` takes cross-entropy against the ideal distribution, which has the same
             expected gradient and far less noise. `"sampled"` takes it against the next token.
             The default is `"exact"`, or `"sampled"` with `data`. A group has only `"labels"`.
@@ -86,27 +91,44 @@ def train(
         clip: The largest gradient norm; 0 turns clipping off.
         curriculum: On a group, the lengths to train on in turn; by default 2, 4, 8, ... `length`.
         pass_accuracy: The accuracy on a fresh batch that counts as good; 0.95 by default.
-        patience: How many good batches in a row pass a length; 50 by default.
+        pass_streak: How many good batches in a row pass a length; 50 by default.
         checkpoints: How many log-spaced copies of the model to keep.
         folder: Where to save them. The same call then goes on from where a killed one stopped.
         seed: Sets the batches and any dropout.
         device: Where to train; CUDA where present. The model stays where it was.
         progress: Whether to show a bar.
+        callback: Called with each new row of the history's table as a dict, such as
+            `{"step": 10, "loss": 0.8, "kl": 0.01}`. Pass your own logger, such as `wandb.log`.
+        patience: Another name for `pass_streak`. In `fit_hmm`, the word means early stopping.
     """
     if not isinstance(model, Model) or not isinstance(process, Process):
         raise ProbekitError(
             "train takes a probekit model and then a process. For your own module, use wrap first."
         )
+    if callback is not None and not callable(callback):
+        raise ProbekitError(f"callback must be a function that takes a dict, got {callback!r}.")
+    if pass_streak is not None and patience is not None:
+        raise ProbekitError("patience is another name for pass_streak. Give only pass_streak.")
+    if patience is not None:
+        pass_streak = require_int("patience", patience)
+    seed = require_int("seed", seed, 0)
     matched = model.for_process(process)
+    if isinstance(validation, Real):
+        if data is None:
+            raise ProbekitError(
+                f"validation={validation!r} is a share of data, and there is no data. Leave it "
+                "out: training is then measured on fresh sequences."
+            )
+        data, validation = hold_out(process, data, float(validation), seed)
     targets = _targets(process, targets, data)
     lesson: Lesson
     if isinstance(process, Group) and data is None:
         lengths = stages(curriculum, length, matched.context)
-        lesson = Curriculum(process, lengths, _or(pass_accuracy, 0.95), _or(patience, 50))
-    elif any(option is not None for option in (curriculum, pass_accuracy, patience)):
+        lesson = Curriculum(process, lengths, _or(pass_accuracy, 0.95), _or(pass_streak, 50))
+    elif any(option is not None for option in (curriculum, pass_accuracy, pass_streak)):
         raise ProbekitError(
-            "curriculum, pass_accuracy and patience apply only to a group, without data=. "
-            "Leave them out."
+            "curriculum, pass_accuracy and pass_streak (or patience) apply only to a group, "
+            "without data=. Leave them out."
         )
     else:
         length = require_int("length", _or(length, matched.default_length))
@@ -115,7 +137,10 @@ def train(
     matched.check_length(lesson.length)
     exam = lesson  # the data is measured, unless there is a validation set
     if data is None or validation is not None:
-        exam = _plain_lesson(process, lesson.length, lesson.exact, validation)
+        try:
+            exam = _plain_lesson(process, lesson.length, lesson.exact, validation)
+        except ProbekitError as error:
+            raise ProbekitError(f"The validation data cannot be used. {error}") from None
 
     usual = _DEFAULTS[process.predicts]
     largest_batch = _MAX_BATCH_CELLS // lesson.length
@@ -130,7 +155,7 @@ def train(
         weight_decay=require_number("weight_decay", weight_decay),
         clip=require_number("clip", clip),
         checkpoints=require_int("checkpoints", checkpoints, 0, 1000),
-        seed=require_int("seed", seed, 0),
+        seed=seed,
     )
 
     working = on_device(matched, device)
@@ -138,7 +163,10 @@ def train(
     trainer = Trainer(working, lesson, exam, recipe, None if folder is None else as_path(folder))
     try:
         with seeded(seed, working.device):
-            trainer.run(progress)
+            check_cannot_see_ahead(working, process, lesson.length)
+            trainer.run(progress, callback)
+            # Again, since weights that start at zero can hide the path from a later token.
+            check_cannot_see_ahead(working, process, lesson.length)
     finally:
         if working.network is not model.network:
             model.network.load_state_dict(working.network.state_dict())
@@ -188,7 +216,7 @@ def _history(trainer: Trainer, targets: str, measured_on: str) -> History:
             summary += f" Its own loss there is {last['loss']:.4f} nats a token."
     finished, warnings = None, []
     if isinstance(lesson, Curriculum):
-        settings |= lesson.settings
+        settings |= lesson.settings | {"pass_streak": lesson.pass_streak}
         finished = lesson.is_passed
         if not finished:
             warnings.append(

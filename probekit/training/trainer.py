@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from probekit.training.schedules import SCHEDULES, Plateau, log_spaced
 _MEASUREMENTS = 20
 _EXAM_CELLS = 8192
 _BATCHES, _EXAM = 2, 3  # separate random streams
+
+Callback = Callable[[dict[str, float]], object]
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Trainer:
         self.measurements: list[dict[str, float]] = []
         self.kept: dict[int, Model | None] = {}  # None where it is in the folder
 
-    def run(self, show_progress: bool) -> None:
+    def run(self, show_progress: bool, callback: Callback | None) -> None:
         resume = None
         if self.folder is not None:
             resume = ResumeFile(self.folder, self._fingerprint(), self.model, self.optimizer)
@@ -72,7 +74,7 @@ class Trainer:
             else:
                 self._take_up(saved)
         if not self.measurements:
-            self._take_stock()
+            self._measure(callback)
         modes = [(module, module.training) for module in self.model.network.modules()]
         bar = progress_bar(self.recipe.steps, "Training", show_progress, self.step)
         try:
@@ -81,7 +83,7 @@ class Trainer:
                 self._update()
                 promoted = self.lesson.current_length != self.model.training_length
                 if self.finished or promoted or self.step in self.measure_at:
-                    self._take_stock()
+                    self._measure(callback)
                     bar.set_postfix(kl=f"{self.measurements[-1]['kl']:.1e}", refresh=False)
                 if promoted and not self.finished:  # longer sequences have a loss of their own
                     self.model.training_length, self.plateau = self.lesson.current_length, Plateau()
@@ -124,7 +126,7 @@ class Trainer:
         rng = np.random.default_rng([self.recipe.seed, _BATCHES, step])
         return self.lesson.draw(self.recipe.batch_size, rng)
 
-    def _take_stock(self) -> None:
+    def _measure(self, callback: Callback | None) -> None:
         logits, ideal = self.model.logits(self.exam.tokens), self.exam.ideal
         assert ideal is not None
         loss = _cross_entropy(logits, self.exam).item()
@@ -144,6 +146,8 @@ class Trainer:
                 write_tensors(self._path(self.step), self.model.network.state_dict(), {})
             elif self.folder is not None:
                 self.model.save(self._path(self.step), overwrite=True)
+        if callback is not None:
+            callback(dict(row))
 
     def _check_finite(self, loss: float) -> float:
         if not math.isfinite(loss):

@@ -59,6 +59,14 @@ def test_a_folder_that_holds_another_run_is_refused(change, tmp_path):
         run(C2, tmp_path, **CURRICULUM | change)
 
 
+def test_a_callback_and_the_name_of_the_streak_are_not_part_of_the_run(tmp_path):
+    _, first = run(C2, tmp_path, patience=3)
+    rows = []
+    _, again = run(C2, tmp_path, pass_streak=3, callback=rows.append)
+    pd.testing.assert_frame_equal(again.table, first.table)
+    assert rows == []  # nothing is logged twice
+
+
 def test_a_folder_that_holds_the_users_files_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(pk.ProbekitError, match="something else"):

@@ -45,6 +45,39 @@ def test_validation_data_is_what_is_measured():
     assert "validation data" in history.summary
 
 
+def test_a_share_of_the_data_is_held_out_with_all_of_its_copies():
+    data = [[0, 1] * 4, [0, 0] * 4] * 10  # whichever is held out contradicts the other
+    history = pk.train(small(MESS3), MESS3, 30, data=data, validation=0.1, learning_rate=0.03)
+    assert history.table["loss"].iloc[-1] > 2
+    assert "validation data" in history.summary
+
+
+class ReadsAhead(torch.nn.Module):
+    def __init__(self, share):
+        super().__init__()
+        self.table, self.share = torch.nn.Parameter(torch.eye(3)), torch.nn.Parameter(share)
+        self.site = torch.nn.Identity()
+
+    def forward(self, ids):
+        x = self.site(self.table[ids])
+        return x + self.share * x.roll(-1, dims=1)
+
+
+@pytest.mark.parametrize(("share", "causal"), [(1.0, True), (1.0, False), (0.0, True)])
+def test_a_model_that_sees_later_tokens_is_refused(share, causal):
+    module = ReadsAhead(torch.tensor(share))
+    with pytest.raises(pk.ProbekitError, match="read the answers"):
+        pk.train(pk.wrap(module, sites=["site"], logits=True, causal=causal), MESS3, 3, length=5)
+    assert share == 0 or torch.equal(module.table, torch.eye(3))  # before any step, if it shows
+
+
+def test_the_callback_gets_each_row_of_the_table_as_a_plain_dict():
+    rows = []
+    history = pk.train(small(C2), C2, 6, callback=lambda row: (rows.append(dict(row)), row.clear()))
+    assert rows == history.table.reset_index().to_dict(orient="records")
+    assert {type(value) for row in rows for value in row.values()} == {int, float}
+
+
 def test_checkpoints_run_from_the_untrained_model_to_the_last(tmp_path):
     tokens = MESS3.sample(2, 4).tokens
     for folder in (None, tmp_path):
@@ -66,8 +99,9 @@ def test_a_tanh_model_finishes_the_curriculum_on_s3_and_corrects_its_errors():
     assert result.recovery["error"].iloc[-1] < 0.01
 
 
-def test_each_length_takes_exactly_patience_steps_for_a_model_that_is_always_right():
-    options = {"curriculum": [3, 5, 9], "patience": 4, "learning_rate": 0.0}
+@pytest.mark.parametrize("name", ["pass_streak", "patience"])
+def test_each_length_takes_exactly_the_streak_for_a_model_that_is_always_right(name):
+    options = {"curriculum": [3, 5, 9], name: 4, "learning_rate": 0.0}
     history = pk.train(pk.exact_tracker(S3), S3, 100, **options)
     assert history.table["length"].loc[[4, 8, 12]].tolist() == [3, 5, 9]
     assert history.table.index[-1] == max(history.checkpoints) == 12
@@ -131,6 +165,12 @@ def test_training_leaves_the_users_random_state_and_modes_alone():
         (MESS3, {"patience": 5}, "only to a group"),
         (MESS3, {"data": [[0, 7]]}, "outside the alphabet"),
         (MESS3, {"data": [[0], [1]]}, "two tokens"),
+        (MESS3, {"validation": 0.1}, "there is no data"),
+        (MESS3, {"data": [[0, 1], [1, 1]], "validation": 10}, "validation must be a share"),
+        (MESS3, {"data": [[0, 1], [0, 1]], "validation": 0.5}, "one distinct sequence"),
+        (MESS3, {"data": [[0, 1]], "validation": [[7]]}, "validation data cannot"),
+        (MESS3, {"callback": "wandb"}, "callback must be a function"),
+        (C2, {"patience": 5, "pass_streak": 5}, "only pass_streak"),
         (C2, {"targets": "sampled"}, "labels"),
         (C2, {"curriculum": [4, 2]}, "rising"),
         (C2, {"curriculum": 8}, "rising"),
