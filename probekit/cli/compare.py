@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from probekit.cli import options
+from probekit.cli.data import given_data
+from probekit.cli.output import results_to
 from probekit.errors import ProbekitError
 
 
@@ -21,7 +23,7 @@ def command(
         typer.Option(metavar="FILE", help="For checkpoints that lack one; once, or once for each."),
     ] = None,
     bos: options.Bos = None,
-    symbols: options.Symbols = None,
+    token_ids: options.TokenIds = None,
     site: options.Sites = None,
     site_b: Annotated[
         list[str] | None,
@@ -33,6 +35,8 @@ def command(
     ] = None,
     length: options.Length = None,
     data: options.Data = None,
+    column: options.Column = None,
+    group: options.Group = None,
     max_rows: options.MaxRows = None,
     seed: options.Seed = 0,
     device: options.Device = None,
@@ -41,42 +45,37 @@ def command(
 ) -> None:
     """Compare what models predict and how they represent it.
 
-    More than two give the matrix of every pair. --bos and --symbols apply to them all.
+    More than two give the matrix of every pair. --bos and --token-ids apply to them all.
     """
-    from probekit.reporting.report import check_free
-
     if len(checkpoints) < 2:
         raise ProbekitError("Name two models or more, as in: probekit compare A B --process mess3")
     if config and len(config) not in (1, len(checkpoints)):
         raise ProbekitError("Give --config once for all the checkpoints, or once for each.")
-    if out is not None:
-        check_free(out, overwrite)
 
-    from probekit.data.readers.sequence_files import read_sequences
     from probekit.models.checkpoints.loading import load
     from probekit.runs.own_model import chosen_process
     from probekit.similarity.comparison import compare
 
-    chosen = chosen_process(process, checkpoints[0])
-    loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(symbols)}
-    models = [
-        load(name, config=config[index % len(config)] if config else None, **loading)
-        for index, name in enumerate(checkpoints)
-    ]
-    given: dict[str, Any] = {
-        "sites": options.listed(site),
-        "sites_b": options.listed(site_b),
-        "measures": options.listed(measure),
-        "length": length,
-        "data": data and read_sequences(data, symbols=chosen.symbols),
-        "max_rows": max_rows,
-    }
-    result = compare(
-        *(models if len(models) == 2 else [models]), chosen, seed=seed, device=device,
-        progress=not quiet, **{key: value for key, value in given.items() if value is not None},
-    )  # fmt: skip
-    labels = result.models.index
-    print(*(f"{label}: {name}" for label, name in zip(labels, checkpoints, strict=True)), sep="\n")
-    print(f"\n{result!r}")
-    if out is not None:
-        print(f"\nReport: {result.save(out, overwrite=overwrite)}")
+    with results_to(out, overwrite) as report:
+        chosen = chosen_process(process, checkpoints[0])
+        sequences = given_data(data, column, group, chosen.symbols)
+        loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(token_ids)}
+        models = [
+            load(name, config=config[index % len(config)] if config else None, **loading)
+            for index, name in enumerate(checkpoints)
+        ]
+        given: dict[str, Any] = {
+            "sites": options.listed(site),
+            "sites_b": options.listed(site_b),
+            "measures": options.listed(measure),
+            "length": length,
+            "data": sequences,
+            "max_rows": max_rows,
+        }
+        result = compare(
+            *(models if len(models) == 2 else [models]), chosen, seed=seed, device=device,
+            progress=not quiet,
+            **{key: value for key, value in given.items() if value is not None},
+        )  # fmt: skip
+        named = zip(result.models.index, checkpoints, strict=True)
+        report(result, heading="\n".join(f"{label}: {name}" for label, name in named))

@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from probekit.cli import options
+from probekit.cli.data import read_and_print
+from probekit.cli.output import results_to
 from probekit.errors import ProbekitError
 
 
@@ -22,7 +24,8 @@ def command(
     unit: Annotated[
         str, typer.Option(help="A token: auto, word, character, or text for one long text.")
     ] = "auto",
-    column: Annotated[str | None, typer.Option(help="The column or key to read.")] = None,
+    column: options.Column = None,
+    group: options.Group = None,
     skip_rows: Annotated[int | None, typer.Option(help="Lines to leave out at the top.")] = None,
     symbols: Annotated[
         str | None, typer.Option(help="The alphabet, as in A,C,G,T or a JSON list.")
@@ -49,34 +52,32 @@ def command(
 
     Pass the process.npz that it saves as --process to the other commands.
     """
-    from probekit.data.readers.sequence_files import read_sequences
     from probekit.hmm_fitting.fit import fit_hmm
-    from probekit.hmm_fitting.learned import check_free_for_fit, with_match
+    from probekit.hmm_fitting.learned import HMMFit, with_match
     from probekit.process_files.specs import build_process
 
     sizes = _sizes(states)
-    if out is not None:
-        check_free_for_fit(out, overwrite)
     if against is not None and symbols is not None:
         raise ProbekitError("--against sets the alphabet. Leave --symbols out.")
     known = None if against is None else build_process(against)
     alphabet = options.tokens(symbols) if known is None else known.symbols
-    sequences = read_sequences(
-        file, symbols=None if alphabet is None else [str(symbol) for symbol in alphabet],
-        unit=unit, skip_rows=skip_rows, column=column,
-    )  # fmt: skip
     effort = {"restarts": restarts, "split_rounds": split_rounds, "patience": patience}
-    fit = fit_hmm(
-        sequences, sizes, method=method, validation=validation, chunk_length=chunk_length,
-        split_states=split_states, steps=steps, seed=seed, progress=not quiet,
-        **{name: value for name, value in effort.items() if value is not None},  # type: ignore[arg-type]
-    )  # fmt: skip
-    try:
-        fit = fit if known is None else with_match(fit, known)
-    finally:  # the fit is worth keeping even if the known process cannot score this data
-        print(repr(fit))
-        if out is not None:
-            print(f"\nReport: {fit.save(out, overwrite=overwrite)}")
+    with results_to(out, overwrite, HMMFit.extra_files) as report:
+        sequences = read_and_print(
+            file, symbols=None if alphabet is None else [str(symbol) for symbol in alphabet],
+            unit=unit, skip_rows=skip_rows, column=column, group=group,
+        )  # fmt: skip
+        fit = fit_hmm(
+            sequences, sizes, method=method, validation=validation, chunk_length=chunk_length,
+            split_states=split_states, steps=steps, seed=seed, progress=not quiet,
+            **{name: value for name, value in effort.items() if value is not None},  # type: ignore[arg-type]
+        )  # fmt: skip
+        try:
+            fit = fit if known is None else with_match(fit, known)
+        except ProbekitError:  # the fit is worth keeping, but not at the cost of an earlier one
+            report(fit, save=not overwrite)
+            raise
+        report(fit)
 
 
 def _sizes(text: str) -> range | list[int]:

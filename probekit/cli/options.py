@@ -27,9 +27,17 @@ Sites = Annotated[
 MaxRows = Annotated[int | None, typer.Option(help="The most prefixes to use.")]
 Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Your own sequences.")]
 Bos = Annotated[str | None, typer.Option(help="The token that starts every sequence.")]
-Symbols = Annotated[
+Column = Annotated[str | None, typer.Option(help="The column or key that holds the tokens.")]
+Group = Annotated[
+    str | None, typer.Option(help="In a table with a token a row, the column that names sequences.")
+]
+TokenIds = Annotated[
     str | None,
-    typer.Option(help="The model's token for each symbol: 0,1,2 or ' A, B, C' or a JSON list."),
+    typer.Option(
+        "--token-ids",
+        "--symbols",
+        help="The model's token for each symbol: 0,1,2 or ' A, B, C' or a JSON list.",
+    ),
 ]
 
 

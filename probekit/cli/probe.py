@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from probekit.cli import options
+from probekit.cli.data import given_data
+from probekit.cli.output import results_to
 from probekit.errors import ProbekitError
 
 
@@ -24,13 +26,15 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="The checkpoint's config, if it has none.")
     ] = None,
     bos: options.Bos = None,
-    symbols: options.Symbols = None,
+    token_ids: options.TokenIds = None,
     site: options.Sites = None,
     target: Annotated[
         list[str] | None, typer.Option(help="What to read; repeat it to rank several.")
     ] = None,
     length: options.Length = None,
     data: options.Data = None,
+    column: options.Column = None,
+    group: options.Group = None,
     max_rows: options.MaxRows = None,
     protocol: Annotated[str, typer.Option(help="held_out, or the paper's in_sample.")] = "held_out",
     causal: Annotated[
@@ -45,7 +49,6 @@ def command(
 
     A folder of checkpoints also gives the curve against training.
     """
-    from probekit.reporting.report import check_free, save_results
     from probekit.runs.own_model import chosen_process, probe_own
 
     if (checkpoint is None) == (model is None):
@@ -53,9 +56,7 @@ def command(
             "Name either a checkpoint or --model my_file.py:build. That function loads its own "
             "weights."
         )
-    if out is not None:
-        check_free(out, overwrite)
-    loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(symbols)}
+    loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(token_ids)}
     probing: dict[str, Any] = {
         "sites": options.listed(site),
         "length": length,
@@ -66,10 +67,10 @@ def command(
         probing["target"] = target[0] if len(target) == 1 else target
     if max_rows is not None:
         probing["max_rows"] = max_rows
-    results = probe_own(
-        checkpoint, model, chosen_process(process, checkpoint), data=data, config=config,
-        loading=loading | {"causal": causal}, probing=probing,
-    )  # fmt: skip
-    print("\n\n".join(map(repr, results)))
-    if out is not None:
-        print(f"\nReport: {save_results(out, results, overwrite=overwrite)}")
+    with results_to(out, overwrite) as report:
+        chosen = chosen_process(process, checkpoint)
+        probing["data"] = given_data(data, column, group, chosen.symbols)
+        loading["causal"] = causal
+        report(
+            *probe_own(checkpoint, model, chosen, config=config, loading=loading, probing=probing)
+        )

@@ -41,6 +41,13 @@ def command(
     resolved = read_task(task, parse_overrides(assignments or ()))
     folder = out or default_folder(task)
     with resumable():
-        record = run_task(resolved, folder, overwrite=overwrite, device=device, progress=not quiet)
+        record = run_task(
+            resolved,
+            folder,
+            overwrite=overwrite,
+            device=device,
+            progress=not quiet,
+            say=lambda line: print(line, end="\n\n"),
+        )
     print(recorded_text(record))
     print(f"\nReport: {folder / 'report.html'}")

@@ -32,6 +32,7 @@ def command(
     skips the finished cells. The exit status is 1 if any cell failed.
     """
     from probekit.runs import sweep as sweeps
+    from probekit.runs.sweeps.result import TABLE_FILE
     from probekit.runs.task import parse_overrides
 
     with resumable():
@@ -40,7 +41,12 @@ def command(
             threads=threads, scheduler=scheduler, device=device, overwrite=overwrite,
             progress=not quiet,
         )  # fmt: skip
+    if result.stored:
+        print(
+            f"A stored result stands for {len(result.stored)} of {len(result.table)} cells, which "
+            "were not run again. --overwrite runs them all.\n"
+        )
     print(result)
-    print(f"\nTable: {result.folder / sweeps.TABLE_FILE}\nReport: {result.folder / 'report.html'}")
+    print(f"\nTable: {result.folder / TABLE_FILE}\nReport: {result.folder / 'report.html'}")
     if result.errors:
         raise typer.Exit(1)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
 from probekit.arrays import Floats, Ints
-from probekit.files import PathLike, refuse_to_overwrite
 from probekit.hmm_fitting.forward_backward import Tables
 from probekit.hmm_fitting.matching import HMMMatch, match
 from probekit.hmm_fitting.states import likeliest_path
@@ -18,7 +17,6 @@ from probekit.hmm_fitting.validation import Holdout
 from probekit.plots import learned as draw
 from probekit.processes.hmm import HMM
 from probekit.processes.process import Process
-from probekit.reporting.report import check_free
 from probekit.reporting.result import Plot, Result
 
 PROCESS_FILE = "process.npz"
@@ -45,6 +43,7 @@ class HMMFit(Result):
 
     key = "fit_hmm"
     title = "The learned HMM"
+    extra_files: ClassVar[tuple[str, ...]] = (PROCESS_FILE,)
 
     process: Process
     loss: float
@@ -71,11 +70,9 @@ class HMMFit(Result):
         """The error against a known process: in predictions, and in matrices after matching."""
         return match(self.process, known, self._data, self.baselines)
 
-    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
-        """As for any result, and with process.npz, which `load_process` reads."""
-        check_free_for_fit(folder, overwrite)
-        self.process.save(Path(folder) / PROCESS_FILE, overwrite=overwrite)
-        return super().save(folder, overwrite=overwrite)
+    def write_extra_files(self, folder: Path) -> None:
+        """process.npz, which `load_process` reads."""
+        self.process.save(folder / PROCESS_FILE)
 
     def shown_table(self) -> pd.DataFrame:
         hidden = ["above_best", "standard_error", "chosen"] * (len(self.table) == 1)
@@ -154,11 +151,6 @@ class HMMFit(Result):
             "curve": self.curve.to_dict(orient="list"),
             "known": None if self._match is None else self._match.record(),
         }
-
-
-def check_free_for_fit(folder: PathLike, overwrite: bool) -> None:
-    check_free(folder, overwrite)
-    refuse_to_overwrite(Path(folder) / PROCESS_FILE, overwrite)
 
 
 def with_match(fit: HMMFit, known: Process) -> HMMFit:

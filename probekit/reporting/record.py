@@ -11,15 +11,38 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.errors import ProbekitError
+from probekit.files import PathLike, as_path, read_file
 from probekit.reporting.tables import described
 
 FORMAT = 1
+RESULTS_FILE = "results.json"
+_PRINTED = {"summary", "warnings", "shown_table"}
 _LIBRARIES = ("belief-probekit", "numpy", "scipy", "scikit-learn", "torch", "transformer-lens")
 
 
 def results_json(sections: Mapping[str, Any]) -> str:
     record = {"format": FORMAT, **sections, "versions": _versions()}
     return json.dumps(plain(record), indent=1, allow_nan=False) + "\n"
+
+
+def read_results(folder: PathLike) -> dict[str, Any]:
+    path = as_path(folder) / RESULTS_FILE
+    content = read_file(path, 2**30)
+    try:
+        record = dict(json.loads(content))
+        version = int(record["format"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        record, version = {}, FORMAT
+    if version > FORMAT:
+        raise ProbekitError(f"{path} has format {version}. Upgrade probekit.")
+    sections = [part for key, part in record.items() if key not in ("format", "versions")]
+    if not sections or not all(isinstance(s, dict) and s.keys() >= _PRINTED for s in sections):
+        raise ProbekitError(
+            f"{path} is damaged: it is cut short, or not as probekit wrote it. Delete it, and run "
+            "the same command again. Training is kept."
+        )
+    return record
 
 
 def recorded_text(record: Mapping[str, Any]) -> str:

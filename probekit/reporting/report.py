@@ -5,42 +5,36 @@ from __future__ import annotations
 import base64
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import jinja2
 
-from probekit.files import PathLike, as_path, refuse_to_overwrite, write_file
+from probekit.files import write_file
 from probekit.plots.style import png_bytes
-from probekit.reporting.record import plain, results_json, table_record
+from probekit.reporting.record import RESULTS_FILE, plain, results_json
 from probekit.reporting.tables import as_html
 
-if TYPE_CHECKING:
-    from probekit.reporting.result import Result
-
-OUTPUTS = ("results.json", "report.html", "figures")
+REPORT_FILE = "report.html"
 
 
-def check_free(folder: PathLike, overwrite: bool) -> None:
-    """Refuse, before any long work, a folder where saving would replace something."""
-    for name in OUTPUTS:
-        refuse_to_overwrite(Path(folder) / name, overwrite)
+class Reportable(Protocol):
+    """What saving needs of a `Result`, which builds on this module."""
+
+    key: ClassVar[str]
+    title: ClassVar[str]
+    extra_files: ClassVar[tuple[str, ...]]
+
+    def plots(self) -> Mapping[str, Any]: ...
+    def explorer(self) -> dict[str, Any] | None: ...
+    def full_record(self) -> dict[str, Any]: ...
+    def write_extra_files(self, folder: Path) -> None: ...
 
 
-def save_results(
-    folder: PathLike,
-    results: Sequence[Result] | Mapping[str, Result],
-    *,
-    title: str | None = None,
-    overwrite: bool = False,
-) -> Path:
-    """Save results, the headline one first, under their own keys or those of a mapping."""
-    folder = as_path(folder)
-    check_free(folder, overwrite)
-    if not isinstance(results, Mapping):
-        results = {result.key: result for result in results}
+def write_report(folder: Path, results: Mapping[str, Reportable], title: str | None) -> None:
+    """Write results, by the keys of their sections, into an empty folder."""
     sections = [
         {
             "key": key,
@@ -52,23 +46,18 @@ def save_results(
     ]
     title = title or next(iter(results.values())).title
     page = _templates().get_template("report.html").render(title=title, sections=sections)
-    report = write_file(folder / "report.html", page)
-    # Last, so that its presence means that everything else is there.
-    records = {key: _record(result) for key, result in results.items()}
-    write_file(folder / "results.json", results_json(records))
-    return report
+    write_file(folder / REPORT_FILE, page)
+    for result in results.values():
+        result.write_extra_files(folder)
+    records = {key: result.full_record() for key, result in results.items()}
+    write_file(folder / RESULTS_FILE, results_json(records))
 
 
-def render_fragment(result: Result) -> str:
+def render_fragment(result: Reportable) -> str:
     return _templates().get_template("result.html").render(result=result)
 
 
-def _record(result: Result) -> dict[str, Any]:
-    common = {"summary": result.summary, "warnings": result.warnings, "settings": result.settings}
-    return common | {"shown_table": table_record(result.shown_table())} | result.record()
-
-
-def _save_figures(folder: Path, key: str, result: Result) -> list[dict[str, Any]]:
+def _save_figures(folder: Path, key: str, result: Reportable) -> list[dict[str, Any]]:
     figures: list[dict[str, Any]] = []
     stems: set[str] = set()
     for name, plot in result.plots().items():

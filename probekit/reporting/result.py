@@ -14,7 +14,9 @@ from matplotlib.figure import Figure
 from probekit.errors import ProbekitError, require_choice
 from probekit.files import PathLike
 from probekit.plots.style import figure_of
-from probekit.reporting.report import render_fragment, save_results
+from probekit.reporting.folder import output_folder
+from probekit.reporting.record import table_record
+from probekit.reporting.report import render_fragment
 from probekit.reporting.tables import described
 
 
@@ -45,6 +47,7 @@ class Result(ABC):
 
     key: ClassVar[str]  # its section of results.json
     title: ClassVar[str]
+    extra_files: ClassVar[tuple[str, ...]] = ()  # names or glob patterns; see write_extra_files
 
     summary: str
     table: pd.DataFrame
@@ -58,6 +61,14 @@ class Result(ABC):
     @abstractmethod
     def record(self) -> dict[str, Any]:
         """The figures for results.json. Arrays and DataFrames are converted on writing."""
+
+    def full_record(self) -> dict[str, Any]:
+        """Its section of results.json: what every result has, and then `record()`."""
+        common = {"summary": self.summary, "warnings": self.warnings, "settings": self.settings}
+        return common | {"shown_table": table_record(self.shown_table())} | self.record()
+
+    def write_extra_files(self, folder: Path) -> None:  # noqa: B027, since most results have none
+        """Write the files that `extra_files` names, which are saved with the report."""
 
     def shown_table(self) -> pd.DataFrame:
         """The table as it is printed, where that is shorter than `table`."""
@@ -91,7 +102,8 @@ class Result(ABC):
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
         """Write results.json, figures/ and report.html into `folder`. Returns the report's path."""
-        return save_results(folder, [self], overwrite=overwrite)
+        with output_folder(folder, overwrite, self.extra_files) as output:
+            return output.save([self])
 
     def __repr__(self) -> str:
         return described(self.summary, self.shown_table(), self.warnings)

@@ -1,98 +1,149 @@
-"""The run folder: claimed by one command at a time, never taken from another run or the user."""
+"""The run folder: never taken from another run or the user, and replaced only by a finished run."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 
 from probekit.errors import ProbekitError
 from probekit.files import PARTIAL_SUFFIX, read_text, write_file
+from probekit.reporting.folder import STATE, OutputFolder, locked
+from probekit.reporting.format_1 import SWEEP_FILE, TASK_FILE, TASK_HEADER
+from probekit.reporting.record import RESULTS_FILE, read_results
+from probekit.reporting.report import REPORT_FILE
 from probekit.runs.inputs import input_files, inputs_digest
-from probekit.runs.stage import LEARNED_PROCESS, SECTIONS
+from probekit.runs.stage import ANALYSES, LEARNED_PROCESS
 from probekit.runs.task import Task, resolve_task
 from probekit.runs.task_files import MAX_TASK_BYTES, read_toml
 
-TASK_FILE, LOCK_FILE = "task.toml", ".lock"
-SWEEP_FILE = "sweep.toml"
-_HEADER = "# The resolved task of this run, written by probekit.\n"
-_INPUTS = "# Inputs: "
-_REPORT = (
-    "results.json",  # first: it marks a finished run
-    "report.html",
-    *(f"figures/{section}-*.{suffix}" for section in SECTIONS for suffix in ("png", "pdf")),
-)
-_TRAINING_FOLDERS = ("checkpoints", "checkpoints-seed-[0-9]*")
-_TRAINING_FILES = ("resume.state", f"step-{'[0-9]' * 8}.safetensors", f"step-{'[0-9]' * 8}.json")
-_WORK = (LEARNED_PROCESS, *(f"{a}/{b}" for a in _TRAINING_FOLDERS for b in _TRAINING_FILES))
-HALF_WRITTEN = [f"{place}.*{PARTIAL_SUFFIX}" for place in ("", "*/")]
-_LITTER = (LOCK_FILE, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
+REPLACEMENT = f"{STATE}/replacement"
+_NEEDED = (TASK_FILE, RESULTS_FILE, REPORT_FILE)
+_MODELS = (LEARNED_PROCESS, "checkpoints/[!.]*", "checkpoints-seed-[0-9]*/[!.]*")
+_LITTER = (STATE, ".lock", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The lock is the system's, so it goes with a killed process."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK_FILE, timeout=0)
-        lock.acquire()
-    except Timeout:
-        raise ProbekitError(
-            f"Another probekit command is working in {folder}. Wait, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise ProbekitError(
-            f"Could not use {folder} as a folder: {error.strerror or error}. Choose another --out."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def claimed(folder: Path, task: Task, overwrite: bool) -> Iterator[None]:
-    """Hold a folder that is empty, or that holds this same run, finished or not."""
-    refuse = refuse_to_clear if overwrite else refuse_another
-    refuse(folder, task)  # before the lock file can litter a folder of the user's
-    with locked(folder):
-        refuse(folder, task)
+def claimed(path: Path, task: Task, overwrite: bool) -> Iterator[OutputFolder]:
+    """Hold a folder for a run. It is empty, or holds this same run, finished or not."""
+    with locked(path, "run") as folder:
+        if is_replacing(folder, overwrite, lambda place: _holds(place, task)):
+            refuse_to_replace(folder, task)
+            with (
+                replacement(folder, folder.written, overwrite) as place,
+                claimed(place, task, overwrite=False) as inner,
+            ):
+                yield inner
+            return
         if overwrite:
-            clear(folder)
-        remove(folder, HALF_WRITTEN)
-        is_new = not (folder / TASK_FILE).exists()
-        if is_new:
-            write_file(folder / TASK_FILE, _HEADER + _inputs_line(task) + tomli_w.dumps(task))
+            refuse_to_replace(folder, task)
+        else:
+            refuse_another(folder, task)
+        if TASK_FILE not in folder.written:
+            write_file(path / TASK_FILE, TASK_HEADER + _inputs_line(task) + tomli_w.dumps(task))
         try:
-            yield
+            yield folder
         except ProbekitError:
-            if is_new and contents(folder) == [TASK_FILE]:
-                (folder / TASK_FILE).unlink()  # refused before any work: leave it free for the fix
+            if folder.written == {TASK_FILE}:
+                folder.forget(TASK_FILE)  # refused before any work: leave it free for the fix
             raise
 
 
-def refuse_another(folder: Path, task: Task) -> None:
-    names = contents(folder)
+def is_replacing(folder: OutputFolder, overwrite: bool, is_same: Callable[[Path], bool]) -> bool:
+    """Whether this command replaces earlier work, or goes on with a replacement that stopped."""
+    return bool(folder.written) if overwrite else is_same(folder.path / REPLACEMENT)
+
+
+@contextmanager
+def replacement(folder: OutputFolder, earlier: Collection[str], afresh: bool) -> Iterator[Path]:
+    """A place to work in, whose files replace those named `earlier` once the work is done."""
+    place, stopped = folder.path / REPLACEMENT, folder.path / f"{REPLACEMENT}-stopped"
+    shutil.rmtree(stopped, ignore_errors=True)
+    if afresh and place.exists():
+        place.rename(stopped)
+    try:
+        yield place
+    finally:
+        if stopped.exists() and not place.exists():  # the request was refused
+            stopped.rename(place)
+        shutil.rmtree(stopped, ignore_errors=True)
+    folder.replace(earlier, place)
+
+
+def refuse_another(folder: OutputFolder, task: Task) -> None:
+    """Refuse a folder that holds anything but this run."""
+    path, names = folder.path, contents(folder.path)
     if not names:
         return
-    refuse_to_replace_own(folder / TASK_FILE, _HEADER)
+    folder.refuse_users_files([TASK_FILE])
     if TASK_FILE not in names:
         holds = f"files that are not a run's ({', '.join(names[:3])})"
-    elif difference := _difference(_stored_task(folder), task):
+    elif difference := _difference(_stored_task(path), task):
         holds = f"another run ({difference})"
-    elif _inputs_line(task) not in read_text(folder / TASK_FILE, MAX_TASK_BYTES):
+    elif not _holds(path, task):
         holds = "a run of this task on input files that have since changed"
     else:
+        folder.refuse_users_files(_NEEDED)
+        refuse_replaced_results(folder, task.keys() & {"train", "fit_hmm", *ANALYSES})
         return
-    raise ProbekitError(f"{folder} holds {holds}. Choose another --out, or pass --overwrite.")
+    raise ProbekitError(f"{path} holds {holds}. Choose another --out, or pass --overwrite.")
 
 
-def _stored_task(folder: Path) -> Task:
-    stored = read_toml(folder / TASK_FILE)
+def refuse_replaced_results(folder: OutputFolder, sections: Collection[str]) -> None:
+    """Refuse a folder where another command has saved its results over this command's."""
+    if RESULTS_FILE not in folder.written:
+        return
+    is_ours = folder.saved_by == folder.command
+    if folder.saved_by is None:
+        is_ours = read_results(folder.path).keys() >= set(sections)
+    if not is_ours:
+        raise ProbekitError(
+            f"{folder.path} holds results that another command saved over this {folder.command}'s. "
+            f"Copy what you want of them, delete {RESULTS_FILE}, and run again. Training is kept."
+        )
+
+
+def refuse_to_replace(folder: OutputFolder, task: Task) -> None:
+    """Refuse --overwrite where it would cost the user a file."""
+    if SWEEP_FILE in folder.written:
+        raise ProbekitError(f"{folder.path} holds a sweep. Choose another --out.")
+    refuse_to_lose_inputs(folder.path, folder.written, task)
+    folder.refuse_users_files([*_NEEDED, *_MODELS])
+
+
+def refuse_to_lose_inputs(path: Path, earlier: Collection[str], task: Task) -> None:
+    inputs = {file.resolve() for file in input_files(task)}
+    for name in sorted(earlier):
+        if (path / name).resolve() in inputs:
+            raise ProbekitError(
+                f"This task reads {path / name}, which --overwrite would delete. Choose another "
+                "--out."
+            )
+
+
+def is_finished(path: Path) -> bool:
+    return all((path / name).exists() for name in (RESULTS_FILE, REPORT_FILE))
+
+
+def contents(path: Path) -> list[str]:
+    names = [file.name for file in path.iterdir()]
+    return sorted(n for n in names if n not in _LITTER and not n.endswith(PARTIAL_SUFFIX))
+
+
+def _holds(path: Path, task: Task) -> bool:
+    return (
+        (path / TASK_FILE).is_file()
+        and not _difference(_stored_task(path), task)
+        and _inputs_line(task) in read_text(path / TASK_FILE, MAX_TASK_BYTES)
+    )
+
+
+def _stored_task(path: Path) -> Task:
+    stored = read_toml(path / TASK_FILE)
     with suppress(ProbekitError):  # its inputs may be gone
-        return resolve_task(stored, folder)  # a later release may have added keys
+        return resolve_task(stored, path)  # a later release may have added keys
     return stored
 
 
@@ -109,65 +160,4 @@ def _difference(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
 
 def _inputs_line(task: Task) -> str:
     """A digest of the files that the task names, so that changed data is another run."""
-    return f"{_INPUTS}{inputs_digest(task)}\n\n"
-
-
-def refuse_to_replace_own(path: Path, header: str) -> None:
-    """Even --overwrite leaves a task file that the user wrote."""
-    if path.exists() and not written_by_probekit(path, header):
-        raise ProbekitError(
-            f"{path} is a file of your own, and a run keeps its settings under that name. "
-            "Choose another --out."
-        )
-
-
-def written_by_probekit(path: Path, header: str) -> bool:
-    return path.is_file() and read_text(path, MAX_TASK_BYTES).startswith(header)
-
-
-def refuse_to_clear(folder: Path, task: Task) -> None:
-    """Refuse --overwrite, before anything is removed, where it would cost the user a file."""
-    refuse_to_replace_own(folder / TASK_FILE, _HEADER)
-    if (folder / SWEEP_FILE).exists() and (folder / "cells").is_dir():
-        raise ProbekitError(f"{folder} holds a sweep. Choose another --out.")
-    inputs = {file.resolve() for file in input_files(task)}
-    products = _products(folder)
-    for path in products:
-        if path.resolve() in inputs:
-            raise ProbekitError(
-                f"This task reads {path}, which --overwrite would delete. Choose another --out."
-            )
-    for pattern in (LEARNED_PROCESS, *(f"{name}/[!.]*" for name in _TRAINING_FOLDERS)):
-        if others := sorted(set(folder.glob(pattern)) - set(products)):
-            raise ProbekitError(
-                f"{others[0]} is a file of your own, where a run keeps its models. Move it, or "
-                "choose another --out."
-            )
-
-
-def clear(folder: Path) -> None:
-    """Remove what a run wrote, and nothing else."""
-    for path in _products(folder):
-        path.unlink()
-    (folder / TASK_FILE).unlink(missing_ok=True)
-
-
-def is_finished(folder: Path) -> bool:
-    return all((folder / name).exists() for name in ("results.json", "report.html"))
-
-
-def _products(folder: Path) -> list[Path]:
-    """Checkpoints and processes are a run's only where a run has been."""
-    patterns = (*_REPORT, *(_WORK if (folder / TASK_FILE).exists() else ()))
-    return [path for pattern in patterns for path in folder.glob(pattern)]
-
-
-def contents(folder: Path) -> list[str]:
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    return sorted(n for n in names if n not in _LITTER and not n.endswith(PARTIAL_SUFFIX))
-
-
-def remove(folder: Path, patterns: Iterable[str]) -> None:
-    for pattern in patterns:
-        for path in folder.glob(pattern):
-            path.unlink()
+    return f"# Inputs: {inputs_digest(task)}\n\n"

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from probekit.data.readers.sequence_files import read_sequences
 from probekit.errors import ProbekitError, notify
 from probekit.process_files.specs import build_process
 from probekit.processes.process import Process
@@ -27,7 +26,6 @@ def probe_own(
     builder: str | None,
     process: Process,
     *,
-    data: Path | None,
     config: Path | None,
     loading: dict[str, Any],
     probing: dict[str, Any],
@@ -39,8 +37,6 @@ def probe_own(
     from probekit.probing.probe import probe
     from probekit.probing.subjects import split_concat
 
-    if data is not None:
-        probing = probing | {"data": read_sequences(data, symbols=process.symbols)}
     if checkpoint is None:
         assert builder is not None
         if config is not None:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.files import PathLike, as_path, read_text
-from probekit.reporting.record import FORMAT
-from probekit.reporting.report import save_results
-from probekit.runs.folder import TASK_FILE, claimed, is_finished
+from probekit.files import PathLike, as_path
+from probekit.reporting.format_1 import TASK_FILE
+from probekit.reporting.record import RESULTS_FILE, read_results
+from probekit.runs.folder import claimed, is_finished
 from probekit.runs.stage import ANALYSES, LEARNED_PROCESS, PREPARATIONS, Run
 from probekit.runs.task import Task, stage
 from probekit.runs.task_files import read_toml
 
 if TYPE_CHECKING:
     from probekit.processes.process import Process
+    from probekit.reporting.result import Result
 
 
 def run_task(
@@ -27,25 +29,32 @@ def run_task(
     overwrite: bool = False,
     device: str | None = None,
     progress: bool = True,
+    say: Callable[[str], None] = lambda line: None,
 ) -> dict[str, Any]:
-    """Run a resolved task, unless the folder holds it finished. Returns its results.json."""
+    """Run a resolved task, unless the folder holds it finished. Returns its results.json.
+
+    `say` is told what data was read, and when the result is a stored one.
+    """
     folder = as_path(folder)
     _require_work(task)
     if device is not None:
         from probekit.models.devices import resolve_device
 
         resolve_device(device)
-    with claimed(folder, task, overwrite):
-        if not is_finished(folder):
-            _execute(Run(task, folder, device, progress))
-        return read_results(folder)
+    with claimed(folder, task, overwrite) as output:
+        if is_finished(output.path):
+            record = read_results(output.path)
+            say(_stored_note(output.path, task))
+            return record
+        output.save(_execute(Run(task, output.path, device, progress, say=say)))
+        return read_results(output.path)
 
 
-def rehearse(task: Task) -> None:
+def rehearse(task: Task, say: Callable[[str], None] = lambda line: None) -> None:
     """Raise whatever mistake in a resolved task can show without its long work."""
     _require_work(task)
     with TemporaryDirectory() as scratch:
-        run = Run(task, Path(scratch), "cpu", progress=False)
+        run = Run(task, Path(scratch), "cpu", progress=False, say=say)
         for section in PREPARATIONS:
             if section == "fit_hmm" and section in task:
                 return  # the rest needs the learned process
@@ -60,17 +69,6 @@ def rehearse(task: Task) -> None:
             stage("train").execute(run, task["train"] | one_step)
 
 
-def read_results(folder: PathLike) -> dict[str, Any]:
-    path = Path(folder) / "results.json"
-    try:
-        record = dict(json.loads(read_text(path, 2**30)))
-    except (json.JSONDecodeError, TypeError) as error:
-        raise ProbekitError(f"{path} is damaged. Delete it, and run the task again.") from error
-    if record.get("format") != FORMAT:
-        raise ProbekitError(f"{path} has format {record.get('format')!r}. Upgrade probekit.")
-    return record
-
-
 def process_of(folder: Path) -> Process | None:
     """The process of a run folder, or None if it is not one."""
     from probekit.process_files.specs import build_process
@@ -79,6 +77,15 @@ def process_of(folder: Path) -> Process | None:
         return build_process(folder / LEARNED_PROCESS)
     task = read_toml(folder / TASK_FILE) if (folder / TASK_FILE).is_file() else {}
     return build_process(task["process"], base=folder) if "process" in task else None
+
+
+def _stored_note(folder: Path, task: Task) -> str:
+    saved = datetime.fromtimestamp((folder / RESULTS_FILE).stat().st_mtime).astimezone()
+    note = f"This is a stored result, saved on {saved:%Y-%m-%d at %H:%M}. Nothing was run."
+    models = [task.get("model", {}), task.get("compare", {}).get("model", {})]
+    if any(model.get("kind") == "python" or "name" in model for model in models):
+        note += " The model's weights were not read again, and may have changed since."
+    return f"{note} --overwrite runs the task again."
 
 
 def _require_work(task: Task) -> None:
@@ -94,7 +101,7 @@ def _check(run: Run) -> None:
             stage(section).check(run, dict(options))
 
 
-def _execute(run: Run) -> None:
+def _execute(run: Run) -> dict[str, Result]:
     task = run.task
     preparations = [section for section in PREPARATIONS if section in task]
     analyses = [section for section in task if section in ANALYSES]
@@ -104,8 +111,7 @@ def _execute(run: Run) -> None:
     for section in ["train"] * ("train" in task) + analyses:
         _execute_section(run, section)
     order = [section for section in (*analyses, *preparations, "train") if section in run.results]
-    results = {section: run.results[section] for section in order}
-    save_results(run.folder, results, overwrite=True)
+    return {section: run.results[section] for section in order}
 
 
 def _execute_section(run: Run, section: str) -> None:

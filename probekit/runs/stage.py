@@ -54,6 +54,7 @@ class Run:
     data: Any = None  # the user's sequences, for fitting and training
     held_back: Any = None  # the share of them that is kept for measuring and probing
     results: dict[str, Result] = field(default_factory=dict)
+    say: Callable[[str], None] = lambda line: None  # for what the user should see meanwhile
     _process: Process | None = None
     _model: Model | None = None
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, notify, require_int
-from probekit.files import PathLike, as_path, write_csv
+from probekit.files import PathLike, as_path
 from probekit.progress import progress_bar
-from probekit.reporting.report import save_results
 from probekit.runs.folder import is_finished
 from probekit.runs.run import read_results, rehearse
 from probekit.runs.sweeps import cluster, pool
-from probekit.runs.sweeps.folder import TABLE_FILE, cell_folder, claimed, refuse_taken
+from probekit.runs.sweeps.folder import cell_folder, claimed, store_plan
 from probekit.runs.sweeps.grid import Cell, about_cell, is_seed, read_plan
 from probekit.runs.sweeps.result import SweepResult
 from probekit.runs.sweeps.summary import check_criterion, conclude
@@ -56,8 +57,8 @@ def sweep(
         threads: The threads of each cell. The last digits of its results may depend on them.
         scheduler: The address of a dask.distributed scheduler, whose workers then run the cells.
         device: Where each cell runs; CUDA where present.
-        overwrite: Whether to remove the runs that the folder holds, and start again.
-        progress: Whether to show a bar.
+        overwrite: Whether to start again. The folder's runs go once the new sweep has ended.
+        progress: Whether to show a bar, and what was read of any [data].
     """
     threads = require_int("threads", threads, 1, MAX_WORKERS)
     if workers is not None:
@@ -67,27 +68,25 @@ def sweep(
     plan = read_plan(source, grid, overrides)
     check_criterion(plan)
     folder = default_folder(source) if folder is None else as_path(folder)
-    refuse_taken(folder, plan, overwrite)
-
-    def unfinished() -> list[Cell]:
-        return [cell for cell in plan.cells if not is_finished(cell_folder(folder, cell))]
-
     with ExitStack() as stack:
-        _rehearse(plan.cells if overwrite else unfinished(), scheduler is not None, progress)
+        output = stack.enter_context(claimed(folder, plan, overwrite))
+        place = output.path  # within `folder`, if this sweep replaces another
+        stored = {cell.name for cell in plan.cells if is_finished(cell_folder(place, cell))}
+        cells = [cell for cell in plan.cells if cell.name not in stored]
+        _rehearse(cells, scheduler is not None, progress)
         if scheduler is None:
             run = partial(pool.run_locally, size=pool.pool_size(workers, threads, device))
         else:
             client = stack.enter_context(cluster.connected(scheduler))
             run = partial(cluster.run_on_cluster, client=client)
-        stack.enter_context(claimed(folder, plan, overwrite))
+        store_plan(output, plan)
         outcomes = {}
-        if cells := unfinished():
-            running = run(cells, folder, threads=threads, device=device)
-            outcomes = _await(running, len(plan.cells), len(plan.cells) - len(cells), progress)
-        records = _read(plan.cells, folder, outcomes)
-        result = conclude(plan, folder, records, outcomes)
-        write_csv(folder / TABLE_FILE, result.table)
-        save_results(folder, [result], overwrite=True)
+        if cells:
+            running = run(cells, place, threads=threads, device=device)
+            outcomes = _await(running, len(plan.cells), len(stored), progress)
+        records = _read(plan.cells, place, outcomes)
+        result = replace(conclude(plan, folder, records, outcomes), stored=tuple(sorted(stored)))
+        output.save([result])
     return result
 
 
@@ -97,11 +96,17 @@ def _rehearse(cells: Sequence[Cell], on_cluster: bool, progress: bool) -> None:
         json.dumps({k: v for k, v in cell.values.items() if not is_seed(k)}, default=str): cell
         for cell in reversed(cells)
     }
+
+    @cache  # once, for all the cells that read the same
+    def say(line: str) -> None:
+        if progress:
+            print(line, file=sys.stderr)
+
     with progress_bar(len(settings), "Checking", progress) as bar:
         for cell in reversed(settings.values()):
             with about_cell(cell.values):
                 try:
-                    rehearse(cell.task)
+                    rehearse(cell.task, say)
                 except ProbekitError:
                     raise
                 except Exception:

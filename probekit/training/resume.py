@@ -1,13 +1,20 @@
 """Keeps everything that a killed training run needs in order to go on exactly."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from probekit.errors import ProbekitError
-from probekit.models.checkpoints.store import read_description, read_tensors, write_tensors
+from probekit.models.checkpoints.store import (
+    read_description,
+    read_metadata,
+    read_tensors,
+    write_tensors,
+)
 from probekit.models.model import Model
 
 RESUME_FILE = "resume.state"
@@ -33,23 +40,39 @@ class ResumeFile:
                     f"{self.path.parent} already holds something else. Choose an empty folder."
                 )
             return None
-        description = read_description(self.path) or {}
-        if description.get("fingerprint") != self.fingerprint:
+        with self._reading():
+            read_metadata(self.path)
+        description = read_description(self.path) or {}  # it may ask for a later probekit
+        with self._reading():
+            fingerprint, progress = description["fingerprint"], description["progress"]
+        if fingerprint != self.fingerprint:
             raise ProbekitError(
                 f"{self.path.parent} holds another training run. To go on with it, start from the "
                 "same untrained model with the same settings. Otherwise choose an empty folder."
             )
-        tensors = read_tensors(self.path)
+        with self._reading():
+            tensors = read_tensors(self.path)
+            random_state = tensors["random/cpu"]
         self.model.network.load_state_dict(_under("network/", tensors))
         moments: dict[int, dict[str, torch.Tensor]] = {}
         for name, tensor in _under("optimizer/", tensors).items():
             index, key = name.split("/")
             moments.setdefault(int(index), {})[key] = tensor.clone()
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        torch.set_rng_state(tensors["random/cpu"])
+        torch.set_rng_state(random_state)
         if self.model.device.type == "cuda" and "random/cuda" in tensors:
             torch.cuda.set_rng_state(tensors["random/cuda"], self.model.device)
-        return description["progress"]
+        return progress
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (ProbekitError, KeyError) as error:
+            raise ProbekitError(
+                f"{self.path} is damaged: it is cut short, or not as probekit wrote it. Put back a "
+                f"copy, or move the folder {self.path.parent} away to train from the start."
+            ) from error
 
     def is_due(self) -> bool:
         return time.monotonic() >= self.due

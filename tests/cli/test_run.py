@@ -18,7 +18,9 @@ def test_a_run_fills_its_folder_and_prints_the_same_again(command, tmp_path):
     record = json.loads((folder / "results.json").read_text())
     assert record["format"] == 1 and record["train"]["settings"]["steps"] == 5
     assert pk.load(folder).training_length == 4
-    assert command("run", "mine.toml", *SMALL) == printed == command("run", "runs/mine")
+    note, again = command("run", "mine.toml", *SMALL).split("\n\n", 1)
+    assert "stored result" in note and again == printed
+    assert command("run", "runs/mine").endswith(printed)
     assert "holds another run" in command("run", "mine.toml", status=2)
 
 

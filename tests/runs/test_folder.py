@@ -93,7 +93,7 @@ def test_a_mistake_is_refused_before_training_and_leaves_the_folder_free(
 ):
     with pytest.raises(pk.ProbekitError, match=message):
         run(tiny, tmp_path / "run", mistake)
-    assert {path.name for path in (tmp_path / "run").iterdir()} <= {".lock"}
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_run_changes_no_global_state(tiny, tmp_path):

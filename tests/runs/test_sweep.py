@@ -72,11 +72,13 @@ def test_a_mistake_in_any_cell_is_refused_before_one_runs(tiny, tmp_path, grid, 
 def test_a_folder_takes_a_grown_grid_and_no_other_sweep(tiny, tmp_path):
     folder, small = tmp_path / "out", read_plan(tiny, {"seed": [0]})
     cell = folder / "cells" / "seed=0"
-    with sweep_folder.claimed(folder, small, overwrite=False):
+    with sweep_folder.claimed(folder, small, overwrite=False) as held:
+        sweep_folder.store_plan(held, small)
         run_task(small.cells[0].task, cell)
         with pytest.raises(pk.ProbekitError, match="Another probekit command"):
             sweep(tiny, {"seed": [0]}, folder=folder)
-    sweep_folder.refuse_taken(folder, read_plan(tiny, {"seed": [0, 1]}), overwrite=False)
+    with sweep_folder.claimed(folder, read_plan(tiny, {"seed": [0, 1]}), overwrite=False):
+        pass
     refusals = {
         "holds another sweep": lambda: sweep(tiny, {"seed": [1]}, folder=folder),
         "is 12 there and 5 here": lambda: sweep(
@@ -90,8 +92,11 @@ def test_a_folder_takes_a_grown_grid_and_no_other_sweep(tiny, tmp_path):
         with pytest.raises(pk.ProbekitError, match=message):
             attempt()
     (cell / "notes.txt").write_text("mine")
-    with sweep_folder.claimed(folder, read_plan(tiny, {"seed": [1]}), overwrite=True):
-        assert [path.name for path in cell.rglob("*")] == ["notes.txt"]
+    other = read_plan(tiny, {"seed": [1]})
+    with sweep_folder.claimed(folder, other, overwrite=True) as held:
+        sweep_folder.store_plan(held, other)
+        assert (cell / "results.json").exists()
+    assert [path.name for path in cell.rglob("*")] == ["notes.txt"]
 
 
 def test_the_default_pool_fills_the_cores_and_no_more(monkeypatch):

@@ -36,6 +36,7 @@ def execute(run: Run, options: Options) -> None:
             )
     is_topics = Path(options["path"]).name == PYTHON_TOPICS
     found = _python_topics() if is_topics else read_sequences(**options)
+    run.say(f"Read {options['path']}: {found.summary}")
     tokens = found.tokens if chunk is None else cut(found.tokens, chunk)[0]
     kept, held = hold_out(tokens, share, np.random.default_rng(run.task["seed"]))
     if share and not (len(held) and round(share * len(tokens))):

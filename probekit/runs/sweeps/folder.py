@@ -8,63 +8,86 @@ import tomli_w
 
 from probekit.errors import ProbekitError
 from probekit.files import write_file
+from probekit.reporting.folder import LOCK, RECORD, OutputFolder, locked
+from probekit.reporting.format_1 import SWEEP_FILE, SWEEP_HEADER, TASK_FILE
+from probekit.reporting.record import RESULTS_FILE
+from probekit.reporting.report import REPORT_FILE
 from probekit.runs import folder as run_folder
-from probekit.runs.folder import SWEEP_FILE, TASK_FILE
 from probekit.runs.sweeps.grid import Cell, Plan
-
-TABLE_FILE = "table.csv"
-_HEADER = "# The sweep of this folder, written by probekit.\n"
-_PRODUCTS = ("results.json", "report.html", TABLE_FILE, "figures/sweep-*.p[nd][gf]")
+from probekit.runs.sweeps.result import TABLE_FILE
 
 
-def cell_folder(folder: Path, cell: Cell) -> Path:
-    return folder / "cells" / cell.name
-
-
-def refuse_taken(folder: Path, plan: Plan, overwrite: bool) -> None:
-    """Without `overwrite`, every finished cell in the folder must be one of the plan's."""
-    run_folder.refuse_to_replace_own(folder / SWEEP_FILE, _HEADER)
-    names = run_folder.contents(folder)
-    if SWEEP_FILE not in names and TASK_FILE in names and "results.json" in names:
-        raise ProbekitError(f"{folder} holds a single run. Choose another --out.")
-    if overwrite:
-        for place in _cell_folders(folder):
-            run_folder.refuse_to_clear(place, {"cells": [cell.task for cell in plan.cells]})
-        return
-    cure = "Choose another --out, or pass --overwrite."
-    if names and SWEEP_FILE not in names:
-        listed = ", ".join(names[:3])
-        raise ProbekitError(f"{folder} holds files that are not a sweep's ({listed}). {cure}")
-    planned = {cell.name for cell in plan.cells}
-    for place in _cell_folders(folder):
-        if place.name not in planned and run_folder.is_finished(place):
-            raise ProbekitError(
-                f"{folder} holds another sweep: its cell {place.name} is not in this grid. {cure}"
-            )
-    for cell in plan.cells:
-        run_folder.refuse_another(cell_folder(folder, cell), cell.task)
+def cell_folder(path: Path, cell: Cell) -> Path:
+    return path / "cells" / cell.name
 
 
 @contextmanager
-def claimed(folder: Path, plan: Plan, overwrite: bool) -> Iterator[None]:
-    with run_folder.locked(folder):
-        refuse_taken(folder, plan, overwrite)
-        # The table and report are made again from the cells, and must not outlive them.
-        run_folder.remove(folder, [*_PRODUCTS, *run_folder.HALF_WRITTEN])
-        for place in _cell_folders(folder) if overwrite else ():
-            with run_folder.locked(place):
-                run_folder.clear(place)
-            _remove_if_empty(place)
-        write_file(folder / SWEEP_FILE, _HEADER + tomli_w.dumps(plan.document))
-        yield
+def claimed(path: Path, plan: Plan, overwrite: bool) -> Iterator[OutputFolder]:
+    """Hold a folder for a sweep. Every finished cell in it is one of the plan's."""
+
+    def holds_plan(place: Path) -> bool:
+        file = place / SWEEP_FILE
+        return file.is_file() and file.read_bytes() == _text(plan).encode()
+
+    with locked(path, "sweep") as folder:
+        if TASK_FILE in folder.written:
+            raise ProbekitError(f"{path} holds a single run. Choose another --out.")
+        folder.refuse_users_files([SWEEP_FILE, TABLE_FILE, RESULTS_FILE, REPORT_FILE])
+        if run_folder.is_replacing(folder, overwrite, holds_plan):
+            earlier = folder.written | _files_of_cells(path, plan)
+            run_folder.refuse_to_lose_inputs(path, earlier, {"cells": [c.task for c in plan.cells]})
+            with (
+                run_folder.replacement(folder, earlier, overwrite) as place,
+                claimed(place, plan, overwrite=False) as inner,
+            ):
+                yield inner
+            return
+        if not overwrite and SWEEP_FILE not in folder.written:
+            _refuse_contents(path)
+        _refuse_another(folder, plan)
+        yield folder
 
 
-def _cell_folders(folder: Path) -> list[Path]:
-    return sorted(file.parent for file in folder.glob(f"cells/*/{TASK_FILE}"))
+def store_plan(folder: OutputFolder, plan: Plan) -> None:
+    write_file(folder.path / SWEEP_FILE, _text(plan))
 
 
-def _remove_if_empty(place: Path) -> None:
-    (place / run_folder.LOCK_FILE).unlink(missing_ok=True)
-    for inner in (*place.iterdir(), place):
-        if inner.is_dir() and not inner.is_symlink() and not any(inner.iterdir()):
-            inner.rmdir()
+def _text(plan: Plan) -> str:
+    return SWEEP_HEADER + tomli_w.dumps(plan.document)
+
+
+def _refuse_contents(path: Path) -> None:
+    if names := run_folder.contents(path):
+        raise ProbekitError(
+            f"{path} holds files that are not a sweep's ({', '.join(names[:3])}). Choose another "
+            "--out, or pass --overwrite."
+        )
+
+
+def _refuse_another(folder: OutputFolder, plan: Plan) -> None:
+    run_folder.refuse_replaced_results(folder, ["sweep"])
+    planned = {cell.name: cell for cell in plan.cells}
+    for place in _cell_folders(folder.path):
+        if place.name in planned:
+            with locked(place, "run") as cell:
+                run_folder.refuse_another(cell, planned[place.name].task)
+        elif run_folder.is_finished(place):
+            raise ProbekitError(
+                f"{folder.path} holds another sweep: its cell {place.name} is not in this grid. "
+                "Choose another --out, or pass --overwrite."
+            )
+
+
+def _files_of_cells(path: Path, plan: Plan) -> set[str]:
+    """Each cell keeps its own record, since another process writes it."""
+    names = set()
+    for place in _cell_folders(path):
+        if (place / TASK_FILE).exists():
+            with locked(place, "run") as cell:
+                run_folder.refuse_to_replace(cell, {})
+                names |= {f"cells/{place.name}/{name}" for name in (*cell.written, RECORD, LOCK)}
+    return names
+
+
+def _cell_folders(path: Path) -> list[Path]:
+    return sorted(filter(Path.is_dir, path.glob("cells/*")))

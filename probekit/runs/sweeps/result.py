@@ -4,19 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError
+from probekit.files import write_csv
 from probekit.plots.scores import CONTROL_NAMES
 from probekit.plots.sweeps import quality_against_loss, seed_spread
 from probekit.reporting.result import Plot, Result
 from probekit.runs.sweeps.grid import is_seed
 
 _MOST_SETTINGS_DRAWN = 60
+TABLE_FILE = "table.csv"
 _MOST_PANELS, _MOST_SERIES = 6, 8
 _KINDS_OF_CONTROL = ("untrained", "history", "shuffled", "random")
 
@@ -52,10 +54,12 @@ class SweepResult(Result):
         spread: A line for each setting: the score's mean, standard deviation and range over seeds,
             and the means of a probe's R² and controls.
         errors: By cell, the error of each that failed, with its traceback if it was unexpected.
+        stored: The cells that had finished before this call, and were not run again.
     """
 
     key = "sweep"
     title = "Sweep"
+    extra_files: ClassVar[tuple[str, ...]] = (TABLE_FILE,)
 
     folder: Path
     keys: tuple[str, ...]
@@ -64,6 +68,10 @@ class SweepResult(Result):
     spread: pd.DataFrame
     errors: Mapping[str, str]
     _cell_warnings: Mapping[str, list[str]]
+    stored: tuple[str, ...] = ()
+
+    def write_extra_files(self, folder: Path) -> None:
+        write_csv(folder / TABLE_FILE, self.table)
 
     def shown_table(self) -> pd.DataFrame:
         return self.spread

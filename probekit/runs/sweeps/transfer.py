@@ -6,7 +6,7 @@ from pathlib import Path
 
 from probekit.errors import ProbekitError
 from probekit.files import read_file, write_file
-from probekit.runs.folder import TASK_FILE
+from probekit.reporting.format_1 import TASK_FILE
 from probekit.runs.inputs import input_files
 from probekit.runs.task import Task
 
