@@ -27,7 +27,7 @@ ACTIVATIONS = {
 
 
 def forward(weights, config, tokens):
-    """The logits and every residual, under the names of HookedTransformer's cache."""
+    """The logits, residuals, components and patterns, named as in HookedTransformer's cache."""
     w = {name: x.double() for name, x in weights.items()}
     kind, positions = config["normalization_type"], config["positional_embedding_type"]
 
@@ -52,18 +52,21 @@ def forward(weights, config, tokens):
     x, cache = w["embed.W_E"][tokens], {}
     x = norm(x, "embed.ln", "LN") if config["post_embedding_ln"] else x
     placed = w["pos_embed.W_pos"][: tokens.shape[1]] if positions != "rotary" else 0
-    x = x + placed if positions == "standard" else x
+    cache["hook_embed"] = x
+    if positions == "standard":
+        x, cache["hook_pos_embed"] = x + placed, placed.expand_as(x)
     for layer in range(config["n_layers"]):
         block = f"blocks.{layer}"
         cache[f"{block}.hook_resid_pre"] = pre = x
         normed = norm(x, f"{block}.ln1")
         asking = normed + placed if positions == "shortformer" else normed
-        x = x + _attention(w, config, layer, asking, normed)
-        if config["parallel_attn_mlp"]:
-            x = x + mlp(norm(pre, f"{block}.ln2"), f"{block}.mlp")
-        elif not config["attn_only"]:
-            cache[f"{block}.hook_resid_mid"] = x
-            x = x + mlp(norm(x, f"{block}.ln2"), f"{block}.mlp")
+        cache |= _attention(w, config, layer, asking, normed)
+        x = x + cache[f"{block}.hook_attn_out"]
+        if not config["attn_only"]:
+            if not config["parallel_attn_mlp"]:
+                cache[f"{block}.hook_resid_mid"] = pre = x
+            cache[f"{block}.hook_mlp_out"] = mlp(norm(pre, f"{block}.ln2"), f"{block}.mlp")
+            x = x + cache[f"{block}.hook_mlp_out"]
         cache[f"{block}.hook_resid_post"] = x
     x = norm(x, "ln_final", _final_kind(config))
     return cache | {"logits": x @ w["unembed.W_U"] + w["unembed.b_U"]}
@@ -80,7 +83,7 @@ def _attention(w, config, layer, asking, normed):
     lag = torch.arange(length)[:, None] - torch.arange(length)
     scale = config["attn_scale"] if config["use_attn_scale"] else 1
     scale *= layer + 1 if config["scale_attn_by_inverse_layer_idx"] else 1
-    total = w[f"{name}.b_O"]
+    results, patterns = {}, []
     for head in range(heads):
         shared = head // (heads // (config["n_key_value_heads"] or heads))
         q = asking @ w[f"{name}.W_Q"][head] + w[f"{name}.b_Q"][head]
@@ -93,8 +96,12 @@ def _attention(w, config, layer, asking, normed):
             scores = scores - lag.clamp(min=0).double() * 2 ** (-8 * (head + 1) / heads)
         if config["attention_dir"] == "causal":
             scores = scores.masked_fill(~_mask(config, layer)[:length, :length], -math.inf)
-        total = total + scores.softmax(-1) @ v @ w[f"{name}.W_O"][head]
-    return total
+        patterns.append(scores.softmax(-1))
+        results[f"{name}.hook_result.{head}"] = patterns[-1] @ v @ w[f"{name}.W_O"][head]
+    return results | {
+        f"blocks.{layer}.hook_attn_out": sum(results.values()) + w[f"{name}.b_O"],
+        f"{name}.hook_pattern": torch.stack(patterns, dim=1),
+    }
 
 
 def _mask(config, layer):
@@ -172,6 +179,17 @@ def tokens_for(n=5, length=7):
 
 
 def worst_error(model, tokens, expected):
-    sites = [name for name in expected if name.startswith("blocks.")]
+    sites = [name for name in expected if "hook_" in name and not name.endswith("pattern")]
     logits, found = model.run(tokens, sites)
+    patterns = {f"{block}.attn.hook_pattern": x for block, x in model.attention(tokens).items()}
+    found |= {name: patterns[name] for name in expected if name.endswith("pattern")}
     return max(float((x - expected[k]).abs().max()) for k, x in {"logits": logits, **found}.items())
+
+
+def worst_sum_error(model, tokens):
+    """How far any residual is from its components' sum plus a vector that no token changes."""
+    found, errors = model.activations(tokens, model.sites), []
+    for site in (site for site in model.sites if "hook_resid_" in site):
+        rest = found[site] - sum(found[part] for part in model.components_before(site).values())
+        errors.append(float((rest - rest.mean(dim=(0, 1))).abs().max()))
+    return max(errors)

@@ -17,6 +17,7 @@ from tests.models.hooked_reference import (
     random_checkpoint,
     tokens_for,
     worst_error,
+    worst_sum_error,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
@@ -28,12 +29,15 @@ def check_variant(folder):
     tokens = expected.pop("tokens")
     model = pk.load(folder / "model.pt")
     assert worst_error(model, tokens, expected) < 1e-4, folder.name
-    assert set(model.sites) == {*expected, "ln_final.hook_out"} - {"logits"}
+    assert worst_sum_error(model, tokens) < 1e-5, folder.name
     assert not model.assumptions
     # The reference must be right before it can judge combinations.
     config = json.loads((folder / "config.json").read_text())
     reference = forward(torch.load(folder / "model.pt"), config, tokens)
     assert max((reference[name] - x).abs().max() for name, x in expected.items()) < 1e-4
+    assert worst_error(model, tokens, reference) < 1e-5, folder.name
+    readable = {name for name in reference if "hook_" in name and not name.endswith("pattern")}
+    assert set(model.sites) == {*readable, "ln_final.hook_out"}
 
 
 @pytest.mark.parametrize("name", ["llama_like", "alibi"])
@@ -83,7 +87,7 @@ def test_combinations_are_exact_on_every_path(tmp_path, options):
 
     batch = next(iter(make_rows(pk.mess3(), 5).batches(10_000)))  # shared prefixes: the tree
     expected = forward(weights, config, torch.tensor(batch.tokens))
-    logits, found = model.read(batch, model.default_sites)
+    logits, found = model.read(batch, model.sites[:-1])
     for name, x in {"logits": logits, **found}.items():
         torch.testing.assert_close(x, batch.pick(expected[name]), atol=1e-8, rtol=0)
 

@@ -1,44 +1,86 @@
-"""probekit's transformer, and live models, against transformer-lens's own forward pass."""
+"""The built-in transformer. test_hooked.py holds each architecture to a reference."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from transformer_lens.config import TransformerBridgeConfig
-from transformer_lens.model_bridge import TransformerBridge
 
 import probekit as pk
-from probekit.models.checkpoints.loading import as_model
 from probekit.models.devices import seeded
-from probekit.models.model import Edit
 from tests.models.hooked_reference import tokens_for
 
 TOKENS = tokens_for()
+CHECKPOINT = Path(__file__).parent / "data" / "llama_like" / "model.pt"
 SIZES = {"n_layers": 2, "d_model": 16, "d_head": 4, "n_heads": 4, "d_mlp": 8, "n_ctx": 7}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"attn_only": True, "normalization_type": None},
-        {"positional_embedding_type": "shortformer", "act_fn": "solu_ln", "final_rms": True},
-        {"positional_embedding_type": "rotary", "rotary_dim": 2, "normalization_type": "RMSPre"},
-        {"positional_embedding_type": "rotary", "rotary_base": 50, "normalization_type": "RMS"},
-        {"gated_mlp": True, "act_fn": "silu", "n_key_value_heads": 2, "eps": 0.1},
-        {"attention_dir": "bidirectional", "normalization_type": "LNPre", "act_fn": "gelu_new"},
-    ],
-    ids=str,
-)
-def test_the_walk_equals_the_native_forward(options):
+def small(**options):
+    """In float64, and with biases that are not zero."""
     model = pk.transformer(pk.mess3(), **SIZES, **options)
     with seeded(0):
-        for parameter in model.network.parameters():
+        for parameter in model.network.double().parameters():
             parameter.data.add_(0.2 * torch.randn_like(parameter))
-    torch.testing.assert_close(model.logits(TOKENS), model.network(TOKENS))
-    live = as_model(model.network)
-    assert live.sites == model.sites
-    torch.testing.assert_close(live.run(TOKENS, live.sites), model.run(TOKENS, model.sites))
-    edits = [Edit("blocks.1.hook_resid_pre", torch.neg, 2, 4)]
-    torch.testing.assert_close(live.run(TOKENS, (), edits), model.run(TOKENS, (), edits))
+    return model
+
+
+def test_building_and_loading_need_no_transformer_lens():
+    program = (
+        "import sys; sys.modules['transformer_lens'] = None; import probekit as pk; "
+        f"pk.transformer(pk.mess3()).logits([0, 1]); pk.load({str(CHECKPOINT)!r}).logits([0, 1])"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_seed_gives_the_weights_that_earlier_runs_started_from():
+    """A resume file is refused if they differ. The figures are from probekit 0.1."""
+    model = pk.transformer(pk.mess3(), seed=7)
+    sums = []
+    for network in (model.network, model.untrained(3).network):
+        weights = torch.cat([x.detach().flatten() for x in network.parameters()]).double()
+        sums.append(float(weights @ torch.arange(len(weights)).double().sin()))
+    assert sums == pytest.approx([-36.0648, 14.177], abs=1e-3)
+
+
+def test_ablating_a_component_is_zeroing_its_weights():
+    model, zeroed = small(), small()
+    weights = zeroed.network.state_dict()
+    weights["layers.0.attn.o.weight"][:, 8:12] = 0
+    for name in ("pos.weight", "layers.1.mlp.fc_out.weight", "layers.1.mlp.fc_out.bias"):
+        weights[name].zero_()
+    parts = ("pos_embed", "blocks.0.head.2", "blocks.1.mlp")
+    edits = [pk.Edit(part, torch.zeros_like) for part in parts]
+    expected = zeroed.run(TOKENS, model.sites)
+    torch.testing.assert_close(model.run(TOKENS, model.sites, edits), expected)
+
+
+def test_an_edit_at_any_site_starts_where_it_is_told_to():
+    model = small().translated(bos=2)
+    tokens = TOKENS[:, :6] % 2
+    for site in model.editable_sites:
+        logits = model.run(tokens, edits=[pk.Edit(site, torch.neg, 3, 4)]).logits
+        change = (logits - model.logits(tokens)).abs().amax(dim=(0, 2))
+        assert change[:3].max() < 1e-12 < 1e-4 < change[3], site
+
+
+@pytest.mark.parametrize("positions", ["standard", "shortformer", "rotary", "alibi"])
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_sharing_prefixes_changes_neither_logits_nor_gradients(positions, length):
+    model, tokens = small(positional_embedding_type=positions), tokens_for(100, length)
+    rows, results = [], []
+    model.network.head.register_forward_hook(lambda _, x, y: rows.append(y.shape[:-1].numel()))
+    for logits in (model.forward(tokens).logits, model.network(tokens)):
+        loss = logits.log_softmax(-1).gather(-1, tokens.roll(1, 0)[..., None]).sum()
+        results.append((logits, torch.autograd.grad(loss, list(model.network.parameters()))))
+    torch.testing.assert_close(*results)
+    assert rows[0] < rows[1] / 2
+
+
+def test_its_network_alone_makes_the_same_model():
+    model = small(parallel_attn_mlp=True)
+    again = pk.wrap(model.network)
+    torch.testing.assert_close(again.run(TOKENS, again.sites), model.run(TOKENS, model.sites))
 
 
 @pytest.mark.parametrize(
@@ -56,34 +98,3 @@ def test_the_walk_equals_the_native_forward(options):
 def test_options_that_do_not_fit_are_refused(options):
     with pytest.raises(pk.ProbekitError, match=next(iter(options))):
         pk.transformer(pk.mess3(), **options)
-
-
-@pytest.fixture
-def bridge():
-    with seeded(0):
-        config = TransformerBridgeConfig(**SIZES, d_vocab=3, act_fn="relu")
-        return TransformerBridge.boot_native(config)
-
-
-def test_a_bridge_is_read_as_its_own_cache_reads_it(bridge):
-    bridge.add_hook("blocks.0.hook_resid_post", lambda x, hook: 2 * x, is_permanent=True)
-    logits, cache = bridge.run_with_cache(TOKENS)
-    model = as_model(bridge)
-    for adapter in (model, model.copy()):
-        outputs = adapter.run(TOKENS, model.sites)
-        torch.testing.assert_close(outputs.logits, logits)
-        torch.testing.assert_close(outputs.activations, {site: cache[site] for site in model.sites})
-    assert len(model.sites) == 7
-    assert "blocks.0.hook_resid_mid" not in model.editable_sites
-
-
-def test_probing_a_bridge_leaves_it_as_it_was(bridge):
-    def hooks():
-        return [[*part._forward_hooks, *part._forward_pre_hooks] for part in bridge.modules()]
-
-    before, its_own_hooks = bridge(TOKENS), hooks()
-    table = pk.probe(bridge, pk.mess3(), length=6, progress=False).table
-    assert list(table.index) == ["blocks.0.hook_resid_post", "blocks.1.hook_resid_post", "concat"]
-    assert (table["r2"] != table["untrained_r2"]).all()
-    assert torch.equal(bridge(TOKENS), before)
-    assert hooks() == its_own_hooks

@@ -10,11 +10,11 @@ from probekit.errors import ProbekitError, unknown
 MAX_PARAMETERS = 2_000_000_000
 MAX_LAYERS = 256
 MAX_CONTEXT = 16_384
-MAX_MASK_BYTES = 2**31  # transformer-lens keeps a mask of n_ctx × n_ctx bytes for each layer
+MAX_MASK_BYTES = 2**31  # in transformer-lens, each layer has a mask of n_ctx × n_ctx bytes
 
 
 class TransformerConfig(BaseModel):
-    """Checked here because transformer-lens lets a misspelled key or value pass silently."""
+    """`checked` makes one, and refuses a misspelled key or value by name."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -8,6 +8,8 @@ from torch import nn
 
 from probekit.errors import ProbekitError, notify, require_int
 from probekit.models.model import Model
+from probekit.models.transformer.adapter import Transformer
+from probekit.models.transformer.network import Network
 from probekit.models.wrapping.hugging_face import HuggingFaceModel
 from probekit.models.wrapping.lens import LensModel, is_instance, is_lens_model
 from probekit.models.wrapping.plain_module import PlainModule
@@ -45,7 +47,10 @@ def wrap(
     _check_module(module)
     context = None if context is None else require_int("context", context, 2)
     model: Model
-    if is_lens_model(module):
+    if isinstance(module, Network):
+        model = Transformer.around(module)
+        model.max_positions = min(context or module.config.n_ctx, module.config.n_ctx)
+    elif is_lens_model(module):
         model = LensModel(module, context)
     elif is_instance(module, "transformers", "PreTrainedModel"):
         model = HuggingFaceModel(module, context)
