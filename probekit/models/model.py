@@ -308,6 +308,17 @@ class Model(ABC):
         store = import_module("probekit.models.checkpoints.store")  # it imports every kind of model
         return store.save_model(self, path, overwrite=overwrite)
 
+    def to_transformer_lens(self) -> Any:
+        """The same network as a model of the installed transformer-lens, so that its tools apply.
+
+        That is a `HookedTransformer` in versions 2 and 3, and a `TransformerBridge` in version 4.
+        It takes the network's own ids: `bos` and `symbols` are not applied.
+        """
+        raise ProbekitError(
+            f"{self.name} cannot be handed to transformer-lens. Only a model from transformer(), "
+            "or a HookedTransformer checkpoint from load(), can."
+        )
+
     def translated(self, bos: int | None = None, symbols: Sequence[int] | None = None) -> Self:
         """The same network, reading the process's tokens as `symbols`, after `bos`."""
         twin = copy.copy(self)
