@@ -1,8 +1,9 @@
-"""JSON, TOML, .npy and .npz as plain values. Nothing is unpickled, and sizes are checked first."""
+"""JSON, TOML, YAML, .npy and .npz as plain values. No code is run, and sizes are checked first."""
 
 import io
 import json
 import math
+import re
 import tomllib
 import zipfile
 from collections.abc import Collection
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import yaml
 from numpy.lib import format as npy
 
 from probekit.errors import ProbekitError
@@ -18,6 +20,15 @@ from probekit.files import read_file
 MAX_ARRAY_BYTES = 2**30  # unpacked, counting every number as 8 bytes
 _MAX_ARRAYS = 10_000
 _HEADER_BYTES = 12_000
+_TOML_HINTS = {  # by what the faulty line holds
+    "^```": "Remove the lines of backticks around it.",
+    "[“”‘’]": "Use straight quotes.",
+    r"\\": "Write a path with / or in single quotes.",
+    r"=\s*-?\d+,\d": "Write decimals with a point.",
+    r"=\s*-?\.\d": "Write a 0 before the point.",
+    r"=\s*(True|False)": "Write true and false in lower case.",
+    "\u00a0": "Replace the no-break space with a plain one.",
+}
 
 
 def parse_json(text: str, first_line: int = 1) -> Any:
@@ -38,7 +49,47 @@ def parse_toml(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ProbekitError(f"This is not valid TOML: {error}. Correct it.") from error
+        line = re.search(r"line (\d+)", str(error))
+        typed = text.split("\n")[int(line[1]) - 1] if line else ""
+        hints = (hint for found, hint in _TOML_HINTS.items() if re.search(found, typed))
+        shown = f" The line is: {typed.strip()[:80]}\n" if typed else " "
+        raise ProbekitError(
+            f"This is not valid TOML: {error}.{shown}{next(hints, 'Correct it.')}"
+        ) from error
+
+
+def parse_yaml(text: str) -> Any:
+    """A Python object in it comes as its plain attributes, and no class is looked up."""
+    try:
+        return yaml.load(text, _PlainLoader)
+    except ProbekitError:
+        raise
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        reason = " ".join(re.sub(r'in "<unicode string>", ', "at ", str(error)).split())[:300]
+        raise ProbekitError(f"This is not valid YAML: {reason}. Correct it.") from error
+
+
+class _PlainLoader(yaml.SafeLoader):
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Refuses a key given twice, and keeps `<<` from multiplying the merged ones."""
+        own = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        _without_repeats([(key, None) for key in own if key != "<<"])
+        super().flatten_mapping(node)
+        node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
+
+    def construct_tagged(self, tag: str, node: Any) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node, deep=True)
+        if isinstance(node, yaml.SequenceNode):
+            return self.construct_sequence(node, deep=True)
+        return node.value or tag
+
+
+_PlainLoader.add_multi_constructor("", _PlainLoader.construct_tagged)
+# PyYAML follows YAML 1.1, in which 1e-5 is a string. Hydra and people mean a number.
+_PlainLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
 
 
 def read_npy(path: Path) -> np.ndarray:

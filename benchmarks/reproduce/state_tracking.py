@@ -23,7 +23,7 @@ from scipy import stats
 
 import probekit as pk
 from probekit.files import write_file
-from probekit.models.checkpoints.store import load_model
+from probekit.models.checkpoints.restore import load_model
 from probekit.reporting.record import plain
 
 # Max passing length with one layer and with two, on C2, C6 and S3.

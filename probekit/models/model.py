@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 from probekit.data.tokens import as_tokens
 from probekit.errors import ProbekitError, require_choice, require_int, unknown
 from probekit.files import PathLike
+from probekit.models.checkpoints import store
 from probekit.models.components import components_among, short_names, written_before
 from probekit.processes.process import Process
 from probekit.processes.rows import RowBatch
@@ -305,8 +305,9 @@ class Model(ABC):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the weights as .safetensors, with a .json beside them. `load` reads either."""
-        store = import_module("probekit.models.checkpoints.store")  # it imports every kind of model
-        return store.save_model(self, path, overwrite=overwrite)
+        description = {"kind": self.kind, "architecture": self.architecture()}
+        description |= {name: getattr(self, name) for name in store.Attributes.model_fields}
+        return store.save_model(path, self.network.state_dict(), description, overwrite)
 
     def to_transformer_lens(self) -> Any:
         """The same network as a model of the installed transformer-lens, so that its tools apply.

@@ -1,7 +1,6 @@
 """Task files: read, overridden, checked and resolved before anything runs."""
 
 import copy
-import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from probekit.errors import ProbekitError, require_int, unknown
 from probekit.files import PathLike
+from probekit.formats import parse_toml
 from probekit.runs.inputs import with_paths
 from probekit.runs.stage import ANALYSES, SECTIONS, absolute
 from probekit.runs.task_files import find_task, read_toml
@@ -37,8 +37,8 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         if not (key and equals and text):
             raise ProbekitError(f"--set takes key=value, such as train.steps=200: {assignment!r}.")
         try:
-            overrides[key] = tomllib.loads(f"value = {text}")["value"]
-        except (ValueError, RecursionError):
+            overrides[key] = parse_toml(f"value = {text}")["value"]
+        except ProbekitError:
             overrides[key] = {"True": True, "False": False}.get(text, _number_or_text(text))
     return overrides
 

@@ -1,12 +1,11 @@
 """Finds task files: the built-in ones by name, and the user's by path."""
 
-import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, unknown
 from probekit.files import PathLike, as_path, read_text
+from probekit.formats import about_file, parse_toml
 
 MAX_TASK_BYTES = 10_000_000
 
@@ -44,21 +43,7 @@ def default_folder(source: PathLike) -> Path:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_TASK_BYTES)
     try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        line = re.search(r"line (\d+)", str(error))
-        typed = text.split("\n")[int(line[1]) - 1] if line else ""
-        hints = {
-            "^```": "Remove the lines of backticks around it.",
-            "[“”‘’]": "Use straight quotes.",
-            r"\\": "Write a path with / or in single quotes.",
-            r"=\s*-?\d+,\d": "Write decimals with a point.",
-            r"=\s*-?\.\d": "Write a 0 before the point.",
-            r"=\s*(True|False)": "Write true and false in lower case.",
-            "\u00a0": "Replace the no-break space with a plain one.",
-        }
-        hint = next((h for found, h in hints.items() if re.search(found, typed)), "Correct it.")
-        shown = f" The line is: {typed.strip()[:80]}\n" if typed else " "
-        raise ProbekitError(f"{path} is not valid TOML: {error}.{shown}{hint}") from None
+        return parse_toml(read_text(path, MAX_TASK_BYTES))
+    except ProbekitError as error:
+        raise about_file(path, error) from None

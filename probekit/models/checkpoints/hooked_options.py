@@ -3,9 +3,7 @@
 An option is either computed, known to change nothing, or refused. None is passed over in silence.
 """
 
-import json
 import re
-import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,11 +13,9 @@ import numpy as np
 from torch import Tensor
 
 from probekit.errors import ProbekitError
-from probekit.files import read_text
+from probekit.models.checkpoints.config_files import config_files_beside, read_config_file
 from probekit.models.checkpoints.containers import dicts_in
 from probekit.models.transformer.config import TransformerConfig
-
-MAX_CONFIG_BYTES = 10_000_000
 
 _SWITCHES = {
     "attn_only", "gated_mlp", "parallel_attn_mlp", "final_rms", "scale_attn_by_inverse_layer_idx",
@@ -45,7 +41,8 @@ _INERT = re.compile(
     r"|ungroup_grouped_query_attention|original_architecture|from_checkpoint|tokenizer_\w+"
     r"|init_mode|init_weights|initializer_range|default_prepend_bos|trust_remote_code|dtype"
     r"|decoder_start_token_id|tie_word_embeddings|NTK_\w+|yarn_\w+|norm_topk_prob|\w*dropout\w*"
-    r"|uses_rms_norm|layer_norm_folding|train_seq_length|\w*(grad|clip)\w*_norm|\w*data_parallel"
+    r"|uses_rms_norm|layer_norm_folding|train_seq_length|_target_|_wandb|wandb_version"
+    r"|\w*(grad|clip)\w*_norm|\w*data_parallel"
 )
 _TRAINING = re.compile(
     r"(^|_)(seed|device|lr|learning|optimi[sz]er|optim|batch|epochs?|steps?|iters?|iteration|decay"
@@ -56,7 +53,6 @@ _ARCHITECTURAL = re.compile(
     r"attn|attention|(^|_)(act|activation|nonlinearity|\w*norm\w*|ln|rms|rope|rotary|alibi|mlp|pos"
     r"|positional|causal|bidirectional|parallel|window|softcap|soft_cap|experts?|residual)($|_)"
 )
-_NAMES_BESIDE = ("hooked_model_config", "model_config", "config", "cfg", "train_config")
 
 
 class Options(NamedTuple):
@@ -82,37 +78,12 @@ def gather_options(path: Path, saved: Any, passed: Any) -> Options:
     return options
 
 
-def read_config_file(path: Path) -> Any:
-    """The contents of a JSON or TOML file."""
-    text = read_text(path, MAX_CONFIG_BYTES)
-    kind = "TOML" if path.suffix.lower() == ".toml" else "JSON"
-    try:
-        if kind == "TOML":
-            return tomllib.loads(text)
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ProbekitError(f"{path} is not valid {kind}: {error}. Mend or remove it.") from error
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in entries and entries[key] != value:
-            raise ValueError(f"{key!r} is given twice")
-        entries[key] = value
-    return entries
-
-
 def _configs(saved: Any) -> list[dict[str, Any]]:
     return [found for found in dicts_in(saved) if _MARKS & found.keys()]
 
 
 def _beside(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    stems = (path.stem, f"{path.stem}_config", f"{path.stem}.config", *_NAMES_BESIDE)
-    files = [path.with_name(stem + suffix) for stem in stems for suffix in (".json", ".toml")]
-    if path.parent.name == "checkpoints":
-        files += [path.parent.with_name(f"{stem}.json") for stem in _NAMES_BESIDE]
-    for file in filter(Path.is_file, files):
+    for file in config_files_beside(path):
         if configs := _configs(read_config_file(file)):
             return [(str(file), config) for config in configs]
     return []
@@ -132,7 +103,7 @@ def _passed(config: Any) -> list[tuple[str, dict[str, Any]]]:
         return [(str(config), found) for found in configs or [saved]]
     if not isinstance(config, Mapping) and not hasattr(config, "n_layers"):
         raise ProbekitError(
-            f"config must be a dict, or a JSON or TOML file, got {type(config).__name__}."
+            f"config must be a dict, or a JSON, TOML or YAML file, got {type(config).__name__}."
         )
     return [("config=", dict(config if isinstance(config, Mapping) else vars(config)))]
 
@@ -146,6 +117,11 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
     unread = []
     for key, raw in config.items():
         key, value = str(key), raw.item() if isinstance(raw, np.generic) else raw
+        if key in _COMPUTED | _UNSUPPORTED and isinstance(value, str) and "${" in value:
+            raise ProbekitError(
+                f"{origin} has {key}={_shown(value)}, which only Hydra can work out. Give its "
+                f"value with config={{{key!r}: ...}}."
+            )
         if key in _COMPUTED:
             _add_computed(options, origin, key, value)
         elif key in _UNSUPPORTED:

@@ -14,13 +14,14 @@ from probekit.errors import ProbekitError, notify, unknown
 from probekit.files import PathLike, read_file
 from probekit.models.belief_net import BeliefNet
 from probekit.models.checkpoints import store
+from probekit.models.checkpoints.config_files import read_config_file
 from probekit.models.checkpoints.containers import is_safetensors
 from probekit.models.checkpoints.folders import SUFFIXES, last_checkpoint
 from probekit.models.checkpoints.hooked import load_hooked
-from probekit.models.checkpoints.hooked_options import read_config_file
 from probekit.models.checkpoints.hugging_face import load_hugging_face
+from probekit.models.checkpoints.restore import load_model
 from probekit.models.model import Model
-from probekit.models.wrapping.wrap import configured, wrap
+from probekit.models.wrapping.wrap import chosen_token_ids, configured, wrap
 
 
 def load(
@@ -31,17 +32,19 @@ def load(
     symbols: Sequence[int | str] | None = None,
     sites: Sequence[str] | None = None,
     causal: bool = True,
+    token_ids: Sequence[int | str] | None = None,
 ) -> Model:
     """Load a model exactly, or refuse it by name. No code in the file is ever run.
 
     Args:
         source: A checkpoint of probekit's or of a HookedTransformer; a run folder or a folder of
             checkpoints, which gives its last; or a Hugging Face folder or name.
-        config: HookedTransformerConfig's options, as a dict or a JSON or TOML file. They stand
-            above a config found in the checkpoint or beside it.
+        config: HookedTransformerConfig's options, as a dict or a JSON, TOML or YAML file. They
+            stand above a config found in the checkpoint or beside it.
         bos: The token that starts every sequence, if the model was trained with one.
-        symbols: The model's token for each of the process's symbols: ids or, for a Hugging Face
+        token_ids: The model's token for each of the process's symbols: ids or, for a Hugging Face
             model, strings. A Hugging Face name needs them.
+        symbols: Another name for `token_ids`.
         sites: The sites to read by default, instead of each block's output.
         causal: False runs each prefix alone, for a model that looks at later tokens.
 
@@ -53,6 +56,7 @@ def load(
             f"load() takes a path or a Hugging Face name, got {type(source).__name__} "
             f"{str(source)[:40]!r}. Pass a module to wrap() instead."
         )
+    symbols = chosen_token_ids(token_ids, symbols)
     try:
         model = _open(source, config, named=symbols is not None)
     except OSError as error:
@@ -88,8 +92,10 @@ def build_from_file(
     symbols: Sequence[int | str] | None = None,
     sites: Sequence[str] | None = None,
     causal: bool = True,
+    token_ids: Sequence[int | str] | None = None,
 ) -> Model:
     """Run the user's `my_file.py:build`, which takes nothing and returns a module or a `Model`."""
+    symbols = chosen_token_ids(token_ids, symbols)
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
         raise ProbekitError(f"Name a file and a function, as in my_file.py:build, not {target!r}.")
@@ -137,7 +143,7 @@ def _open(source: PathLike, config: Any, named: bool) -> Model:
     store.check_weight_file(path)
     if is_safetensors(path) and store.read_description(path) is not None:
         _refuse_config(config, path)
-        return store.load_model(path)
+        return load_model(path)
     return load_hooked(path, config)
 
 
@@ -161,7 +167,7 @@ def _not_found(source: PathLike, path: Path) -> ProbekitError:
         cure = f"Did you mean {path}.safetensors?"
     elif _could_be_hub_name(source):
         cure = (
-            "Check the path. If it is a Hugging Face name, pass symbols= too, such as ' A', ' B'."
+            "Check the path. If it is a Hugging Face name, pass token_ids= too, such as ' A', ' B'."
         )
     return ProbekitError(f"There is no file or folder {source}. {cure}")
 

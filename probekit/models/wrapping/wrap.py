@@ -26,6 +26,7 @@ def wrap(
     time_first: bool | None = None,
     logits: bool | None = None,
     causal: bool = True,
+    token_ids: Sequence[int | str] | None = None,
 ) -> Model:
     """Make a model of a module that takes token ids. Only `train` ever changes the module.
 
@@ -35,7 +36,8 @@ def wrap(
             its lists of blocks. Transformer-lens and Hugging Face models also have the sites of
             probekit's own transformer, such as `blocks.0.hook_resid_post`.
         bos: The token that starts every sequence, if the module was trained with one.
-        symbols: Its token for each of the process's symbols: ids or, with a tokenizer, strings.
+        token_ids: Its token for each of the process's symbols: ids or, with a tokenizer, strings.
+        symbols: Another name for `token_ids`.
         context: The most ids that it can read, BOS included, where it does not show that itself.
         time_first: Whether it takes ids as [time, batch]. By default small inputs find out.
         logits: Whether what it returns is logits. By default small inputs find out.
@@ -45,6 +47,7 @@ def wrap(
         The model. Whatever had to be guessed is in its `assumptions`.
     """
     _check_module(module)
+    symbols = chosen_token_ids(token_ids, symbols)
     context = None if context is None else require_int("context", context, 2)
     model: Model
     if isinstance(module, Network):
@@ -64,6 +67,15 @@ def wrap(
     return model
 
 
+def chosen_token_ids(
+    token_ids: Sequence[int | str] | None, symbols: Sequence[int | str] | None
+) -> Sequence[int | str] | None:
+    """Whichever of the option's two names was used."""
+    if token_ids is not None and symbols is not None:
+        raise ProbekitError("token_ids and symbols are two names for one option. Pass token_ids.")
+    return symbols if token_ids is None else token_ids
+
+
 def configured(
     model: Model,
     *,
@@ -74,7 +86,7 @@ def configured(
 ) -> Model:
     """The model with the options that every door takes."""
     if symbols is not None and (np.ndim(symbols) != 1 or not len(symbols)):
-        raise ProbekitError(f"symbols must be a list, one token for each symbol, got {symbols!r}.")
+        raise ProbekitError(f"token_ids must be a list, one for each symbol, got {symbols!r}.")
     model = model.translated(
         None if bos is None else model.token_id(bos),
         None if symbols is None else [model.token_id(symbol) for symbol in symbols],

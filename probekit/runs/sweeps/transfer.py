@@ -12,13 +12,14 @@ from probekit.runs.task import Task
 
 MAX_BYTES = 2_000_000_000
 _RUN_FILE = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
-_CONFIG = re.compile(r"(config|cfg)\.\w+$")
+
 
 Files = dict[str, bytes]
 
 
 def travelling_inputs(task: Task) -> tuple[Path, ...]:
     """The task's input files, with the neighbours that loading them looks for."""
+    from probekit.models.checkpoints.config_files import config_files_beside
     from probekit.models.checkpoints.folders import SUFFIXES
 
     files = set(input_files(task))
@@ -28,16 +29,10 @@ def travelling_inputs(task: Task) -> tuple[Path, ...]:
         elif file.suffix == ".json":
             files.add(file.with_suffix(".safetensors"))
         elif file.suffix in SUFFIXES:
-            files.update(_configs_beside(file))
+            files.update(config_files_beside(file))
     found = tuple(sorted(filter(Path.is_file, files)))
     _check_size(found, "The input files of this cell")
     return found
-
-
-def _configs_beside(checkpoint: Path) -> list[Path]:
-    places = checkpoint.parents[: 2 if checkpoint.parent.name == "checkpoints" else 1]
-    documents = [f for place in places for f in place.iterdir() if f.suffix in (".json", ".toml")]
-    return [f for f in documents if f.stem == checkpoint.stem or _CONFIG.search(f.name)]
 
 
 def pack_inputs(files: Iterable[Path]) -> Files:

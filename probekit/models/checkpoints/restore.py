@@ -1,0 +1,51 @@
+"""Builds a model again from one of probekit's own checkpoints."""
+
+from typing import Any
+
+import torch
+
+from probekit.errors import ProbekitError, require_choice
+from probekit.files import PathLike
+from probekit.models.belief_net import BeliefNetModel
+from probekit.models.checkpoints.store import Attributes, read_description, read_tensors
+from probekit.models.model import Model
+from probekit.models.recurrent import Recurrent
+from probekit.models.transformer.config import TransformerConfig
+
+
+def load_model(path: PathLike) -> Model:
+    """Open a .safetensors file that `save_model` wrote."""
+    description = read_description(path)
+    if description is None or "architecture" not in description:
+        raise ProbekitError(
+            f"{path} holds weights but no architecture, as the checkpoints of a wrapped module do. "
+            "Load them into your module with safetensors.torch.load_file, and pass it to wrap()."
+        )
+    adapter = _adapter(description.get("kind"))
+    weights = read_tensors(path)
+    try:
+        recorded = Attributes.model_validate(description)
+        if description["kind"] == "transformer":  # before a damaged size is allocated
+            claimed = TransformerConfig.checked(description["architecture"]).n_weights
+            if claimed > sum(tensor.numel() for tensor in weights.values()):
+                raise ProbekitError("it describes more weights than there are")
+        model = adapter.from_architecture(description["architecture"])
+        if any(tensor.dtype == torch.float64 for tensor in weights.values()):
+            model.network.double()
+        model.network.load_state_dict(weights)
+        for attribute in recorded.model_fields_set - {"bos", "symbols"}:
+            setattr(model, attribute, getattr(recorded, attribute))
+        return model.translated(recorded.bos, recorded.symbols)
+    except (RuntimeError, ValueError, TypeError, KeyError) as error:
+        raise ProbekitError(
+            f"The weights in {path} do not fit its description. Copy or save it again. ({error})"
+        ) from error
+
+
+def _adapter(kind: Any) -> Any:
+    require_choice("kind of model", kind, ("transformer", "recurrent", "belief_net"))
+    if kind == "transformer":
+        from probekit.models.transformer.adapter import Transformer  # takes seconds to import
+
+        return Transformer
+    return Recurrent if kind == "recurrent" else BeliefNetModel
