@@ -29,11 +29,14 @@ from .processes.generalised import GeneralisedProcess as GeneralisedProcess
 from .processes.generalised import bloch_walk as bloch_walk
 from .processes.groups import group as group
 from .processes.hmm import HMM as HMM
+from .processes.named import arch as arch
 from .processes.named import even as even
 from .processes.named import golden_mean as golden_mean
 from .processes.named import mess3 as mess3
 from .processes.named import rrxor as rrxor
 from .processes.named import simple_nonunifilar as simple_nonunifilar
+from .processes.named import strata as strata
+from .processes.named import wing as wing
 from .processes.named import z1r as z1r
 from .processes.process import Process as Process
 from .processes.random import belief_net_process as belief_net_process

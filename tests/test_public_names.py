@@ -10,7 +10,7 @@ from probekit.cli.main import app
 
 MEMBERS = {
     "Process": "sample beliefs next_token log_prob encode prefixes belief_graph optimal_loss save "
-    "next_token_from",
+    "next_token_from next_belief_from sample_states",
     "HMM": "from_matrices",
     "Model": "logits activations unembedding untrained copy save run attention components_before",
     "Result": "plot save",

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from probekit.data.process_documents import SUFFIXES, read_document
 from probekit.errors import ProbekitError, unknown
 from probekit.formats import about_file
-from probekit.process_files.documents import SUFFIXES, read_document
 from probekit.processes import named
 from probekit.processes.compositions import mixture, product
 from probekit.processes.generalised import GeneralisedProcess, bloch_walk
@@ -39,6 +39,9 @@ def _group(
 
 _MAKERS: dict[str, Callable[..., Process]] = {
     "mess3": named.mess3,
+    "wing": named.wing,
+    "strata": named.strata,
+    "arch": named.arch,
     "rrxor": named.rrxor,
     "z1r": named.z1r,
     "even": named.even,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -110,7 +111,33 @@ class Mixture(OperatorProcess):
                 uniform = rng.random(tokens[chosen == k, span].shape)
                 tokens[chosen == k, span] = self._tokens[k][self.components[k]._draw(uniform)[0]]
         beliefs = self.beliefs(tokens)
-        return SwitchBatch(tokens, beliefs, self.next_token_from(beliefs), active)
+        states_seed = int(rng.integers(2**32))
+        states = partial(self._states_around_switch, tokens, active, spans, states_seed)
+        return SwitchBatch(tokens, beliefs, self.next_token_from(beliefs), active, _states=states)
+
+    def _states_around_switch(
+        self, tokens: Ints, active: Ints, spans: Sequence[slice], seed: int
+    ) -> Ints | None:
+        """Each stretch's states come from the component that is known to have emitted it."""
+        if not self.on_simplex:
+            return None
+        states = np.empty_like(tokens)
+        for stream, (span, k) in enumerate(itertools.product(spans, range(len(self.components)))):
+            if (rows := active[:, span.start] == k).any():
+                own_token = np.zeros(self.n_symbols, np.int64)
+                own_token[self._tokens[k]] = np.arange(len(self._tokens[k]))
+                own = self.components[k].sample_states(own_token[tokens[rows, span]], seed + stream)
+                states[rows, span] = self._blocks[k].start + own
+        return states
+
+    def _definition(self) -> dict[str, Any]:
+        return {
+            "kind": "mixture",
+            "name": self.name,
+            "weights": self.weights,
+            "switch_rate": self.switch_rate,
+            "components": [part._document() for part in self.components],
+        }
 
     def _posterior(self, beliefs: Floats) -> Floats:
         return np.add.reduceat(beliefs * self.ones, [b.start for b in self._blocks], axis=-1)
@@ -150,6 +177,10 @@ class Product(OperatorProcess):
         for k, part in enumerate(self.factors):
             targets |= _nested(f"factor.{k}", part, partial(self._marginal, k))
         return targets
+
+    def _definition(self) -> dict[str, Any]:
+        factors = [part._document() for part in self.factors]
+        return {"kind": "product", "name": self.name, "factors": factors}
 
     def _marginal(self, k: int, beliefs: Floats) -> Floats:
         sum_out_others = [

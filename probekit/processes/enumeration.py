@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from probekit.arrays import Floats, Ints
 from probekit.errors import ProbekitError
-
-if TYPE_CHECKING:
-    from probekit.processes.process import Process
+from probekit.processes.stepwise import Observer
 
 MAX_VALUES = 60_000_000  # tokens and belief coordinates held for one level of the tree
 
@@ -55,7 +52,7 @@ class TooManyPrefixes(ProbekitError):
 
 
 def _children(
-    process: Process, beliefs: Floats | None, limit: int
+    process: Observer, beliefs: Floats | None, limit: int
 ) -> tuple[Ints, Ints, Floats, Floats]:
     """Each possible next token of each belief (None is the start): parent, token, P, new belief."""
     chances = process.first_token[None] if beliefs is None else process.next_token_from(beliefs)
@@ -70,9 +67,9 @@ def _children(
     return parent, token, chances[parent, token], children
 
 
-def enumerate_prefixes(process: Process, length: int, max_prefixes: int | None = None) -> Prefixes:
+def enumerate_prefixes(process: Observer, length: int, max_prefixes: int | None = None) -> Prefixes:
     """`max_prefixes` bounds the whole tree, shorter prefixes included."""
-    widest = MAX_VALUES // (length + process.n_states + process.n_symbols)
+    widest = MAX_VALUES // (length + len(process.initial) + len(process.symbols))
     room = MAX_VALUES if max_prefixes is None else max_prefixes
     beliefs, probabilities, steps = None, np.ones(1), []
     for _ in range(length):
@@ -87,9 +84,9 @@ def enumerate_prefixes(process: Process, length: int, max_prefixes: int | None =
     return Prefixes(tokens, probabilities, beliefs)
 
 
-def belief_levels(process: Process, length: int) -> Iterator[tuple[Floats, Floats]]:
+def belief_levels(process: Observer, length: int) -> Iterator[tuple[Floats, Floats]]:
     """The distinct beliefs at each position, with their probabilities."""
-    limit = MAX_VALUES // (4 * (process.n_states + process.n_symbols))
+    limit = MAX_VALUES // (4 * (len(process.initial) + len(process.symbols)))
     beliefs, probabilities = None, np.ones(1)
     for _ in range(length):
         parent, _, chance, children = _children(process, beliefs, limit)
@@ -113,21 +110,22 @@ def _keys(beliefs: Floats) -> np.ndarray:
     return keys.view(f"V{keys.shape[1] * 8}").ravel()
 
 
-def belief_graph(process: Process, max_beliefs: int) -> BeliefGraph | None:
+def belief_graph(process: Observer, max_beliefs: int) -> BeliefGraph | None:
     """None where more than `max_beliefs` can be reached."""
-    found, index = [process.initial], {}
-    if np.allclose(process.first_token, process.next_token_from(process.initial)) and np.allclose(
+    initial = np.asarray(process.initial, np.float64)
+    found, index = [initial], {}
+    if np.allclose(process.first_token, process.next_token_from(initial)) and np.allclose(
         _children(process, None, MAX_VALUES)[3],
-        _children(process, process.initial[None], MAX_VALUES)[3],
+        _children(process, initial[None], MAX_VALUES)[3],
     ):  # otherwise the first step has its own operator, and the start is never returned to
-        index[_keys(process.initial[None])[0].tobytes()] = 0
+        index[_keys(initial[None])[0].tobytes()] = 0
     successors, probabilities = [], []
     for number, belief in enumerate(found):  # grows while it is walked
         _, tokens, chances, children = _children(
             process, belief[None] if number else None, MAX_VALUES
         )
-        successors.append(np.full(process.n_symbols, -1))
-        probabilities.append(np.bincount(tokens, chances, process.n_symbols))
+        successors.append(np.full(len(process.symbols), -1))
+        probabilities.append(np.bincount(tokens, chances, len(process.symbols)))
         for token, key, child in zip(tokens, _keys(children), children, strict=True):
             successors[-1][token] = index.setdefault(key.tobytes(), len(found))
             if successors[-1][token] == len(found):

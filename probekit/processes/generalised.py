@@ -103,6 +103,11 @@ class GeneralisedProcess(OperatorProcess):
             self._refuse_negative(beliefs[np.isfinite(log_probs.cumsum(axis=1))])
         return beliefs, log_probs
 
+    def _definition(self) -> dict[str, Any]:
+        return self._definition_with(
+            "generalised", ones=self.ones, floor=self.floor, transitions=self.transitions
+        )
+
     def _check_short_sequences(self) -> None:
         """No finite test covers every length, so sampling and filtering check what they meet."""
         beliefs = self.initial[None]

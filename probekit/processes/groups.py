@@ -102,6 +102,18 @@ class Group(Process):
         tokens = (uniform * self.n_symbols).astype(np.int64)
         return tokens, self._filter(tokens, None)[0]
 
+    def _draw_states(self, tokens: Ints, beliefs: Floats, seed: int) -> Ints:
+        return self._products(tokens)
+
+    def _definition(self) -> dict[str, Any]:
+        return {
+            "kind": "group",
+            "name": self.name,
+            "elements": list(self.states),
+            "generators": np.array(self.generators),
+            "table": self.table,
+        }
+
     def _chosen(self, generators: Sequence[int | str] | None) -> tuple[int, ...]:
         if generators is None:
             return tuple(range(self.n_states))

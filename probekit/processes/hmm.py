@@ -93,6 +93,11 @@ class HMM(OperatorProcess):
         process.matrices = (frozen(moves), frozen(emits))
         return process
 
+    def _definition(self) -> dict[str, Any]:
+        if self.matrices is None:
+            return self._definition_with("hmm", transitions=self.transitions)
+        return self._definition_with("hmm", transition=self.matrices[0], emission=self.matrices[1])
+
 
 def row_sums(name: str, array: Floats) -> Floats:
     """The sum of each row of probabilities, refused unless it is 1 up to rounding.

@@ -219,3 +219,37 @@ def draw_floored(
             belief = beliefs[s, t]
             _normalise_or_restart(belief, ones, initial)
     return tokens, beliefs
+
+
+@compiled(nogil=True)
+def log_forward(tokens: Ints, first: Floats, operators: Floats) -> Floats:
+    """log P(the tokens so far, the state) [L, S] for one sequence of an HMM."""
+    size = first.shape[1]
+    logs = np.full((len(tokens), size), -np.inf)
+    for j in range(size):
+        logs[0, j] = np.log(first[tokens[0], j])
+    for t in range(1, len(tokens)):
+        for i in range(size):
+            for j in range(size):
+                if (chance := operators[tokens[t], i, j]) > 0.0:
+                    logs[t, j] = np.logaddexp(logs[t, j], logs[t - 1, i] + np.log(chance))
+    return logs
+
+
+@compiled(nogil=True)
+def draw_backward(tokens: Ints, log_beliefs: Floats, operators: Floats, uniform: Floats) -> Ints:
+    """Hidden states [n, L], last first: P(i at t | j at t + 1) ∝ belief[t, i] T[token, i, j]."""
+    n, length, size = log_beliefs.shape
+    states, weights = np.empty((n, length), np.int64), np.empty(size)
+    for s in range(n):
+        for t in range(length - 1, -1, -1):
+            top = -np.inf
+            for i in range(size):
+                weights[i] = log_beliefs[s, t, i]
+                if t + 1 < length:
+                    weights[i] += np.log(operators[tokens[s, t + 1], i, states[s, t + 1]])
+                top = max(top, weights[i])
+            for i in range(size):
+                weights[i] = np.exp(weights[i] - top)
+            states[s, t] = _pick(weights, uniform[s, t])
+    return states

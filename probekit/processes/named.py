@@ -22,6 +22,51 @@ def mess3(x: float = 0.05, alpha: float = 0.85) -> HMM:
     return HMM(moves * emits.T[:, None, :], name=name, states="ABC")
 
 
+def wing(alpha: float = 0.9, x: float = 0.4) -> HMM:
+    """Three states and two symbols, so the next token does not fix the belief (arXiv 2609.17376).
+
+    Args:
+        alpha: The probability of staying in a state.
+        x: The probability of a 0 while staying in the middle state.
+    """
+    alpha, x = require_number("alpha", alpha, 0, 1), require_number("x", x, 0, 1)
+    b = (1 - alpha) / 2
+    zero = [[0, b, 0], [0, x * alpha, b / 2], [b, 0, 0]]
+    one = [[alpha, 0, b], [b, (1 - x) * alpha, b / 2], [0, b, alpha]]
+    return HMM(np.array([zero, one]), name=f"Wing (alpha {alpha:g}, x {x:g})", states="ABC")
+
+
+def strata(alpha: float = 0.9, t0: float = 0.3, t1: float = 0.7) -> HMM:
+    """Three states and two symbols, where every move emits a 1 (arXiv 2609.17376).
+
+    Args:
+        alpha: The probability of staying in a state.
+        t0: The probability of a 0 while staying in the first state.
+        t1: The same for the second. The third never emits a 0.
+    """
+    alpha = require_number("alpha", alpha, 0, 1)
+    t0, t1 = require_number("t0", t0, 0, 1), require_number("t1", t1, 0, 1)
+    zero = alpha * np.diag([t0, t1, 0])
+    moves = np.where(np.eye(3), alpha, (1 - alpha) / 2)
+    name = f"Strata (alpha {alpha:g}, t0 {t0:g}, t1 {t1:g})"
+    return HMM([zero, moves - zero], name=name, states="ABC")
+
+
+def arch(alpha: float = 0.9) -> HMM:
+    """Four states and three symbols, so the next token does not fix the belief (arXiv 2609.17376).
+
+    Args:
+        alpha: The probability of staying in a state.
+    """
+    alpha = require_number("alpha", alpha, 0, 1)
+    b = (1 - alpha) / 3
+    while_staying = [[0.8, 0.2, 0.4, 0.6], [0, 0.4, 0.3, 0.16], [0.2, 0.4, 0.3, 0.24]]
+    transitions = np.array([alpha * np.diag(chances) for chances in while_staying])
+    transitions[2] += b * (1 - np.eye(4))
+    transitions[1:, 1, 3] = 0.4 * b, 0.6 * b  # the one move that may emit a 1 in place of a 2
+    return HMM(transitions, name=f"Arch (alpha {alpha:g})", states="ABCD")
+
+
 def rrxor(p1: float = 0.5, p2: float = 0.5) -> HMM:
     """Two random bits, then their XOR. `p1` and `p2` are the chances that each bit is 1."""
     p1, p2 = require_number("p1", p1, 0, 1), require_number("p2", p2, 0, 1)

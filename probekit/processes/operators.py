@@ -85,6 +85,22 @@ class OperatorProcess(Process):
                     log_probs[s, t] = -np.inf
         return beliefs, log_probs
 
+    def _draw_states(self, tokens: Ints, beliefs: Floats, seed: int) -> Ints | None:
+        if not self.on_simplex:
+            return None
+        with np.errstate(divide="ignore"):
+            log_beliefs = np.log(beliefs)
+        # A state that underflowed may be the only one that explains a later token.
+        for s in kernels.fading_sequences(beliefs, self._fading):
+            log_beliefs[s] = kernels.log_forward(tokens[s], self.first, self.transitions)
+        # A stream of its own, since the seed's first stream may have drawn these very tokens.
+        uniform = np.random.default_rng(seed).spawn(1)[0].random(tokens.shape)
+        return kernels.draw_backward(tokens, log_beliefs, self.transitions, uniform)
+
+    def _definition_with(self, kind: str, **own: Any) -> dict[str, Any]:
+        named = {"name": self.name, "symbols": list(self.symbols), "states": list(self.states)}
+        return {"kind": kind, **named, "initial": self.initial, **own}
+
     def _without_round_off(self, chances: Floats) -> Floats:
         return chances if self.on_simplex else np.where(np.abs(chances) < _ROUND_OFF, 0.0, chances)
 

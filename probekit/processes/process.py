@@ -7,18 +7,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import entr
 
 from probekit.arrays import Floats, Ints, to_numpy
-from probekit.data.tokens import as_tokens, encode
+from probekit.data.process_documents import encode_document
+from probekit.data.tokens import as_tokens, encode, names
 from probekit.errors import ProbekitError, require_int
+from probekit.files import PathLike, refuse_to_overwrite, write_file
+from probekit.processes import stepwise
 from probekit.processes.enumeration import (
     BeliefGraph,
     Prefixes,
@@ -26,9 +29,6 @@ from probekit.processes.enumeration import (
     belief_levels,
     enumerate_prefixes,
 )
-
-if TYPE_CHECKING:
-    from probekit.files import PathLike
 
 MAX_SAMPLE_VALUES = 2**29  # 4 GB of float64
 
@@ -46,10 +46,21 @@ class Batch:
     tokens: Ints
     beliefs: Floats
     next_token: Floats
+    _states: Callable[[], Ints | None] | None = field(default=None, kw_only=True, repr=False)
+
+    @cached_property
+    def states(self) -> Ints | None:
+        """The true hidden state after each token, as an index into `process.states`. [n, L]
+
+        It is drawn when first asked for, and is None for a process without hidden states.
+        """
+        return None if self._states is None else self._states()
 
 
 class Process(ABC):
     """Makes tokens, and knows the ideal observer's state after each.
+
+    A subclass sets `symbols` and `initial`, and defines `next_token_from` and `next_belief_from`.
 
     Attributes:
         name: How reports refer to it.
@@ -59,32 +70,48 @@ class Process(ABC):
         predicts: What a model of it should output: `"next_token"`, or for a group `"state"`.
     """
 
-    name: str
     symbols: tuple[str, ...]
-    states: tuple[str, ...]
     initial: Floats
     predicts: Literal["next_token", "state"] = "next_token"
     on_simplex: bool = True  # beliefs are probability distributions
-    shift_invariant: bool = True  # a stretch from mid-sequence can be read as a fresh sequence
     estimated: bool = False  # learned from data, so its beliefs are estimates
     restarts: tuple[Process, ...] = ()  # other fits to the same data
-
-    @abstractmethod
-    def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
-        """Beliefs [n, L, S] and log probabilities [n, L], which are -inf at an impossible token."""
-
-    @abstractmethod
-    def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
-        """Tokens [n, L] and beliefs [n, L, S], from one uniform number for each token."""
 
     @abstractmethod
     def next_token_from(self, beliefs: Floats) -> Floats:
         """The distribution of the next token [..., V], given beliefs [..., S]."""
 
+    def next_belief_from(self, beliefs: Floats, tokens: Ints) -> Floats:
+        """The beliefs [n, S] after one more token each [n], given those before it [n, S].
+
+        A subclass is asked only about tokens that are possible.
+        """
+        if type(self)._filter is Process._filter:
+            raise ProbekitError(
+                f"{type(self).__name__} does not say how a token changes the belief. Define "
+                "next_belief_from(self, beliefs, tokens)."
+            )
+        return self.beliefs(np.reshape(tokens, (-1, 1)), start=beliefs)[:, 0]
+
     @property
-    @abstractmethod
     def first_token(self) -> Floats:
         """The distribution of the first token. [V]"""
+        return self.next_token_from(np.array([self.initial], np.float64))[0]
+
+    # The next three are defaults, which a subclass replaces by assigning to them.
+
+    @cached_property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @cached_property
+    def states(self) -> tuple[str, ...]:
+        return names("states", None, len(self.initial))
+
+    @cached_property
+    def shift_invariant(self) -> bool:
+        """Whether a stretch from mid-sequence can be read as a fresh sequence."""
+        return self._starts_stationary()
 
     @property
     def n_symbols(self) -> int:
@@ -115,9 +142,22 @@ class Process(ABC):
                 f"{n:,} sequences of {length:,} tokens with their beliefs would pass the limit of "
                 "4 GB. Sample fewer at a time, with a new seed for each batch."
             )
-        rng = np.random.default_rng(require_int("seed", seed, 0))
-        tokens, beliefs = self._draw(rng.random((n, length)))
-        return Batch(tokens, beliefs, self.next_token_from(beliefs))
+        seed = require_int("seed", seed, 0)
+        tokens, beliefs = self._draw(np.random.default_rng(seed).random((n, length)))
+        states = partial(self._draw_states, tokens, beliefs, seed)
+        return Batch(tokens, beliefs, self.next_token_from(beliefs), _states=states)
+
+    def sample_states(self, tokens: ArrayLike, seed: int = 0) -> Ints:
+        """Draw the hidden state after each token, given the whole of each sequence. [n, L]"""
+        checked, seed = as_tokens(tokens, self.n_symbols), require_int("seed", seed, 0)
+        rows = np.atleast_2d(checked)
+        states = self._draw_states(rows, self.beliefs(rows), seed)
+        if states is None:
+            raise ProbekitError(
+                f"{self.name} has no hidden states to draw. HMMs, groups, and mixtures and "
+                "products of HMMs have them."
+            )
+        return states.reshape(checked.shape)
 
     def beliefs(self, tokens: ArrayLike, start: ArrayLike | None = None) -> Floats:
         """The belief after each token. [n, L, S]
@@ -159,8 +199,46 @@ class Process(ABC):
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write a .json, .toml or .npz file that `load_process` reads."""
-        files = import_module("probekit.process_files.loading")  # it imports every kind of process
-        return files.save_process(self, path, overwrite=overwrite)
+        refuse_to_overwrite(path, overwrite)
+        return write_file(path, encode_document(self._document(), Path(path)))
+
+    def _document(self) -> dict[str, Any]:
+        """What its file holds."""
+        table = self._definition()
+        if self.estimated:
+            table["estimated"] = True
+        # Only where it overrides the matrices, so that a file whose start is edited stays truthful.
+        if self.shift_invariant != self._starts_stationary():
+            table["shift_invariant"] = bool(self.shift_invariant)
+        if self.restarts:
+            table["restarts"] = [other._document() for other in self.restarts]
+        return {key: value for key, value in table.items() if value is not None}
+
+    def _definition(self) -> dict[str, Any]:
+        """Its kind, and the arguments that make it again."""
+        raise ProbekitError(
+            f"There is no file format for a {type(self).__name__}. HMMs, generalised processes, "
+            "groups, mixtures and products can be saved."
+        )
+
+    def _starts_stationary(self) -> bool:
+        """Whether the belief after one token is, on average, the one before it."""
+        if type(self)._filter is not Process._filter:
+            return True  # a subclass with its own filter sets `shift_invariant` itself
+        after = self.prefixes(1)
+        return np.allclose(after.probabilities @ after.beliefs, self.initial, atol=1e-9)
+
+    def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
+        """Beliefs [n, L, S] and log probabilities [n, L], which are -inf at an impossible token."""
+        return stepwise.filter_tokens(self, tokens, start)
+
+    def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
+        """Tokens [n, L] and beliefs [n, L, S], from one uniform number for each token."""
+        return stepwise.draw_tokens(self, uniform)
+
+    def _draw_states(self, tokens: Ints, beliefs: Floats, seed: int) -> Ints | None:
+        """Hidden states [n, L] given the tokens and their beliefs, or None if it has none."""
+        return None
 
     def _observe(self, tokens: Any, start: Any) -> tuple[Floats, Floats]:
         tokens = as_tokens(tokens, self.n_symbols)

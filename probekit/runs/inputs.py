@@ -69,7 +69,7 @@ def _files_at(path: Path) -> Iterator[Path]:
 
 
 def _named_by_process_file(path: Path) -> list[Path]:
-    from probekit.process_files.documents import read_document
+    from probekit.data.process_documents import read_document
     from probekit.process_files.specs import resolved_spec
 
     try:
