@@ -1,5 +1,6 @@
 """Labels for a group, on sequences that grow longer as the model masters each length."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -8,10 +9,13 @@ from torch import Tensor
 
 from probekit.arrays import to_numpy
 from probekit.errors import ProbekitError, require_int, require_number
+from probekit.models.model import Model
 from probekit.processes.groups import Group
 from probekit.training.lessons import Examples, Lesson
 
 DEFAULT_LENGTH = 60
+_TEST_SHARE = 0.2  # the paper tests on 2,000 sequences after an epoch of 10,000
+_TEST = 7  # a random stream that nothing else in training or tracking uses
 
 
 def stages(curriculum: Sequence[int] | None, length: int | None, context: int | None) -> list[int]:
@@ -57,6 +61,10 @@ class Curriculum(Lesson):
         return self.state["passed"] == len(self.lengths)
 
     @property
+    def is_learned(self) -> bool:
+        return self.is_passed
+
+    @property
     def current_length(self) -> int:
         return self.length if self.is_passed else self.lengths[self.state["passed"]]
 
@@ -65,12 +73,49 @@ class Curriculum(Lesson):
         ideal = self.process.beliefs(tokens) if with_ideal else None
         return Examples(tokens, self.process._products(tokens), ideal)
 
-    def is_finished(self, logits: Tensor, examples: Examples) -> bool:
-        accuracy = np.mean(to_numpy(logits).argmax(axis=-1) == examples.targets)
+    def observe(self, logits: Tensor, examples: Examples) -> None:
+        self._count(_accuracy(logits, examples))
+
+    def _count(self, accuracy: float) -> None:
         good = self.state["good_batches"] + 1 if accuracy >= self.pass_accuracy else 0
-        promoted = good == self.pass_streak
-        self.state = {
-            "passed": self.state["passed"] + promoted,
-            "good_batches": good % self.pass_streak,
-        }
-        return self.is_passed
+        self.state["passed"] += good == self.pass_streak
+        self.state["good_batches"] = good % self.pass_streak
+
+
+class EpochCurriculum(Curriculum):
+    """The rule of Chung et al. (2026): a test after each epoch, on sequences fixed for each length.
+
+    A length is passed after `pass_streak` good tests in a row. The best epoch at the longest length
+    is the one to keep, and one good test at the last length counts as having learned the group.
+    """
+
+    def __init__(
+        self, group: Group, lengths: list[int], pass_accuracy: float, pass_streak: int, steps: int
+    ) -> None:
+        super().__init__(group, lengths, pass_accuracy, pass_streak)
+        self.epoch_steps = require_int("epoch_steps", steps)
+        self.settings["epoch_steps"] = self.epoch_steps
+        self.state |= {"best_length": 0, "best_accuracy": 0.0, "best_step": 0}
+
+    @property
+    def is_learned(self) -> bool:
+        at_last = self.state["best_length"] == self.length
+        return at_last and self.state["best_accuracy"] >= self.pass_accuracy
+
+    def observe(self, logits: Tensor, examples: Examples) -> None:
+        """Batches do not count: `test` does."""
+
+    def test(self, model: Model, step: int, batch_size: int, seed: int) -> float:
+        """Score the epoch that ends at `step`, and return its accuracy."""
+        length, rng = self.current_length, np.random.default_rng([seed, _TEST, self.current_length])
+        n_batches = math.ceil(self.epoch_steps * _TEST_SHARE)
+        batches = (self.draw(batch_size, rng) for _ in range(n_batches))
+        accuracy = float(np.mean([_accuracy(model.logits(b.tokens), b) for b in batches]))
+        if (length, accuracy) > (self.state["best_length"], self.state["best_accuracy"]):
+            self.state |= {"best_length": length, "best_accuracy": accuracy, "best_step": step}
+        self._count(accuracy)
+        return accuracy
+
+
+def _accuracy(logits: Tensor, examples: Examples) -> float:
+    return float(np.mean(to_numpy(logits).argmax(axis=-1) == examples.targets))

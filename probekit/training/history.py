@@ -18,11 +18,12 @@ class History(Result):
     """How training went. `table` has the loss and KL(ideal ‖ model), in nats, by step.
 
     For a group it also has `accuracy`, over all positions of full-length sequences, and the
-    `length` that was being trained on.
+    `length` that was being trained on. With `epoch_steps`, each epoch's row has `test_accuracy`.
 
     Attributes:
         checkpoints: The model at log-spaced steps, by step.
-        finished_curriculum: Whether it passed the last length; None if there was no curriculum.
+        finished_curriculum: Whether it passed the last length, or with `epoch_steps`, one test at
+            that length. None if there was no curriculum.
     """
 
     key = "train"

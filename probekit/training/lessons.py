@@ -42,9 +42,13 @@ class Lesson(ABC):
         """The length of the sequences that it draws now."""
         return self.length
 
-    def is_finished(self, logits: Tensor, examples: Examples) -> bool:
-        """Called after each step, with that step's batch."""
+    @property
+    def is_passed(self) -> bool:
+        """Whether training may stop before its last step."""
         return False
+
+    def observe(self, logits: Tensor, examples: Examples) -> None:  # noqa: B027
+        """Called after each step, with that step's batch."""
 
 
 class FromProcess(Lesson):

@@ -16,11 +16,12 @@ from probekit.models.model import Model
 from probekit.processes.groups import Group
 from probekit.processes.process import Process
 from probekit.training.checks import check_cannot_see_ahead
-from probekit.training.curriculum import Curriculum, stages
+from probekit.training.curriculum import Curriculum, EpochCurriculum, stages
 from probekit.training.history import History
+from probekit.training.legacy_runs import match_legacy_run
 from probekit.training.lessons import FromData, FromProcess, Lesson, hold_out
 from probekit.training.schedules import SCHEDULES
-from probekit.training.trainer import Recipe, Trainer
+from probekit.training.trainer import USUAL_BETA2, Recipe, Trainer
 
 _MAX_BATCH_CELLS = 2**24
 
@@ -51,12 +52,14 @@ def train(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     optimizer: str = "adamw",
+    beta2: float | None = None,
     schedule: str | None = None,
     weight_decay: float = 0.01,
     clip: float = 1.0,
     curriculum: Sequence[int] | None = None,
     pass_accuracy: float | None = None,
     pass_streak: int | None = None,
+    epoch_steps: int | None = None,
     checkpoints: int = 10,
     folder: PathLike | None = None,
     seed: int = 0,
@@ -85,13 +88,17 @@ def train(
         batch_size: Sequences in an update; 64 by default, and 128 on a group.
         learning_rate: The peak rate; 0.005 by default, and 0.003 on a group.
         optimizer: `"adamw"` or `"sgd"`.
+        beta2: AdamW's decay of its second moment; 0.98 by default.
         schedule: `"one_cycle"` (the default), `"cosine"`, `"constant"` (the default on a group) or
             `"plateau"`, which halves the rate when the loss has stalled for 300 steps.
         weight_decay: As the optimiser defines it.
         clip: The largest gradient norm; 0 turns clipping off.
         curriculum: On a group, the lengths to train on in turn; by default 2, 4, 8, ... `length`.
         pass_accuracy: The accuracy on a fresh batch that counts as good; 0.95 by default.
-        pass_streak: How many good batches in a row pass a length; 50 by default.
+        pass_streak: How many good batches in a row pass a length; 50 by default, or 5 epochs.
+        epoch_steps: Judge by a test after each epoch of this many steps, as Chung et al. (2026) do
+            with 40. The best epoch's parameters are then restored, and one good test at the last
+            length finishes the curriculum.
         checkpoints: How many log-spaced copies of the model to keep.
         folder: Where to save them. The same call then goes on from where a killed one stopped.
         seed: Sets the batches and any dropout.
@@ -124,11 +131,15 @@ def train(
     lesson: Lesson
     if isinstance(process, Group) and data is None:
         lengths = stages(curriculum, length, matched.context)
-        lesson = Curriculum(process, lengths, _or(pass_accuracy, 0.95), _or(pass_streak, 50))
-    elif any(option is not None for option in (curriculum, pass_accuracy, pass_streak)):
+        accuracy = _or(pass_accuracy, 0.95)
+        if epoch_steps is None:
+            lesson = Curriculum(process, lengths, accuracy, _or(pass_streak, 50))
+        else:
+            lesson = EpochCurriculum(process, lengths, accuracy, _or(pass_streak, 5), epoch_steps)
+    elif any(given is not None for given in (curriculum, pass_accuracy, pass_streak, epoch_steps)):
         raise ProbekitError(
-            "curriculum, pass_accuracy and pass_streak (or patience) apply only to a group, "
-            "without data=. Leave them out."
+            "curriculum, pass_accuracy, pass_streak (or patience) and epoch_steps apply only to a "
+            "group, without data=. Leave them out."
         )
     else:
         length = require_int("length", _or(length, matched.default_length))
@@ -156,11 +167,22 @@ def train(
         clip=require_number("clip", clip),
         checkpoints=require_int("checkpoints", checkpoints, 0, 1000),
         seed=seed,
+        beta2=require_number("beta2", _or(beta2, USUAL_BETA2), 0, 0.999999),
     )
+    if beta2 is not None and optimizer != "adamw":
+        raise ProbekitError("beta2 applies only to the optimizer 'adamw'. Leave it out.")
+
+    path, notes = None if folder is None else as_path(folder), []
+    if path is not None and match_legacy_run(model, path, lesson, exam, recipe):
+        matched = model.for_process(process)
+        notes.append(
+            f"The folder holds a run of the legacy form of the {model.name}, so the model has "
+            "taken that form. Train in an empty folder for the paper's form."
+        )
 
     working = on_device(matched, device)
     working.training_objective = targets
-    trainer = Trainer(working, lesson, exam, recipe, None if folder is None else as_path(folder))
+    trainer = Trainer(working, lesson, exam, recipe, path)
     try:
         with seeded(seed, working.device):
             check_cannot_see_ahead(working, process, lesson.length)
@@ -173,7 +195,8 @@ def train(
     model.training_length, model.training_objective = working.training_length, targets
 
     measured_on = "fresh sequences" if data is None else "the training data"
-    return _history(trainer, targets, measured_on if validation is None else "the validation data")
+    measured_on = measured_on if validation is None else "the validation data"
+    return _history(trainer, targets, measured_on, notes)
 
 
 def _or(given: Any, default: Any) -> Any:
@@ -195,7 +218,7 @@ def _plain_lesson(process: Process, length: int, exact: bool, data: Any) -> Less
     return FromData(process, length, exact, data)
 
 
-def _history(trainer: Trainer, targets: str, measured_on: str) -> History:
+def _history(trainer: Trainer, targets: str, measured_on: str, notes: list[str]) -> History:
     lesson, name, process = trainer.lesson, trainer.model.name, trainer.lesson.process
     table = pd.DataFrame(trainer.measurements).set_index("step")
     last = table.iloc[-1]
@@ -214,16 +237,18 @@ def _history(trainer: Trainer, targets: str, measured_on: str) -> History:
         )
         if process.estimated and targets == "sampled":  # it may predict better than that process
             summary += f" Its own loss there is {last['loss']:.4f} nats a token."
-    finished, warnings = None, []
+    finished, warnings = None, list(notes)
     if isinstance(lesson, Curriculum):
         settings |= lesson.settings | {"pass_streak": lesson.pass_streak}
-        finished = lesson.is_passed
+        finished = lesson.is_learned
         if not finished:
             warnings.append(
                 f"The curriculum was not finished: after {trainer.step:,} steps the {name} had not "
                 f"passed length {lesson.current_length}. Give it more steps, a larger state or "
                 "another layer; some layers cannot represent some groups."
             )
+    if isinstance(lesson, EpochCurriculum) and (best := lesson.state["best_step"]):
+        summary += f" Its weights are those of its best epoch, which ended at step {best:,}."
     return History(
         summary=summary,
         table=table,

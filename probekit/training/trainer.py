@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from probekit.models.checkpoints.store import read_tensors, write_tensors
 from probekit.models.divergence import kl_from_ideal
 from probekit.models.model import Model
 from probekit.progress import progress_bar
+from probekit.training.curriculum import EpochCurriculum
 from probekit.training.lessons import Examples, Lesson
 from probekit.training.resume import ResumeFile
 from probekit.training.schedules import SCHEDULES, Plateau, log_spaced
@@ -27,6 +28,7 @@ from probekit.training.schedules import SCHEDULES, Plateau, log_spaced
 _MEASUREMENTS = 20
 _EXAM_CELLS = 8192
 _BATCHES, _EXAM = 2, 3  # separate random streams
+USUAL_BETA2 = 0.98
 
 Callback = Callable[[dict[str, float]], object]
 
@@ -42,6 +44,7 @@ class Recipe:
     clip: float
     checkpoints: int
     seed: int
+    beta2: float = field(repr=False)  # the repr is in the fingerprints of stored runs
 
 
 class Trainer:
@@ -68,7 +71,7 @@ class Trainer:
     def run(self, show_progress: bool, callback: Callback | None) -> None:
         resume = None
         if self.folder is not None:
-            resume = ResumeFile(self.folder, self._fingerprint(), self.model, self.optimizer)
+            resume = ResumeFile(self.folder, self.fingerprint(), self.model, self.optimizer)
             if (saved := resume.restore()) is None:
                 resume.save(self._progress())  # claims the folder before any checkpoint is in it
             else:
@@ -81,9 +84,13 @@ class Trainer:
             self.model.network.train()
             while not self.finished:
                 self._update()
+                tested = self._test_epoch()
+                self.finished = self.lesson.is_passed or self.step == self.recipe.steps
+                if self.finished:
+                    self._restore_best()
                 promoted = self.lesson.current_length != self.model.training_length
-                if self.finished or promoted or self.step in self.measure_at:
-                    self._measure(callback)
+                if self.finished or promoted or tested or self.step in self.measure_at:
+                    self._measure(callback, **tested)
                     bar.set_postfix(kl=f"{self.measurements[-1]['kl']:.1e}", refresh=False)
                 if promoted and not self.finished:  # longer sequences have a loss of their own
                     self.model.training_length, self.plateau = self.lesson.current_length, Plateau()
@@ -119,14 +126,31 @@ class Trainer:
         if recipe.schedule == "plateau":
             self.plateau.observe(value)
         assert logits is not None
-        learned = self.lesson.is_finished(logits.detach(), examples)
-        self.finished = learned or self.step == recipe.steps
+        self.lesson.observe(logits.detach(), examples)
+
+    def _test_epoch(self) -> dict[str, float]:
+        """The test's column of the history, if an epoch has just ended."""
+        lesson, recipe = self.lesson, self.recipe
+        if not isinstance(lesson, EpochCurriculum) or self.step % lesson.epoch_steps:
+            return {}
+        accuracy = lesson.test(self.model, self.step, recipe.batch_size, recipe.seed)
+        if lesson.state["best_step"] == self.step:
+            for parameter in self.parameters:
+                if parameter.grad is not None:  # kept with the optimiser, so a resumed run has it
+                    self.optimizer.state[parameter]["best"] = parameter.detach().clone()
+        return {"test_accuracy": accuracy}
+
+    @torch.no_grad()
+    def _restore_best(self) -> None:
+        for parameter, state in self.optimizer.state.items():
+            if "best" in state:
+                parameter.copy_(state["best"])
 
     def _batch(self, step: int) -> Examples:
         rng = np.random.default_rng([self.recipe.seed, _BATCHES, step])
         return self.lesson.draw(self.recipe.batch_size, rng)
 
-    def _measure(self, callback: Callback | None) -> None:
+    def _measure(self, callback: Callback | None, **more: float) -> None:
         logits, ideal = self.model.logits(self.exam.tokens), self.exam.ideal
         assert ideal is not None
         loss = _cross_entropy(logits, self.exam).item()
@@ -139,7 +163,7 @@ class Trainer:
             chosen = np.take_along_axis(ideal, to_numpy(logits.argmax(-1, keepdim=True)), -1)
             row["accuracy"] = float(chosen.sum() / ideal.sum())
             row["length"] = self.model.training_length or self.lesson.length
-        self.measurements.append(row)
+        self.measurements.append(row | more)
         if self.step in self.keep_at or (self.finished and self.keep_at):
             self.kept[self.step] = self.model.copy() if self.folder is None else None
             if self.folder is not None and self.model.kind is None:
@@ -147,7 +171,7 @@ class Trainer:
             elif self.folder is not None:
                 self.model.save(self._path(self.step), overwrite=True)
         if callback is not None:
-            callback(dict(row))
+            callback(row | more)
 
     def _check_finite(self, loss: float) -> float:
         if not math.isfinite(loss):
@@ -178,13 +202,15 @@ class Trainer:
         self.lesson.state, self.plateau = saved["lesson"], Plateau(**saved["plateau"])
         self.model.training_length = saved["training_length"]
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """Differs between runs with other settings, data or initial weights.
 
         Real numbers are left out or rounded, since their last bits vary between machines.
         """
         digest = hashlib.sha256(f"{self.recipe} {self.lesson.process.name}".encode())
         digest.update(f"{self.lesson.exact} {self.lesson.settings}".encode())
+        if self.recipe.beta2 != USUAL_BETA2:
+            digest.update(f"{self.recipe.beta2}".encode())
         digest.update(self.exam.tokens.tobytes() + self._batch(0).tokens.tobytes())
         for parameter in self.parameters:
             signs = to_numpy(parameter).real > 0
@@ -215,7 +241,7 @@ def _optimizer(parameters: list[Any], recipe: Recipe) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"weight_decay": recipe.weight_decay, "fused": fused}
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(parameters, recipe.learning_rate, **options)
-    return torch.optim.AdamW(parameters, recipe.learning_rate, betas=(0.9, 0.98), **options)
+    return torch.optim.AdamW(parameters, recipe.learning_rate, (0.9, recipe.beta2), **options)
 
 
 def _cross_entropy(logits: Tensor | None, examples: Examples) -> Tensor:

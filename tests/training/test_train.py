@@ -108,6 +108,29 @@ def test_each_length_takes_exactly_the_streak_for_a_model_that_is_always_right(n
     assert history.plot().axes[0].get_ylabel() == "Accuracy at full length"
 
 
+def test_by_epochs_five_good_tests_pass_a_length_and_one_at_the_last_finishes():
+    options = {"curriculum": [3, 5], "epoch_steps": 2, "learning_rate": 0.0, "batch_size": 4}
+    whole, one_test, none = (pk.train(pk.exact_tracker(S3), S3, n, **options) for n in (99, 12, 11))
+    tests = whole.table.dropna()
+    assert tests.index.tolist() == list(range(2, 21, 2))
+    assert tests["length"].tolist() == [3] * 5 + [5] * 5
+    assert [run.finished_curriculum for run in (whole, one_test, none)] == [True, True, False]
+
+
+def test_by_epochs_the_weights_of_the_best_epoch_are_restored():
+    model, seen = small(S3), {}
+
+    def keep(row):
+        seen[row["step"]] = model.logits([1, 2, 3])
+
+    options = {"curriculum": [3], "epoch_steps": 2, "learning_rate": 1.0, "callback": keep}
+    history = pk.train(model, S3, 21, device="cpu", **options)
+    best = history.table["test_accuracy"].idxmax()
+    assert not torch.equal(seen[best], seen[20])
+    assert torch.equal(model.logits([1, 2, 3]), seen[best])
+    assert f"ended at step {best}" in history.summary
+
+
 def test_an_unfinished_curriculum_warns_and_records_the_length_reached():
     model = pk.exact_tracker(C2, drift=0.3)  # wrong from the sixth token
     history = pk.train(model, C2, 20, patience=2, learning_rate=0.0, checkpoints=0)
@@ -171,6 +194,9 @@ def test_training_leaves_the_users_random_state_and_modes_alone():
         (MESS3, {"data": [[0, 1]], "validation": [[7]]}, "validation data cannot"),
         (MESS3, {"callback": "wandb"}, "callback must be a function"),
         (C2, {"patience": 5, "pass_streak": 5}, "only pass_streak"),
+        (MESS3, {"epoch_steps": 40}, "only to a group"),
+        (MESS3, {"beta2": 0.9, "optimizer": "sgd"}, "only to the optimizer"),
+        (C2, {"epoch_steps": 0}, "at least 1"),
         (C2, {"targets": "sampled"}, "labels"),
         (C2, {"curriculum": [4, 2]}, "rising"),
         (C2, {"curriculum": 8}, "rising"),

@@ -14,6 +14,7 @@ from probekit.errors import ProbekitError, require_int
 from probekit.models.devices import seeded
 from probekit.models.model import Edit, Model, Outputs
 from probekit.models.recurrent import layer_names
+from probekit.models.recurrent.dense import PAIRWISE
 from probekit.models.recurrent.layer import Carry, RecurrentLayer, flat_state, state_like
 from probekit.processes.process import Process
 
@@ -45,11 +46,13 @@ def recurrent(
         seed: Sets the initial weights.
         n_layers: How many blocks.
         d_model: The width of the residual stream.
-        d_state: The state size; each layer has its own default.
+        d_state: The state size; each layer has its own default. That of `"linear"`, `"tanh"`
+            and the gated layers is `d_model`, and any other size adds an output matrix.
         nonlinearity: Applied to each new state of a `"linear"` or gated layer: `"tanh"`, `"relu"`,
             `"max"`, `"min"`, `"groupsort"`, `"layernorm"` or `"sphere"`.
         **options: For the layer: `negative_eigenvalues` (True) of the delta layers, `n_updates` (2)
             of `"deltaproduct"`, `n_matrices` (8) of `"pd_ssm"`, or those of your own class.
+            `legacy=True` builds one of Chung et al.'s nine layers as the first release did.
     """
     if not isinstance(process, Process):
         raise ProbekitError(
@@ -58,9 +61,22 @@ def recurrent(
     chosen = layer_names.layer_class(layer)
     if nonlinearity is not None:
         options["nonlinearity"] = nonlinearity
-    d_state = chosen.default_d_state if d_state is None else d_state
-    sizes = process.n_symbols, process.n_outputs, n_layers, d_model, d_state
-    return Recurrent(Blueprint(chosen, *sizes, options), seed)
+    legacy_form = layer_names.LEGACY_FORMS.get(chosen)
+    legacy = options.pop("legacy", False) if legacy_form else False
+    if not isinstance(legacy, bool):
+        raise ProbekitError("legacy must be true or false.")
+    d_model = require_int("d_model", d_model)
+
+    def blueprint(form: type[RecurrentLayer]) -> Blueprint:
+        width = d_model + d_model % 2 if nonlinearity in PAIRWISE else d_model
+        size = (form.default_d_state or width) if d_state is None else d_state
+        sizes = process.n_symbols, process.n_outputs, n_layers, d_model, size
+        return Blueprint(form, *sizes, options)
+
+    model = Recurrent(blueprint(legacy_form if legacy_form and legacy else chosen), seed)
+    if legacy_form and not legacy:
+        model._legacy_start = blueprint(legacy_form), seed
+    return model
 
 
 @dataclass(frozen=True)
@@ -95,16 +111,18 @@ class Stack(nn.Module):
         )
         self.between = nn.Identity() if plan.bare else nn.GELU()
         self.head = nn.Linear(plan.d_model, plan.d_vocab_out)
+        if plan.layer in layer_names.LEGACY_FORMS:  # Chung et al.'s start, for their nine layers
+            nn.init.normal_(self.embed.weight, std=0.02)
+            nn.init.xavier_uniform_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
 
 
 class Recurrent(Model):
-    """Sites are `blocks.N.hook_resid_post` and `blocks.N.state`, the state as real numbers.
-
-    Attributes:
-    """
+    """Sites are `blocks.N.hook_resid_post` and `blocks.N.state`, the state as real numbers."""
 
     kind = "recurrent"
     network: Any  # a Stack
+    _legacy_start: tuple[Blueprint, int] | None = None  # with the seed
 
     def __init__(self, blueprint: Blueprint, seed: int = 0) -> None:
         self.blueprint = blueprint
@@ -142,6 +160,20 @@ class Recurrent(Model):
         twin = self.copy()
         twin.network.load_state_dict(Recurrent(self.blueprint, seed).network.state_dict())
         return twin
+
+    def legacy_twin(self) -> Recurrent | None:
+        """What the call that made this model builds with `legacy=True`, while this is untrained."""
+        if self._legacy_start is None or self.training_length is not None:
+            return None
+        try:
+            return Recurrent(*self._legacy_start)
+        except ProbekitError:  # the legacy form does not allow these sizes
+            return None
+
+    def become(self, twin: Recurrent) -> None:
+        """Take the form and the weights of `legacy_twin`, in place."""
+        self.blueprint, self.network = twin.blueprint, twin.network.to(self.device)
+        self._legacy_start = None
 
     def _unembedding(self) -> tuple[Tensor, Tensor]:
         return self.network.head.weight, self.network.head.bias

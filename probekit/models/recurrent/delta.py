@@ -13,7 +13,13 @@ from probekit.models.recurrent.mamba import count_heads
 
 
 class DeltaProduct(RecurrentLayer):
-    """S = (I - beta k k') S + beta k v', m times a token; y = Wo S'q. The state is [H, N, N]."""
+    """DeltaProduct (Siems et al. 2025). The state is [H, N, N]. In each head:
+
+        S = (I - beta k k') S + beta k v', m times a token
+        y = Wo S'q
+
+    q and k have unit norm. beta is a sigmoid, doubled to allow negative eigenvalues.
+    """
 
     affine, default_d_state = True, 16
 
@@ -54,7 +60,10 @@ class DeltaProduct(RecurrentLayer):
 
 
 class DeltaNet(DeltaProduct):
-    """One such update for each token."""
+    """DeltaNet (Schlag, Irie and Schmidhuber 2021): one update for each token.
+
+    S = (I - beta k k') S + beta k v'
+    """
 
     def __init__(self, d_model: int, d_state: int, *, negative_eigenvalues: bool = True) -> None:
         super().__init__(d_model, d_state, n_updates=1, negative_eigenvalues=negative_eigenvalues)

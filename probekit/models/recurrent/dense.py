@@ -1,6 +1,10 @@
-"""Layers whose state is one vector, mixed by a dense matrix: RNNs, gated RNNs, GRU and LSTM."""
+"""Layers whose state is one vector, mixed by a dense matrix: RNNs, gated RNNs, GRU and LSTM.
+
+The first four are as in Chung, Choi and Kim (2026, arXiv 2605.07755).
+"""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -30,45 +34,65 @@ NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
     "layernorm": lambda h: F.layer_norm(h, h.shape[-1:]),
     "sphere": lambda h: F.normalize(h, dim=-1),
 }
+PAIRWISE = ("max", "min", "groupsort")
 
 
 class Linear(RecurrentLayer):
-    """h = phi(Wh + Ux + c), where phi is the identity unless a nonlinearity is named."""
+    """The linear RNN of Chung et al. (2026).
+
+        h = phi(Wh + b + Ux + c)
+
+    phi is the identity unless a nonlinearity is named. The output is h itself, or a linear map of
+    it where `d_state` is not `d_model`. W, U and the biases start uniform within 1/sqrt(fan-in).
+    """
+
+    default_d_state: ClassVar[int | None] = None
 
     def __init__(self, d_model: int, d_state: int, *, nonlinearity: str | None = None) -> None:
         super().__init__(d_model, d_state)
         if nonlinearity is not None:
             require_choice("nonlinearity", nonlinearity, NONLINEARITIES)
-        if nonlinearity in ("max", "min", "groupsort") and d_state % 2:
+        if nonlinearity in PAIRWISE and d_state % 2:
             raise ProbekitError(f"{nonlinearity} acts on pairs, so d_state must be even.")
         self.nonlinearity, self.affine = nonlinearity, nonlinearity is None
-        self.W = nn.Parameter(nn.Linear(d_state, d_state).weight.detach())  # acts as h @ W
-        self.U = nn.Linear(d_model, d_state)
+        self._build()
+
+    def _build(self) -> None:
+        recurrence = nn.Linear(self.d_state, self.d_state)
+        self.W, self.b = recurrence.weight, recurrence.bias  # W acts as h @ W
+        self.U = nn.Linear(self.d_model, self.d_state)
+        if self.d_state == self.d_model:
+            self.out = nn.Identity()
 
     def phi(self, h: Tensor) -> Tensor:
         return h if self.nonlinearity is None else NONLINEARITIES[self.nonlinearity](h)
 
     def prepare(self, x: Tensor) -> Inputs:
-        return (self.U(x),)
+        return (self.U(x) + self.b,)
 
     def step(self, h: Tensor, *inputs: Tensor) -> Tensor:
-        (Ux,) = inputs
-        return self.phi(torch.addmm(Ux, h, self.W))
+        (drive,) = inputs
+        return self.phi(torch.addmm(drive, h, self.W))
 
 
 class Tanh(Linear):
-    """h = tanh(Wh + Ux + c)"""
+    """The RNN of Elman (1990), as in torch.
+
+    h = tanh(Wh + b + Ux + c)
+    """
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state, nonlinearity="tanh")
 
 
 class TokenGated(Linear):
-    """h = phi(sigmoid(Gx + e) * (Wh + b) + Ux + c)"""
+    """The RNN of Chung et al. (2026) whose gate sees only the token, so that it is affine.
+
+    h = phi(sigmoid(Gx + e) * (Wh + b) + Ux + c)
+    """
 
     def __init__(self, d_model: int, d_state: int, *, nonlinearity: str | None = None) -> None:
         super().__init__(d_model, d_state, nonlinearity=nonlinearity)
-        self.b = nn.Parameter(torch.zeros(d_state))
         self.G = nn.Linear(d_model, d_state)
         nn.init.normal_(self.G.weight, std=0.01)
         nn.init.ones_(self.G.bias)
@@ -83,7 +107,10 @@ class TokenGated(Linear):
 
 
 class StateGated(TokenGated):
-    """h = phi(sigmoid(Gx + Vh + e) * (Wh + b) + Ux + c)"""
+    """The RNN of Chung et al. (2026) whose gate also sees the state.
+
+    h = phi(sigmoid(Gx + Vh + e) * (Wh + b) + Ux + c)
+    """
 
     def __init__(self, d_model: int, d_state: int, *, nonlinearity: str | None = None) -> None:
         super().__init__(d_model, d_state, nonlinearity=nonlinearity)
@@ -100,7 +127,11 @@ class StateGated(TokenGated):
 
 
 class GRU(RecurrentLayer):
-    """torch's GRU."""
+    """The gated recurrent unit of Cho et al. (2014), as in torch. Biases are not shown.
+
+    r, z = sigmoid(Ux + Wh), each with its own U and W
+    h = z * h + (1 - z) * tanh(U'x + r * W'h)
+    """
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state)
@@ -115,7 +146,14 @@ class GRU(RecurrentLayer):
 
 
 class LSTM(RecurrentLayer):
-    """torch's LSTM. The state is the hidden vector and then the cell, 2N numbers in all."""
+    """The LSTM of Hochreiter and Schmidhuber (1997), as in torch. Biases are not shown.
+
+        i, f, o = sigmoid(Ux + Wh), each with its own U and W
+        c = f * c + i * tanh(U'x + W'h)
+        h = o * tanh(c)
+
+    The state is h and then c, 2N numbers in all.
+    """
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state)

@@ -21,7 +21,10 @@ def _complex_zeros(x: Tensor, *shape: int) -> Tensor:
 
 
 class S4D(RecurrentLayer):
-    """h = exp(dt A) h + (exp(dt A) - 1)/A u, and y = 2 Re(C.h) + Du. The state is [N, D].
+    """The diagonal state-space model of Gu, Gupta, Goel and Ré (2022). The state is [N, D].
+
+        h = exp(dt A) h + (exp(dt A) - 1)/A u
+        y = 2 Re(C.h) + Du
 
     A GELU and a linear map follow, since nothing else would mix the channels.
     """
@@ -59,9 +62,14 @@ class S4D(RecurrentLayer):
 
 
 class SimpleAUSSM(RecurrentLayer):
-    """h = exp(i theta) h + B u, and y = Wo[(Re C.h + Du) * SiLU(z)].
+    """`AUSSM` with dt = 1, from Chung et al. (2026).
 
-    The state is [2, N, D]: real and imaginary parts, which torch multiplies faster apart.
+        v = conv(Ux), u = SiLU(v), theta = Wv / sqrt(D) + c
+        h = exp(i theta) h + B u
+        y = Wo[(Re C.h + Du) * SiLU(Zx)]
+
+    B and C are complex constants, each stored as a modulus before a softplus, and a phase. The
+    state is [2, N, D]: real and imaginary parts, which torch multiplies faster apart.
     """
 
     affine, default_d_state, lookback = True, 8, 3
@@ -72,32 +80,39 @@ class SimpleAUSSM(RecurrentLayer):
         self.to_z = nn.Linear(d_model, d_model, bias=False)
         self.convolution = CausalConvolution(d_model)
         self.to_theta = nn.Linear(d_model, d_state * d_model)
-        nn.init.normal_(self.to_theta.weight, std=0.01)
-        nn.init.uniform_(self.to_theta.bias, -math.pi, math.pi)
-        self.B = nn.Parameter(torch.randn(2, d_state, 1) / (2 * d_state) ** 0.5)
-        self.C = nn.Parameter(torch.randn(2, d_state, 1) / (2 * d_state) ** 0.5)
+        self._start()
         self.D = nn.Parameter(torch.ones(d_model))
         self.out = nn.Linear(d_model, d_model, bias=False)
 
-    def drive(self, u: Tensor) -> Tensor:
-        return u
+    def _start(self) -> None:
+        nn.init.uniform_(self.to_theta.bias, -math.pi, math.pi)
+        self.B = nn.Parameter(torch.randn(2, self.d_state, 1) * 0.5**0.5)
+        self.C = nn.Parameter(torch.randn(2, self.d_state, 1) * 0.5**0.5)
+
+    def dt(self, v: Tensor) -> Tensor | float:
+        return 1.0
 
     def initial(self, x: Tensor) -> Tensor:
         return x.new_zeros(x.shape[1], 2, self.d_state, self.d_model)
 
     def prepare(self, x: Tensor) -> Inputs:
-        u = F.silu(self.convolution(self.to_u(x)))
-        theta = self.to_theta(x).unflatten(-1, (self.d_state, self.d_model))
-        return theta, self.drive(u)[:, :, None], u
+        v = self.convolution(self.to_u(x))
+        theta = self.to_theta(v * self.d_model**-0.5)
+        return self._inputs(theta, _from_polar(self.B), _from_polar(self.C), self.dt(v), F.silu(v))
+
+    def _inputs(self, theta: Tensor, B: Tensor, C: Tensor, dt: Tensor | float, u: Tensor) -> Inputs:
+        B, C = (constant.expand(len(u), -1, -1, -1) for constant in (B, C))
+        return theta.unflatten(-1, (self.d_state, self.d_model)), B, C, (dt * u)[:, :, None], u
 
     def step(self, h: Tensor, *inputs: Tensor) -> Tensor:
-        theta, dt_u, _ = inputs
+        theta, B, _, dt_u, _ = inputs
         (real, imaginary), cos, sin = h.unbind(1), theta.cos(), theta.sin()
         turned = torch.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], dim=1)
-        return torch.addcmul(turned, self.B, dt_u[:, None])
+        return torch.addcmul(turned, B, dt_u[:, None])
 
     def read(self, h: Tensor, *inputs: Tensor) -> Tensor:
-        real, imaginary = (self.C * h).sum(dim=2).unbind(1)
+        _, _, C, _, _ = inputs
+        real, imaginary = (C * h).sum(dim=2).unbind(1)
         return real - imaginary
 
     def output(self, reads: Tensor, x: Tensor, inputs: Inputs) -> Tensor:
@@ -105,18 +120,35 @@ class SimpleAUSSM(RecurrentLayer):
 
 
 class AUSSM(SimpleAUSSM):
-    """h = exp(i theta) h + B dt u, with dt = softplus(Wu + b)."""
+    """The adaptive unitary SSM of Karuvally et al. (2025), in the form of Chung et al. (2026).
+
+        dt = softplus(W'v + b)
+        h = exp(i theta) h + B dt u
+
+    The rest is as in `SimpleAUSSM`.
+    """
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state)
         self.to_dt = nn.Linear(d_model, d_model)
 
-    def drive(self, u: Tensor) -> Tensor:
-        return F.softplus(self.to_dt(u)) * u
+    def dt(self, v: Tensor) -> Tensor:
+        return F.softplus(self.to_dt(v))
+
+
+def _from_polar(stored: Tensor) -> Tensor:
+    """The real and imaginary parts [2, ...] of softplus(stored[0]) exp(i stored[1])."""
+    modulus, phase = stored
+    return F.softplus(modulus) * torch.stack([phase.cos(), phase.sin()])
 
 
 class PDSSM(RecurrentLayer):
-    """h = P(x) D(x) h + Bx, where P has one 1 in each column and D is a complex diagonal."""
+    """The PD-SSM of Terzić et al. (2025).
+
+        h = P(x) D(x) h + Bx
+
+    P has one 1 in each column, and D is a complex diagonal.
+    """
 
     affine, default_d_state = True, 16
 

@@ -33,18 +33,18 @@ class RecurrentLayer(nn.Module):
 
     Attributes:
         affine: Whether the new state is an affine function of the old one.
-        default_d_state: The state size, unless one is given.
+        default_d_state: The state size, unless one is given. None means `d_model`.
         lookback: How many earlier positions `prepare` reads, as a causal convolution does.
     """
 
     affine: bool = False
-    default_d_state: ClassVar[int] = 64
+    default_d_state: ClassVar[int | None] = 64
     lookback: ClassVar[int] = 0
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__()
         self.d_model, self.d_state = d_model, d_state
-        self.out = nn.Linear(d_state, d_model)
+        self.out: nn.Module = nn.Linear(d_state, d_model)
 
     def step(self, h: Tensor, *inputs: Any, **_: Any) -> Tensor:
         """The next state, from the state h [n, ...] and one position of each `prepare`d tensor."""

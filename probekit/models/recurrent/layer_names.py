@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from probekit.errors import ProbekitError, require_choice
-from probekit.models.recurrent import delta, dense, diagonal, mamba
+from probekit.models.recurrent import delta, dense, diagonal, legacy, mamba
 from probekit.models.recurrent.layer import RecurrentLayer
 
 LAYERS: dict[str, type[RecurrentLayer]] = {
@@ -25,7 +25,17 @@ LAYERS: dict[str, type[RecurrentLayer]] = {
     "deltaproduct": delta.DeltaProduct,
     "pd_ssm": diagonal.PDSSM,
 }
-_SAVED_AS = LAYERS | {"rotation": diagonal.Rotation}
+# The nine of Chung et al. (2026), each with its legacy form.
+LEGACY_FORMS = {LAYERS[name]: layer for name, layer in legacy.LAYERS.items()}
+
+# In a checkpoint, the plain name of one of those nine is its legacy form.
+_SECOND_FORM = "/2"
+_SAVED_AS = {
+    **LAYERS,
+    **legacy.LAYERS,
+    **{name + _SECOND_FORM: LAYERS[name] for name in legacy.LAYERS},
+    "rotation": diagonal.Rotation,
+}
 _CUSTOM = "custom:"
 
 
@@ -47,7 +57,7 @@ def saved_name(layer: type[RecurrentLayer]) -> str:
 
 
 def shown_name(layer: type[RecurrentLayer]) -> str:
-    return saved_name(layer).removeprefix(_CUSTOM)
+    return saved_name(layer).removeprefix(_CUSTOM).removesuffix(_SECOND_FORM)
 
 
 def saved_class(name: str) -> type[RecurrentLayer]:
@@ -75,6 +85,7 @@ def check_options(layer: type[RecurrentLayer], options: Mapping[str, Any]) -> No
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
         return
     known = ["n_layers", "d_model", "d_state", *(parameter.name for parameter in own)]
+    known += ["legacy"] * (layer in LEGACY_FORMS)
     if "nonlinearity" in options and "nonlinearity" not in known:
         raise ProbekitError(
             f"The {shown_name(layer)} layer has no choice of nonlinearity. Use 'linear', "

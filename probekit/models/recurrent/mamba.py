@@ -34,7 +34,7 @@ def log_uniform_steps(size: int) -> Tensor:
     return torch.empty(size).uniform_(math.log(1e-3), math.log(1e-1)).exp()
 
 
-def _step_bias(size: int) -> Tensor:
+def step_bias(size: int) -> Tensor:
     """The bias whose softplus is such a step size."""
     return log_uniform_steps(size).expm1().log()
 
@@ -49,7 +49,12 @@ def count_heads(d_model: int, d_state: int) -> int:
 
 
 class Mamba(RecurrentLayer):
-    """h = exp(dt A) h + dt B u, and y = Wo[(C.h + Du) * SiLU(z)]. The state is [N, E]."""
+    """The Mamba block of Gu and Dao (2023). The state is [N, E].
+
+    u = SiLU(conv(Ux)); B and C are linear in u, and dt is the softplus of a low-rank map of u
+    h = exp(dt A) h + dt B u
+    y = Wo[(C.h + Du) * SiLU(Zx)]
+    """
 
     affine, default_d_state, lookback = True, 16, 3
 
@@ -61,7 +66,7 @@ class Mamba(RecurrentLayer):
         self.convolution = CausalConvolution(channels)
         self.select = nn.Linear(channels, self.rank + 2 * d_state, bias=False)
         self.to_dt = nn.Linear(self.rank, channels)
-        self.to_dt.bias = nn.Parameter(_step_bias(channels))
+        self.to_dt.bias = nn.Parameter(step_bias(channels))
         self.a = nn.Parameter(torch.arange(1.0, d_state + 1).log()[:, None].repeat(1, channels))
         self.D = nn.Parameter(torch.ones(channels))
         self.out = nn.Linear(channels, d_model, bias=False)
@@ -89,18 +94,29 @@ class Mamba(RecurrentLayer):
 
 
 class NegativeMamba(RecurrentLayer):
-    """h = (2 exp(dt A) - 1) * h + dt * Bx, and y = GELU(Wo(Cx * h) + Dx + b)."""
+    """Mamba with decays from -1 to 1 (Grazzi et al. 2025), in the form of Chung et al. (2026).
+
+    dt = softplus(Wx + c)
+    h = (2 exp(dt A) - 1) * h + dt * Bx, from h = 1/sqrt(N)
+    y = GELU(Wo(Cx * h) + Dx + b)
+    """
 
     affine = True
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state)
         self.to_dt = nn.Linear(d_model, d_state)
-        self.to_dt.bias = nn.Parameter(_step_bias(d_state))
+        self._start()
         self.a = nn.Parameter(torch.arange(1.0, d_state + 1).log())
         self.B = nn.Linear(d_model, d_state, bias=False)
         self.C = nn.Linear(d_model, d_state, bias=False)
         self.D = nn.Linear(d_model, d_model, bias=False)
+
+    def _start(self) -> None:
+        """dt starts near log 2, so with A = -1, -2, ... most decays start near -1."""
+        nn.init.normal_(self.to_dt.weight, std=0.02)
+        nn.init.zeros_(self.to_dt.bias)
+        nn.init.zeros_(self.out.get_parameter("bias"))
 
     def initial(self, x: Tensor) -> Tensor:
         return x.new_full((x.shape[1], self.d_state), self.d_state**-0.5)
@@ -118,7 +134,11 @@ class NegativeMamba(RecurrentLayer):
 
 
 class Mamba3(RecurrentLayer):
-    """H = alpha H + (1 - lam) dt alpha u_{t-1} B_{t-1}' + lam dt u_t B_t', in each head.
+    """Mamba-3 (Lahoti et al. 2026), in the form of Chung et al. (2026). In each head:
+
+        alpha = exp(-dt exp(a)); B and C are normalised, biased, and rotated in pairs by dt theta
+        H = alpha H + (1 - lam) dt alpha u_{t-1} B_{t-1}' + lam dt u_t B_t'
+        y = Wo[(HC + D * u) * SiLU(z)]
 
     The paper turns B and C back by the sum of all angles so far. Here the state turns forward by
     each angle instead. The outputs are the same, and the state means the same at every position.
@@ -129,17 +149,26 @@ class Mamba3(RecurrentLayer):
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state)
-        self.heads = heads = count_heads(d_model, d_state)
         if d_state % 2:
             raise ProbekitError("mamba3 rotates pairs, so d_state must be even.")
-        self.sizes = [d_model, d_model, d_state, d_state, d_state // 2, heads, heads]
-        self.project = nn.Linear(d_model, sum(self.sizes), bias=False)
-        self.dt_bias = nn.Parameter(torch.zeros(heads))  # a small dt would make every turn small
+        self.heads = heads = max(1, d_model // d_state)
+        channels = heads * d_state
+        self.sizes = [channels, channels, d_state, d_state, d_state // 2, heads, heads]
+        self._build()
+
+    def _build(self) -> None:
+        heads, size = self.heads, self.d_state
+        self.project = nn.Linear(self.d_model, sum(self.sizes), bias=False)
+        self.dt_bias = nn.Parameter(torch.empty(heads).uniform_(0.001, 0.1))
         self.a = nn.Parameter(torch.empty(heads).uniform_(-4, -1))
-        self.B_bias = nn.Parameter(torch.ones(heads, d_state))
-        self.C_bias = nn.Parameter(torch.ones(heads, d_state))
-        self.D = nn.Parameter(torch.ones(heads, 1))
-        self.out = nn.Linear(d_model, d_model, bias=False)
+        self.B_norm: nn.Module = nn.LayerNorm(size)
+        self.C_norm: nn.Module = nn.LayerNorm(size)
+        self.B_bias = nn.Parameter(torch.ones(heads, size))
+        self.C_bias = nn.Parameter(torch.ones(heads, size))
+        self.D = nn.Parameter(torch.ones(heads, size))
+        self.out = nn.Linear(heads * size, self.d_model, bias=False)
+        nn.init.normal_(self.project.weight, std=0.02)
+        nn.init.normal_(self.out.weight, std=0.02)
 
     def initial(self, x: Tensor) -> Tensor:
         return _as_complex(x.new_zeros(x.shape[1], self.heads, self.d_state, self.d_state))
@@ -147,8 +176,8 @@ class Mamba3(RecurrentLayer):
     def prepare(self, x: Tensor) -> Inputs:
         z, u, B, C, theta, dt, lam = self.project(x).split(self.sizes, dim=-1)
         u = u.unflatten(-1, (self.heads, self.d_state))
-        B = F.rms_norm(B, [self.d_state], eps=1e-5)[:, :, None] + self.B_bias
-        C = F.rms_norm(C, [self.d_state], eps=1e-5)[:, :, None] + self.C_bias
+        B = self.B_norm(B)[:, :, None] + self.B_bias
+        C = self.C_norm(C)[:, :, None] + self.C_bias
         dt, lam = F.softplus(dt + self.dt_bias)[..., None], torch.sigmoid(lam)[..., None]
         log_alpha, angle = -dt * self.a.exp()[:, None], dt * theta[:, :, None]
         return log_alpha, angle, (1 - lam) * dt, lam * dt, _delayed(u), _delayed(B), u, B, C, z

@@ -83,6 +83,23 @@ def test_seeds_set_the_weights_and_leave_the_users_random_state_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_checkpoint_keeps_the_form_of_its_layer(legacy, tmp_path):
+    model = pk.recurrent(MESS3, "aussm", legacy=legacy, **SMALL)  # both forms have these shapes
+    loaded = pk.load(model.save(tmp_path / "model"))
+    assert torch.equal(loaded.logits(TOKENS), model.logits(TOKENS))
+    assert loaded.name == "aussm model"
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [({}, 7), ({"d_state": 5}, 5), ({"legacy": True}, 64), ({"nonlinearity": "max"}, 8)],
+)
+def test_a_dense_state_is_as_wide_as_the_model_unless_it_is_told_otherwise(options, size):
+    model = pk.recurrent(MESS3, "linear", d_model=7, **options)
+    assert model.activations([0], "blocks.0.state")["blocks.0.state"].shape[-1] == size
+
+
 def test_a_checkpoint_of_an_undefined_layer_says_what_to_define():
     architecture = json.loads(json.dumps(pk.recurrent(MESS3, Leaky).architecture()))
     with pytest.raises(pk.ProbekitError, match=r"'Elsewhere'\. Define or import"):
@@ -99,7 +116,10 @@ def test_a_checkpoint_of_an_undefined_layer_says_what_to_define():
         ("linear", {"nonlinearity": "max", "d_state": 5}, "even"),
         ("gru", {"n_layer": 2}, "Did you mean 'n_layers'"),
         ("gru", {"d_model": 0}, "at least 1"),
-        ("mamba3", {"d_state": 24}, "divides"),
+        ("deltanet", {"d_state": 24}, "divides"),
+        ("mamba3", {"d_state": 5}, "even"),
+        ("gru", {"legacy": True}, "Unknown option"),
+        ("tanh", {"legacy": "yes"}, "true or false"),
         ("deltaproduct", {"n_updates": 0}, "at least 1"),
         ("aussm", {"d_model": 4096, "d_state": 4096}, "past the limit"),
     ],

@@ -1,4 +1,7 @@
-"""Each layer against a plain NumPy loop of its equation, on one sequence x [L, D]."""
+"""Each layer against a plain NumPy loop of its equation, on one sequence x [L, D].
+
+The loops for the nine layers of Chung, Choi and Kim (2026) follow the equations of their code.
+"""
 
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ from scipy.special import erf, softmax
 from scipy.special import expit as sigmoid
 
 from probekit.models.devices import seeded
+from probekit.models.recurrent import legacy
 from probekit.models.recurrent.dense import NONLINEARITIES
 from probekit.models.recurrent.layer import Carry, flat_state, state_like
 from probekit.models.recurrent.layer_names import LAYERS
@@ -27,6 +31,7 @@ CASES = [
     *(("linear", {"nonlinearity": phi}) for phi in NONLINEARITIES),
     ("token_gated", {"nonlinearity": "relu"}),
     ("state_gated", {"nonlinearity": "sphere"}),
+    *((name, {"legacy": True}) for name in legacy.LAYERS),
     ("deltanet", {"negative_eigenvalues": False}),
     ("deltaproduct", {"n_updates": 3}),
 ]
@@ -34,6 +39,8 @@ every_layer = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 
 
 class Weights(dict):
+    legacy = False
+
     def __call__(self, name, x):
         return self[f"{name}.weight"] @ x + self.get(f"{name}.bias", 0)
 
@@ -52,15 +59,15 @@ def softplus(x):
 
 def convolved(w, xs, t):
     taps = (w["convolution.weight"][3 - k] * w("to_u", xs[t - k]) for k in range(min(t + 1, 4)))
-    return silu(sum(taps) + w["convolution.bias"])
+    return sum(taps) + w["convolution.bias"]
 
 
 def rnn(w, xs, nonlinearity=None):
-    h = np.zeros(N)
+    h = np.zeros(len(w["W"]))
     for x in xs:
-        gate = sigmoid(w("G", x) + w.get("V", np.zeros((N, N))).T @ h) if "b" in w else 1
+        gate = sigmoid(w("G", x) + w.get("V", 0 * w["W"]).T @ h) if "G.bias" in w else 1
         h = PHI[nonlinearity](gate * (w["W"].T @ h + w.get("b", 0)) + w("U", x))
-        yield w("out", h)
+        yield h if len(h) == D else w("out", h)
 
 
 def gates(w, x, h, count):
@@ -90,7 +97,7 @@ def lstm(w, xs):
 def mamba(w, xs):
     h, A = np.zeros((2 * D, N)), -np.exp(w["a"].T)
     for t, x in enumerate(xs):
-        u = convolved(w, xs, t)
+        u = silu(convolved(w, xs, t))
         low_rank, B, C = np.split(w("select", u), [1, 1 + N])
         dt = softplus(w("to_dt", low_rank))
         h = np.exp(dt[:, None] * A) * h + np.outer(dt * u, B)
@@ -108,8 +115,12 @@ def negative_mamba(w, xs):
 def mamba3(w, xs):
     """As published: B and C are rotated by the running angle, and the state is not."""
 
-    def rotated(v, bias, angles):
-        pairs = (v / np.sqrt(np.mean(v**2) + 1e-5) + bias).reshape(-1, 2)
+    def rotated(v, name, head, angles):
+        if w.legacy:
+            v = v / np.sqrt(np.mean(v**2) + 1e-5)
+        else:
+            v = PHI["layernorm"](v) * w[f"{name}_norm.weight"] + w[f"{name}_norm.bias"]
+        pairs = (v + w[f"{name}_bias"][head]).reshape(-1, 2)
         matrices = [[[np.cos(a), -np.sin(a)], [np.sin(a), np.cos(a)]] for a in angles]
         return np.einsum("pij,pj->pi", matrices, pairs).ravel()
 
@@ -124,17 +135,33 @@ def mamba3(w, xs):
             dt, lam = softplus(dts[i] + w["dt_bias"][i]), sigmoid(lams[i])
             total[i] += dt * theta
             alpha = np.exp(-dt * np.exp(w["a"][i]))
-            now = np.outer(u_i, rotated(B, w["B_bias"][i], -total[i]))
+            now = np.outer(u_i, rotated(B, "B", i, -total[i]))
             H[i] = alpha * H[i] + (1 - lam) * dt * alpha * previous[i] + lam * dt * now
             previous[i] = now
-            y.append(H[i] @ rotated(C, w["C_bias"][i], -total[i]) + w["D"][i] * u_i)
+            y.append(H[i] @ rotated(C, "C", i, -total[i]) + w["D"][i] * u_i)
         yield w("out", np.concatenate(y) * silu(z))
 
 
 def aussm(w, xs, simple=False):
+    """As the authors compute it: each drive is turned back by the sum of the angles so far."""
+    if w.legacy:
+        yield from legacy_aussm(w, xs, simple)
+        return
+    total, drives = 0, 0
+    B, C = (softplus(w[name][0, :, 0]) * np.exp(1j * w[name][1, :, 0]) for name in "BC")
+    for t, x in enumerate(xs):
+        v = convolved(w, xs, t)
+        u, dt = silu(v), 1 if simple else softplus(w("to_dt", v))
+        total += (w["to_theta.weight"] / np.sqrt(D) @ v + w["to_theta.bias"]).reshape(N, D).T
+        drives += np.exp(-1j * total) * np.outer(dt * u, B)
+        read = ((np.exp(1j * total) * drives) @ C).real
+        yield w("out", (read + w["D"] * u) * silu(w("to_z", x)))
+
+
+def legacy_aussm(w, xs, simple):
     h, (B, C) = np.zeros((D, N)), (w[name][0, :, 0] + 1j * w[name][1, :, 0] for name in "BC")
     for t, x in enumerate(xs):
-        u = convolved(w, xs, t)
+        u = silu(convolved(w, xs, t))
         dt = 1 if simple else softplus(w("to_dt", u))
         h = np.exp(1j * w("to_theta", x).reshape(N, D).T) * h + np.outer(dt * u, B)
         yield w("out", ((h @ C).real + w["D"] * u) * silu(w("to_z", x)))
@@ -184,21 +211,30 @@ LOOPS = {
 }
 
 
-def layer_and_inputs(name, options):
+def layer_and_inputs(name, options, d_state=N):
     """Every weight is disturbed, so that no term hides behind a zero or a one."""
     with seeded(0), torch.no_grad():
-        layer = LAYERS[name](D, N, **options).double()
+        options = dict(options)
+        forms = legacy.LAYERS if options.pop("legacy", False) else LAYERS
+        layer = forms[name](D, d_state, **options).double()
         for parameter in layer.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
         return layer, torch.randn(11, 3, D, dtype=torch.float64)
 
 
 @every_layer
-def test_a_layer_computes_its_equation(name, options):
-    layer, x = layer_and_inputs(name, options)
+def test_a_layer_computes_its_equation(name, options, d_state=N):
+    layer, x = layer_and_inputs(name, options, d_state)
     weights = Weights({key: value.numpy() for key, value in layer.state_dict().items()})
+    options = dict(options)
+    weights.legacy = options.pop("legacy", False)
     expected = [list(LOOPS[name](weights, xs.numpy(), **options)) for xs in x.unbind(1)]
     np.testing.assert_allclose(layer(x)[0].detach().transpose(0, 1), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["linear", "tanh", "token_gated", "state_gated"])
+def test_a_dense_state_as_wide_as_the_model_is_the_output(name):
+    test_a_layer_computes_its_equation(name, {}, d_state=D)
 
 
 @every_layer
