@@ -91,8 +91,11 @@ def read_file(path: PathLike, limit: int) -> bytes:
 
 
 def read_text(path: PathLike, limit: int) -> str:
+    return decode_text(read_file(path, limit), path)
+
+
+def decode_text(content: bytes, path: PathLike) -> str:
     """A user's text file, whichever byte-order mark and line endings their editor gave it."""
-    content = read_file(path, limit)
     try:
         text = content.decode(_encoding(content))
     except UnicodeDecodeError as error:

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 from probekit.errors import ProbekitError
 from probekit.files import read_file
 
+SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 MAX_ARRAY_BYTES = 2**30  # unpacked, counting every number as 8 bytes
 _MAX_ARRAYS = 10_000
 _HEADER_BYTES = 12_000

@@ -1,5 +1,6 @@
 """Turns what users pass as tokens into integer arrays, or says why it cannot."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -50,32 +51,72 @@ class Sequences:
 
         Symbols match by name. Whole numbers are taken as tokens where the alphabet has other names.
         """
-        if tuple(symbols) == self.symbols:
+        own, theirs = self.symbols, tuple(symbols)
+        are_numbers = own == tuple(map(str, range(min(len(own), len(theirs)))))
+        if own == theirs[: len(own)] or (are_numbers and not _has_misplaced_numbers(theirs)):
             return list(self.tokens)
-        index = {symbol: token for token, symbol in enumerate(symbols)}
-        by_name = np.array([index.get(name, -1) for name in self.symbols])
-        by_number = np.array(
-            [int(name) if is_token_number(name, len(symbols)) else -1 for name in self.symbols]
+        lengths = np.fromiter(map(len, self.tokens), np.int64)
+        codes = np.concatenate(self.tokens, dtype=np.min_scalar_type(len(own)), casting="unsafe")
+        return cut(translate(codes, lengths, own, theirs, self._stored_as_numbers), lengths)
+
+
+def translate(
+    codes: np.ndarray,
+    lengths: np.ndarray,
+    found: Sequence[str],
+    symbols: Sequence[str],
+    stored_as_numbers: bool,
+) -> Ints:
+    """Sequences laid end to end, as indices into `found`, turned into tokens of `symbols`."""
+    index = {symbol: token for token, symbol in enumerate(symbols)}
+    by_name = np.array([index.get(name, -1) for name in found], np.int64)
+    by_number = np.array([int(s) if is_token_number(s, len(symbols)) else -1 for s in found])
+    used = np.flatnonzero(occurrences(codes, len(found)))
+    names_fit = (by_name[used] >= 0).all()
+    if names_fit and (by_name == by_number)[used].all():
+        return by_name[codes]
+    # In an alphabet such as 1, 2, 3, a written 1 is a name. A stored 1 could be either.
+    numbers_fit = (by_number[used] >= 0).all() and (
+        stored_as_numbers or not _has_misplaced_numbers(symbols)
+    )
+    if names_fit and numbers_fit:
+        raise ProbekitError(
+            f"These numbers could be tokens, or names in the alphabet ({_listed(symbols)}). "
+            "Store names as strings, or store tokens with a list of symbols beside them."
         )
-        used = np.flatnonzero(np.bincount(np.concatenate(self.tokens)))
-        # In an alphabet such as 1, 2, 3, a written 1 is a name. A stored 1 could be either.
-        clashes = any(is_token_number(s, len(index)) and int(s) != k for s, k in index.items())
-        names_fit = (by_name[used] >= 0).all()
-        numbers_fit = (by_number[used] >= 0).all() and (self._stored_as_numbers or not clashes)
-        if names_fit and numbers_fit and (by_name != by_number)[used].any():
-            raise ProbekitError(
-                f"These numbers could be tokens, or names in the alphabet ({_listed(symbols)}). "
-                "Store names as strings, or store tokens with a list of symbols beside them."
-            )
-        mapping = by_number if numbers_fit and not names_fit else by_name
-        if (mapping[used] < 0).any():
-            foreign = (by_name < 0) & (by_number < 0)
-            foreign = foreign if foreign[used].any() else by_name < 0
-            number = next(k for k, tokens in enumerate(self.tokens) if foreign[tokens].any())
-            position = int(foreign[self.tokens[number]].argmax())
-            error = _outside(self.symbols[self.tokens[number][position]], position, symbols)
-            raise ProbekitError(f"Sequence {number}: {error}")
-        return [mapping[tokens] for tokens in self.tokens]
+    if names_fit or numbers_fit:
+        return (by_name if names_fit else by_number)[codes]
+    foreign = (by_name < 0) & (by_number < 0)
+    foreign = foreign if foreign[used].any() else by_name < 0
+    cell, ends = int(foreign[codes].argmax()), np.cumsum(lengths)
+    number = int(np.searchsorted(ends, cell, side="right"))
+    error = _outside(found[codes[cell]], int(cell - ends[number] + lengths[number]), symbols)
+    raise ProbekitError(f"Sequence {number}: {error}")
+
+
+def cut(tokens: Ints, lengths: np.ndarray) -> list[Ints]:
+    """Sequences that lie end to end, as a view for each."""
+    if (lengths == lengths[0]).all():
+        return list(tokens.reshape(len(lengths), -1))
+    return [tokens[a:b] for a, b in itertools.pairwise([0, *np.cumsum(lengths).tolist()])]
+
+
+def occurrences(codes: np.ndarray, size: int) -> Ints:
+    """`np.bincount`, in blocks because it first widens every code to 8 bytes."""
+    counts, block = np.zeros(size, np.int64), max(2**16, size)
+    for start in range(0, len(codes), block):
+        counts += np.bincount(codes[start : start + block], minlength=size)
+    return counts
+
+
+def code_points(text: str) -> np.ndarray:
+    if text.isascii():
+        return np.frombuffer(text.encode(), np.uint8)
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+def _has_misplaced_numbers(symbols: Sequence[str]) -> bool:
+    return any(is_token_number(s, len(symbols)) and int(s) != k for k, s in enumerate(symbols))
 
 
 def is_token_number(name: str, n_symbols: int) -> bool:
@@ -114,13 +155,20 @@ def as_tokens(tokens: Any, n_symbols: int | None) -> Ints:
 
 def encode(sequence: Any, symbols: Sequence[str]) -> Ints:
     """One sequence of tokens or of symbol names, as tokens. A string is split into characters."""
-    items = list(sequence) if isinstance(sequence, str) else sequence
-    items = to_numpy(items) if hasattr(items, "shape") else items
+    items = to_numpy(sequence) if hasattr(sequence, "shape") else sequence
     if not (len(items) and isinstance(items[0], str)):
-        return as_tokens(items, len(symbols))
+        return as_tokens([] if isinstance(items, str) else items, len(symbols))
     index = {symbol: token for token, symbol in enumerate(symbols)}
-    tokens = np.array([index.get(str(item), -1) for item in items], dtype=np.int64)
-    if (tokens < 0).any():
+    if isinstance(items, str):
+        points = code_points(items)
+        token_of = np.full(int(points.max()) + 1, -1, np.int64)
+        for symbol, token in index.items():
+            if len(symbol) == 1 and ord(symbol) < len(token_of):
+                token_of[ord(symbol)] = token
+        tokens = token_of[points]
+    else:
+        tokens = np.fromiter(map(index.get, map(str, items), itertools.repeat(-1)), np.int64)
+    if tokens.min() < 0:
         position = int(tokens.argmin())
         raise _outside(str(items[position]), position, symbols)
     return tokens
@@ -138,10 +186,9 @@ def as_sequences(data: Any, symbols: Sequence[str]) -> list[Ints]:
         raise ProbekitError("data holds no sequences. Pass an array or a list of sequences.")
     if isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind in "iubf":
         return list(as_tokens(data, len(symbols)))
-    alphabet = set(symbols)
-    is_one = isinstance(data, str) or all(
-        item in alphabet if isinstance(item, str) else np.isscalar(item) for item in data
-    )
+    is_one = _is_one_sequence(data, set(symbols))
+    if not is_one and (together := _encoded_together(data, symbols)):
+        return together
     sequences = []
     for number, sequence in enumerate([data] if is_one else data):
         if not hasattr(sequence, "__len__"):
@@ -157,6 +204,34 @@ def as_sequences(data: Any, symbols: Sequence[str]) -> list[Ints]:
     if not sequences:
         raise ProbekitError("Every sequence in data is empty.")
     return sequences
+
+
+def _is_one_sequence(data: Any, alphabet: set[str]) -> bool:
+    if isinstance(data, str) or (isinstance(data, np.ndarray) and data.dtype.kind in "iubf"):
+        return isinstance(data, str) or data.ndim == 1
+    kinds = set(map(type, data))
+    if kinds <= {int, str}:
+        return all(item in alphabet for item in set(data) if isinstance(item, str))
+    return all(item in alphabet if isinstance(item, str) else np.isscalar(item) for item in data)
+
+
+def _encoded_together(data: Any, symbols: Sequence[str]) -> list[Ints] | None:
+    """Many sequences of one kind at once. None leaves it to a loop to find what is wrong."""
+    kinds = set(map(type, data))
+    if kinds not in ({str}, {list}, {np.ndarray}):
+        return None
+    try:
+        rows = [row for row in data if len(row)]
+        if kinds == {np.ndarray}:
+            joined: Any = np.concatenate(rows)
+        else:
+            joined = "".join(rows) if kinds == {str} else list(itertools.chain.from_iterable(rows))
+        if len({isinstance(row[0], str) for row in rows}) != 1:
+            return None
+        tokens = encode(joined, symbols)
+    except (ValueError, TypeError):
+        return None
+    return cut(tokens, np.fromiter(map(len, rows), np.int64)) if tokens.ndim == 1 else None
 
 
 def _outside(symbol: str, position: int, symbols: Sequence[str]) -> ProbekitError:

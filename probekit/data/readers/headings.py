@@ -5,13 +5,22 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from probekit.data.readers.cells import Cells, is_number, plain_number
+from probekit.data.readers.options import Options
+from probekit.data.readers.plausibility import refuse_long_table
+from probekit.data.tokens import occurrences
 from probekit.errors import ProbekitError, notify, unknown
 
 _MAX_HEADINGS = 10
 _SEQUENCE_COLUMN = re.compile(r"(seq(uence)?|token|symbol|text|obs(ervation)?)s?", re.I)
 _ID_COLUMN = re.compile(r"|#|index|idx|name|row|Unnamed: 0|(.*[_ ])?id", re.I)
+_LONG_TABLE_COLUMN = re.compile(
+    r"subject|participant|session|episode|trial|step|time|(.*_)?id", re.I
+)
 _POSITION_COLUMN = re.compile(r"([^0-9]{0,30})([0-9]{1,9})")
-_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_WHOLE_SEQUENCE = re.compile(r"(seq(uence)?|subj(ect)?|participant|chain|run|walk)[_ .]?", re.I)
 
 
 class Line(NamedTuple):
@@ -19,52 +28,60 @@ class Line(NamedTuple):
     cells: Sequence[str]
 
 
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
-
-
-def plain_number(cell: str) -> str:
-    """Spreadsheets and numpy.savetxt write the whole number 1 as 1.0 or 1.000e+00."""
-    if is_number(cell) and not cell.lstrip("-").isdigit() and abs(value := float(cell)) < 2**53:
-        return str(int(value)) if value.is_integer() else cell
-    return cell
-
-
 def has_separator(cell: str) -> bool:
     return re.search(r"[\s,;]", cell) is not None
 
 
-def body(lines: list[Line], alphabet: Collection[str] | None, is_table: bool) -> list[Line]:
-    """The lines of data, without the columns that only label them."""
-    count = _count_headings(lines, alphabet, is_table)
-    if count:
-        notify(
-            f"Skipped up to line {lines[count - 1].number} as a title or header. If that is data, "
-            "pass skip_rows=0."
-        )
-    header, lines = lines[count - 1].cells if count else (), lines[count:]
-    width = max((len(line.cells) for line in lines), default=0)
-    named = [k for k, name in enumerate(header) if _SEQUENCE_COLUMN.fullmatch(name)]
-    if len(named) == 1 and 1 < width <= len(header):
-        return _column(lines, header, named[0])
+def find_header(lines: list[Line], options: Options, is_table: bool) -> Line | None:
+    """The last of a file's first lines that is not data, if there is one."""
+    if options.column is not None:
+        top = lines[:_MAX_HEADINGS]
+        named = [line for line in top if options.column in line.cells]
+        if not named:
+            widest = max((line.cells for line in top), key=len, default=())
+            raise unknown("column", options.column, widest)
+        return named[0]
+    if options.skip_rows is not None:
+        return None
+    alphabet = None if options.alphabet is None else set(options.alphabet)
+    if not (count := _count_headings(lines, alphabet, is_table)):
+        return None
+    notify(
+        f"Skipped up to line {lines[count - 1].number} as a title or header. If that is data, "
+        "pass skip_rows=0."
+    )
+    return lines[count - 1]
+
+
+def sequence_column(header: Sequence[str], width: int) -> str | None:
+    """The one column whose name says that it holds the sequences."""
+    named = [name for name in header if _SEQUENCE_COLUMN.fullmatch(name)]
+    return named[0] if len(named) == 1 and 1 < width <= len(header) else None
+
+
+def without_labels(cells: Cells, header: Sequence[str]) -> Cells:
+    """A table of one sequence a row, without the column that only names the rows."""
     if len(header) > 1 and _ID_COLUMN.fullmatch(header[0]):
-        if len({line.cells[0] for line in lines}) < len(lines):
+        ids = cells.column(0).codes
+        if len(np.unique(ids)) < len(ids):
             raise ProbekitError(
-                f"The column {header[0]!r} repeats, as if a sequence took several rows. Write one "
-                "sequence a row."
+                f"The column {header[0]!r} repeats, as if a sequence took several rows. Name the "
+                f"column of tokens with column=, and pass group={header[0]!r}."
             )
-        header = header[1:]
-        lines = [Line(line.number, line.cells[1:]) for line in lines if len(line.cells) > 1]
+        is_token = np.ones(len(cells.codes), bool)
+        is_token[cells.starts[cells.lengths > 0]] = False
+        cells, header = cells.keep(is_token), header[1:]
     _refuse_stray_columns(header)
-    _refuse_labels(lines)
-    return lines
-
-
-def named_column(lines: list[Line], column: str) -> list[Line]:
-    for count, header in enumerate(lines[:_MAX_HEADINGS]):
-        if column in header.cells:
-            return _column(lines[count + 1 :], header.cells, header.cells.index(column))
-    raise unknown("column", column, lines[0].cells if lines else ())
+    if len(header) > 1 and (named := next(filter(_LONG_TABLE_COLUMN.fullmatch, header), None)):
+        raise ProbekitError(
+            f"The column {named!r} suggests one token a row. Name the tokens' column with "
+            "column= and the sequences' with group=. If each row is a sequence, head its label "
+            "'id' in the first column, or pass skip_rows= to read every column."
+        )
+    _refuse_labels(cells)
+    if len(header) > 1 and not all(map(_POSITION_COLUMN.fullmatch, header)):
+        refuse_long_table(cells, header)
+    return cells
 
 
 def _count_headings(lines: list[Line], alphabet: Collection[str] | None, is_table: bool) -> int:
@@ -105,7 +122,9 @@ def _numbers_the_columns(line: Line, below: list[Line], is_table: bool) -> bool:
     """Whether this is the header 0, 1, 2, ... that pandas writes."""
     cells = [cell for cell in line.cells if cell]
     counts_up = cells in ([str(first + k) for k in range(len(cells))] for first in (0, 1))
-    if not counts_up or len(cells) < 3 or any(len(o.cells) > len(line.cells) for o in below):
+    if not counts_up or any(len(other.cells) > len(line.cells) for other in below):
+        return False
+    if len(cells) < 3 and not (is_table and line.number == 1 and cells[:1] == ["0"]):
         return False
     seen = [cell for other in below for cell in other.cells[:1000]]
     symbols = set(map(plain_number, set(seen)))
@@ -163,21 +182,17 @@ def _either(line: Line, reading: str) -> ProbekitError:
     )
 
 
-def _column(lines: list[Line], header: Sequence[str], index: int) -> list[Line]:
-    if too_long := next((line for line in lines if len(line.cells) > len(header)), None):
-        raise ProbekitError(
-            f"Line {too_long.number} has more cells than the header. Put quotes round a sequence "
-            "that holds the separator, or remove the header."
-        )
-    kept = [Line(line.number, line.cells[index : index + 1]) for line in lines]
-    return [line for line in kept if any(line.cells)]
-
-
 def _refuse_stray_columns(header: Sequence[str]) -> None:
     """Where columns are called t0, t1, ..., any other is not a position in the sequence."""
     matches = [_POSITION_COLUMN.fullmatch(name) for name in header]
     numbers = [int(match[2]) for match in matches if match]
-    if len(numbers) < 3 or len({match[1] for match in matches if match}) > 1:
+    stems = {match[1] for match in matches if match}
+    if len(numbers) > 1 and all(map(_WHOLE_SEQUENCE.fullmatch, stems)):
+        raise ProbekitError(
+            f"The header ({', '.join(header[:3])}, ...) suggests a sequence in each column. "
+            "Transpose the table, name one with column=, or pass skip_rows= to read its rows."
+        )
+    if len(numbers) < 3 or len(stems) > 1:
         return
     if None in matches:
         raise ProbekitError(
@@ -191,14 +206,17 @@ def _refuse_stray_columns(header: Sequence[str]) -> None:
         )
 
 
-def _refuse_labels(lines: list[Line]) -> None:
-    firsts = [line.cells[0] for line in lines]
-    if len(lines) < 5 or len(set(firsts)) < len(firsts):
+def _refuse_labels(cells: Cells) -> None:
+    codes = cells.column(0).codes
+    if not 5 <= len(codes) <= len(cells.names) or len(np.unique(codes)) < len(codes):
         return
-    rest = {cell for line in lines for cell in line.cells[1:]}
+    elsewhere = occurrences(cells.codes, len(cells.names))
+    elsewhere[codes] -= 1
+    firsts, n_others = [cells.names[code] for code in codes], np.count_nonzero(elsewhere)
     counts_up = any(firsts == [str(first + k) for k in range(len(firsts))] for first in (0, 1))
-    if rest and (counts_up or len(set(firsts) - rest) > len(rest)):
+    if n_others and (counts_up or (elsewhere[codes] == 0).sum() > n_others):
         raise ProbekitError(
             f"The first column ({firsts[0][:20]!r}, {firsts[1][:20]!r}, ...) looks like labels. "
-            f"Head it 'id' or remove it; if it is data, pass skip_rows={lines[0].number - 1}."
+            "Head it 'id' or remove it; if it is data, pass "
+            f"skip_rows={(cells.first_line or 1) - 1}."
         )

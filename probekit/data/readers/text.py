@@ -1,168 +1,133 @@
 """Finds the sequences in a text file or a spreadsheet's export, or says why it cannot tell."""
 
 import csv
-import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from probekit.data.readers.cells import Cells, split
 from probekit.data.readers.headings import (
     Line,
-    body,
+    find_header,
     has_separator,
-    is_number,
-    named_column,
-    plain_number,
+    sequence_column,
+    without_labels,
 )
+from probekit.data.readers.lines import (
+    SEPARATORS,
+    first_lines,
+    split_lines,
+    unbracketed,
+    usual_separator,
+)
+from probekit.data.readers.long_tables import by_group, named_column
+from probekit.data.readers.options import Options
+from probekit.data.readers.plausibility import refuse_odd_cells
 from probekit.errors import ProbekitError
 
-_SEPARATORS = ";\t,"
 _PUNCTUATED_WORD = re.compile(r"[^\W\d]{2}[.,;:!?]\s+[^\W\d]+ [^\W\d]")
+_COMMENTS = re.compile(r"(?:[\s,;]*+(?<![^\n])(?:# |sep=).*\n?)*+")
 
 
-def split_text(
-    text: str,
-    *,
-    is_table: bool,
-    unit: str,
-    alphabet: Collection[str] | None,
-    skip_rows: int | None,
-    column: str | None,
-    by_row: bool = False,
-) -> list[Line]:
-    """Each sequence as its symbols, with the number of its line."""
-    if unit == "auto" and alphabet is not None and " " in alphabet:
-        unit = "character" if all(len(symbol) == 1 for symbol in alphabet) else unit
-    numbered = enumerate(text.split("\n"), 1)
-    raw = {
-        number: line
-        for number, line in itertools.islice(numbered, skip_rows or 0, None)
-        if line.strip(_SEPARATORS + ' "\xa0\x1a') or (unit == "character" and line.strip())
-    }
-    if not is_table and unit == "character" and column is None:
-        whole = [Line(number, [line]) for number, line in raw.items()]
-        if skip_rows is None and not any(has_separator(line.cells[0]) for line in whole[-3:]):
-            whole = body(whole, alphabet, is_table=False)
-        return split_strings(whole, unit, alphabet)
-    raw = {number: line for number, line in raw.items() if not line.startswith("```")}
-    if all(re.fullmatch(r"\[[^][,]*,[^][]*\],?\s*", line) for line in raw.values()):
-        raw = {number: line.strip("[], ").replace("'", '"') for number, line in raw.items()}
-    if skip_rows is None and "#" not in (alphabet or ()):
-        raw = dict(itertools.dropwhile(lambda item: _is_comment(item[1]), raw.items()))
-    is_prose = not is_table and len(_PUNCTUATED_WORD.findall(text, 0, 100_000)) > 2
-    if is_prose and unit == "auto" and alphabet is None:
-        raise ProbekitError(
-            "This looks like prose, which can be read in several ways. Pass unit='text' for one "
-            "sequence of characters, or 'word' or 'character' for a sequence on each line."
-        )
-    lines = _cells(raw, None if is_prose else _separator(list(raw.values()), is_table))
-    has_columns = bool(lines) and len(lines[-1].cells) > 1
+def text_cells(text: str, is_table: bool, options: Options) -> Cells:
+    """A row for each sequence."""
+    first_line, text = 1 + (options.skip_rows or 0), text.replace("\x1a", "")
+    by_name = options.column is not None
+    if not (is_table or by_name) and options.unit in ("character", "line"):
+        return _whole_lines(text, first_line, options)
+    if "```" in text:
+        text = re.sub("(?m)^```.*", "", text)
+    if options.skip_rows is None and "#" not in (options.alphabet or ()):
+        comments = _COMMENTS.match(text)
+        n_lines = comments[0].count("\n") if comments else 0
+        text, first_line = after_lines(text, n_lines), first_line + n_lines
+    if (lists := unbracketed(text, first_line)) is not None:
+        return lists
+    is_prose = not (is_table or by_name) and len(_PUNCTUATED_WORD.findall(text, 0, 100_000)) > 2
+    if is_prose and options.separator is None:
+        if options.unit == "auto" and options.alphabet is None:
+            raise ProbekitError(
+                "This looks like prose, which can be read in several ways. Pass unit='text' for "
+                "one sequence of characters, or 'word' or 'character' for a sequence on each line."
+            )
+        return split(text, None, first_line)
 
+    top = first_lines(text)
+    separator = usual_separator(list(top.values()), is_table)
+    if options.separator is not None and not (separator and (is_table or by_name)):
+        separator = options.separator.strip(" ") or None
+    elif separator is None and is_table:
+        separator = ";" if ";" in text else "\t" if "\t" in text else ","
+    if separator is None and options.separator is None:
+        text = _without_trailing_separators(text, list(top.values()))
+        top = first_lines(text)
+    lines = [Line(first_line + k, _first_cells(line, separator)) for k, line in top.items()]
+    header: Sequence[str] = ()
+    if found := find_header([line for line in lines if line.cells], options, is_table):
+        line, _, text = after_lines(text, found.number - first_line).partition("\n")
+        header = _unquoted(split(line, separator, found.number)).head(1, len(line))[0]
+        first_line = found.number + 1
+    if not by_name and not any(mark in text for mark in (separator or " ", '"', "\t", " ", "\xa0")):
+        return split_lines(text, first_line, options)
+    return _of_table(_unquoted(split(text, separator, first_line)), header, options)
+
+
+def after_lines(text: str, count: int) -> str:
+    parts = text.split("\n", count)
+    return parts[-1] if len(parts) > count else ""
+
+
+def _of_table(table: Cells, header: Sequence[str], options: Options) -> Cells:
+    width = int(table.lengths.max())
+    column = sequence_column(header, width) if options.column is None else options.column
+    if column is not None and options.group is not None:
+        return by_group(table, header, column, options.group)
     if column is not None:
-        lines = named_column(lines, column)
-        if by_row:
-            return [Line(1, [line.cells[0] for line in lines])]
-    elif skip_rows is None and not is_prose:
-        lines = body(lines, alphabet, is_table)
-    if all(len(line.cells) == 1 for line in lines):
-        sequences = split_strings(lines, unit, alphabet)
-        if has_columns and len(sequences) == 1 < len(lines):
-            raise ProbekitError(
-                "This table has one token a row, and its other columns may say where sequences "
-                "end. Write one sequence a row, or keep the column of tokens alone."
-            )
-        return sequences
-    if unit == "character":
-        raise ProbekitError(
-            "This table has several columns. Name the one to read as characters with column=."
-        )
-    _refuse_odd_cells(lines, alphabet)
-    return lines
+        cells = named_column(table, header, column)
+    else:
+        cells = without_labels(table, header) if options.skip_rows is None else table
+    if cells.lengths.max() > 1:
+        if options.unit in ("character", "line"):
+            raise ProbekitError("This table has several columns. Name one with column=.")
+        refuse_odd_cells(cells, options)
+        return cells
+    sequences = split_lines(cells.as_lines(), cells.first_line, options)
+    if width > 1 and sequences.first_line is None and len(header) > 1:  # each row was one token
+        return by_group(table, header, header[1] if column is None else column, None)
+    return sequences
 
 
-def split_strings(lines: list[Line], unit: str, alphabet: Collection[str] | None) -> list[Line]:
-    """Lines of one string each: several words, a run of characters, or one token of a sequence."""
-    strings = {line.number: line.cells[0] for line in lines}
-    distinct = set(strings.values())
-    if unit != "character" and any(map(has_separator, distinct - {*(alphabet or ())})):
-        bare = {number: string.strip("[]() ") for number, string in strings.items()}
-        return _cells(bare, _separator(list(bare.values()), is_table=False))
-    if unit == "word" or (unit == "auto" and _is_one_token_a_line(distinct, len(lines), alphabet)):
-        return [Line(lines[0].number, list(strings.values()))] if lines else []
-    return [Line(number, string) for number, string in strings.items()]
+def _whole_lines(text: str, first_line: int, options: Options) -> Cells:
+    """Lines in which commas and quotes are symbols like any other."""
+    lines = [Line(first_line + k, [line]) for k, line in first_lines(text).items()]
+    is_plain = not any(has_separator(line.cells[0]) for line in lines[-3:])
+    if options.unit == "character" and is_plain and (found := find_header(lines, options, False)):
+        text, first_line = after_lines(text, found.number + 1 - first_line), found.number + 1
+    return split_lines(text, first_line, options)
 
 
-def _is_one_token_a_line(distinct: set[str], count: int, alphabet: Collection[str] | None) -> bool:
-    plain, joined = set(map(plain_number, distinct)), "".join(distinct)
-    if all(len(string) == 1 for string in plain):
-        return True
-    if alphabet is not None:
-        as_words = all(s in alphabet or plain_number(s) in alphabet for s in distinct)
-        as_characters = set(joined) <= set(alphabet)
-        if as_words != as_characters or all(len(symbol) == 1 for symbol in alphabet):
-            return as_words
-    if all(map(is_number, distinct)):
-        if not all(string.isdigit() for string in distinct):
-            return True
-        if any(re.fullmatch(r"0\d+|\d{7,}", string) for string in distinct):
-            return False
-    elif count == 1 or (len(distinct) > count / 2 and len(set(joined)) <= len(joined) / 2):
-        return False  # lines seldom repeat, and characters do
-    raise ProbekitError(
-        f"A line such as {max(sorted(distinct), key=len)[:40]!r} could be one token or a sequence "
-        "of characters. Pass unit='word' for one token a line, or unit='character'."
-    )
+def _without_trailing_separators(text: str, top: list[str]) -> str:
+    """A comma at the end of most lines is punctuation. On a few, it is part of the data."""
+    if "," not in text and ";" not in text:
+        return text
+    if sum(line.rstrip().endswith((",", ";")) for line in top) > len(top) / 2:
+        return "\n".join(line.rstrip(SEPARATORS + " ") for line in text.split("\n"))
+    return re.sub(r"(?m)^[,;]{2,}$", "", text)
 
 
-def _is_comment(line: str) -> bool:
-    return line.startswith(("# ", "sep="))
+def _first_cells(line: str, separator: str | None) -> list[str]:
+    """Enough of a line to tell a header by. The line may have been cut short."""
+    if separator is None or len(separator) > 1 or '"' not in line:
+        cells = [cell.strip().strip('"') or cell.strip() for cell in line.split(separator, 1000)]
+    else:
+        [row] = csv.reader([line], delimiter=separator, skipinitialspace=True)
+        cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells[:1000]
 
 
-def _separator(lines: Sequence[str], is_table: bool) -> str | None:
-    """The one that most lines have, so that a title has no say. None stands for spaces."""
-    bare = [re.sub('"[^"]*"', "x", line).rstrip(_SEPARATORS + " ") for line in lines[:1000]]
-    counts = {mark: sum(mark in line for line in bare) for mark in _SEPARATORS}
-    best = max(counts, key=lambda mark: (counts[mark], sum(line.count(mark) for line in bare)))
-    spaced = sum(" " in line.strip() and best not in line for line in bare)
-    return best if is_table or counts[best] > spaced else None
-
-
-def _cells(lines: dict[int, str], separator: str | None) -> list[Line]:
-    rows = []
-    for number, whole in lines.items():
-        line = whole.rstrip(_SEPARATORS + " \x1a")
-        if separator is None:
-            cells = line.split()
-        elif '"' not in line:
-            cells = line.split(separator)
-        else:
-            try:
-                [cells] = csv.reader(
-                    [line], delimiter=separator, skipinitialspace=True, strict=True
-                )
-            except csv.Error as error:
-                raise ProbekitError(
-                    f"Line {number} cannot be split ({error}). Check its quotes; for very long "
-                    "cells, or cells of several lines, use JSON Lines."
-                ) from error
-        cells = list(map(str.strip, cells))
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            rows.append(Line(number, cells))
-    return rows
-
-
-def _refuse_odd_cells(lines: list[Line], alphabet: Collection[str] | None) -> None:
-    for line in lines:
-        if "" in line.cells:
-            raise ProbekitError(
-                f"Line {line.number} has an empty cell at position {line.cells.index('')}. "
-                "Sequences may end early but have no gaps: fill it, or split the sequence there."
-            )
-    if alphabet is None:
-        for line in lines[:100]:
-            if long := [cell for cell in line.cells if re.match(r"(\w+[ ,;]+){3}", cell)]:
-                raise ProbekitError(
-                    f"Line {line.number} has a cell that looks like a whole sequence "
-                    f"({long[0][:30]!r}). Name its column with column=, or use one separator."
-                )
+def _unquoted(cells: Cells) -> Cells:
+    """R puts quotes round words even between spaces, where `split` leaves them."""
+    if all(re.fullmatch(r'"[^"]+"|[-\d.]*|NA', name) for name in cells.names):
+        return cells.renamed(lambda name: name.strip('"')) if '"' in "".join(cells.names) else cells
+    return cells

@@ -1,0 +1,86 @@
+"""Tables of one token a row, with other columns that say which sequence a row is in."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from probekit.data.readers.cells import Cells, is_number
+from probekit.errors import ProbekitError, unknown
+
+_ORDER_COLUMN = re.compile(r"t|(trial|step|time_?step|pos(ition)?)([_ .]?(n|no|num|index))?", re.I)
+
+
+def named_column(table: Cells, header: Sequence[str], name: str) -> Cells:
+    if name not in header:
+        raise unknown("column", name, header)
+    if header.count(name) > 1:
+        raise ProbekitError(f"Several columns are called {name!r}. Rename all but one.")
+    if (too_long := table.lengths > len(header)).any():
+        raise ProbekitError(
+            f"{table.place(int(too_long.argmax())).capitalize()} has more cells than the header. "
+            "Put quotes round a sequence that holds the separator, or remove the header."
+        )
+    return table.column(header.index(name))
+
+
+def by_group(
+    table: Cells, header: Sequence[str], column: str, group: Sequence[str] | None
+) -> Cells:
+    """A sequence for each group, in order of first appearance. Rows keep their order."""
+    tokens = _filled(table, header, column)
+    if group is None:
+        _refuse_possible_groups(table, header, column)
+    keys = np.zeros(len(tokens), np.int64)
+    for name in group or ():
+        if name == column:
+            raise ProbekitError(f"column= and group= both name {name!r}. Name two columns.")
+        pairs = keys * len(table.names) + _filled(table, header, name)
+        _, firsts, inverse = np.unique(pairs, return_index=True, return_inverse=True)
+        keys = firsts[inverse]
+    order = np.argsort(keys, kind="stable")
+    for name in header:
+        if name not in (column, *(group or ())) and _ORDER_COLUMN.fullmatch(name):
+            _refuse_disorder(table, name, table.column(header.index(name)).codes, keys, order)
+    sizes = np.bincount(keys)
+    return Cells(tokens[order], sizes[sizes > 0], table.names)
+
+
+def _filled(table: Cells, header: Sequence[str], name: str) -> np.ndarray:
+    """The column's cell in every row that is not blank."""
+    column = named_column(table, header, name)
+    missing = (table.lengths > 0) & (column.count(~column.among([""])) == 0)
+    if missing.any():
+        raise ProbekitError(
+            f"{name!r} is empty in {table.place(int(missing.argmax()))}. Fill it, or remove that "
+            "row."
+        )
+    return column.codes
+
+
+def _refuse_possible_groups(table: Cells, header: Sequence[str], column: str) -> None:
+    for index, name in enumerate(header):
+        codes = table.column(index).codes
+        n_values = len(np.unique(codes))
+        has_gaps = n_values > 0 and len(codes) < np.count_nonzero(table.lengths)
+        if name != column and (1 < n_values < len(codes) or has_gaps):
+            raise ProbekitError(
+                "This table has one token a row, and its other columns may say where sequences "
+                f"end. Pass column={column!r} with group={name!r} or the like, or with group='' "
+                "if it is all one sequence."
+            )
+
+
+def _refuse_disorder(
+    table: Cells, name: str, codes: np.ndarray, keys: np.ndarray, order: np.ndarray
+) -> None:
+    if len(codes) < len(keys):
+        return
+    steps = np.array([float(cell) if is_number(cell) else np.nan for cell in table.names])[codes]
+    falls = (np.diff(steps[order]) < 0) & (np.diff(keys[order]) == 0)
+    if falls.any():
+        row = np.flatnonzero(table.lengths)[order[falls.argmax() + 1]]
+        raise ProbekitError(
+            f"{name!r} goes back within a sequence, in {table.place(int(row))}. Sort the rows, or "
+            "list in group= every column that tells sequences apart. If it is no order, rename it."
+        )
