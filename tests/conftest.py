@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -21,3 +22,28 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the published data in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def damaged_copies():
+    """Seeded copies of a file: cut short, or with bytes changed, lost, added or repeated."""
+    intruders = [b"\0", b'"', b",", b"\n", b"[", b"{", b"-", b"1e999", b"null", b"\xff", b"9" * 30]
+
+    def copies(content, count):
+        rng = np.random.default_rng(len(content))
+        for _ in range(count):
+            copy = content
+            for _ in range(rng.integers(1, 4)):
+                at, size = rng.integers(len(copy) + 1), rng.integers(1, 20)
+                head, tail = copy[:at], copy[at:]
+                copy = [
+                    head,
+                    head + rng.bytes(1) + tail[1:],
+                    head + bytes([rng.integers(32, 127)]) + tail[1:],
+                    head + tail[size:],
+                    head + tail[:size] + tail,
+                    head + intruders[rng.integers(len(intruders))] + tail,
+                ][rng.integers(6)]
+            yield copy
+
+    return copies
