@@ -27,6 +27,7 @@ _TOML_HINTS = {  # by what the faulty line holds
     r"\\": "Write a path with / or in single quotes.",
     r"=\s*-?\d+,\d": "Write decimals with a point.",
     r"=\s*-?\.\d": "Write a 0 before the point.",
+    r"[\[,=]\s*\d+\s*/\s*\d": "Write a fraction as a decimal, such as 0.333333 for 1/3.",
     r"=\s*(True|False)": "Write true and false in lower case.",
     "\u00a0": "Replace the no-break space with a plain one.",
 }
@@ -38,7 +39,8 @@ def parse_json(text: str, first_line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         raise ProbekitError(
             f"This is not valid JSON: {error.msg} (line {first_line - 1 + error.lineno}, column "
-            f"{error.colno}). Correct it; JSON allows no comments and no comma after a last item."
+            f"{error.colno}). Correct it; JSON allows no comments, no fractions such as 1/3, and "
+            "no comma after a last item."
         ) from error
     except ProbekitError:
         raise

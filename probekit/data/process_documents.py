@@ -11,16 +11,23 @@ import tomli_w
 
 from probekit.errors import ProbekitError
 from probekit.files import read_text
-from probekit.formats import parse_json, parse_toml, read_npz
+from probekit.formats import SPREADSHEETS, parse_json, parse_toml, read_npz
 
 FORMAT = 1
 SUFFIXES = (".json", ".toml", ".npz")
+TABLE_SUFFIXES = (*SPREADSHEETS, ".csv", ".tsv")  # refused, but recognised as paths
 # TOML is parsed in Python, many times slower than JSON.
 MAX_TEXT_BYTES = {".json": 100_000_000, ".toml": 30_000_000}
 
 
 def read_document(path: Path) -> dict[str, Any]:
     """The table that describes the process, without its format number."""
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        raise ProbekitError(
+            "This is a spreadsheet, and a process file is .json, .toml or .npz. Copy its matrices "
+            "into one, as transition = [[0.9, 0.1], [0.3, 0.7]] and emission = [...]. If it holds "
+            "sequences, pass it as data."
+        )
     suffix = _suffix(path)
     if suffix == ".npz":
         document = _unflatten(read_npz(path))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from probekit.data.process_documents import SUFFIXES, read_document
+from probekit.data.process_documents import SUFFIXES, TABLE_SUFFIXES, read_document
 from probekit.errors import ProbekitError, unknown
 from probekit.formats import about_file
 from probekit.processes import named
@@ -185,7 +185,8 @@ def _as_table(spec: Any) -> Mapping[str, Any]:
         )
     text = os.fspath(spec)
     kind, _, listed = (part.strip() for part in text.partition(":"))
-    is_path = text.lower().endswith(SUFFIXES) or not isinstance(spec, str) or "/" in kind
+    has_suffix = text.lower().endswith(SUFFIXES + TABLE_SUFFIXES)
+    is_path = has_suffix or not isinstance(spec, str) or "/" in kind
     if is_path and "=" not in listed:
         return {"kind": "file", "path": text}
     is_group = _GROUP_NAME.fullmatch(kind)

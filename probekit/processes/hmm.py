@@ -124,6 +124,8 @@ def row_sums(name: str, array: Floats) -> Floats:
         cure = "Its columns do sum to 1, so transpose it." if transposed else "Correct it."
         if not transposed and abs(sums[worst] - 1) < 0.05:
             cure = "Correct it, or if it is rounded, give three decimals or more."
+        if array.ndim == 3 and not transposed and _sums(layers, axes=(1, 2))[1].all():
+            cure = "Its first axis seems to be the state left. Order the axes [symbol, from, to]."
         raise ProbekitError(f"{label(worst)} sums to {sums[worst]:.6g}, not 1. {cure}")
     if abs(sums[worst] - 1) > _EXACT:
         notify(f"{label(worst)} sums to {sums[worst]:.6g}. Taken as rounding, and renormalised.")

@@ -123,6 +123,11 @@ def as_numbers(name: str, values: Any, axes: Sequence[str]) -> Floats:
             raise TypeError
         array = given.astype(np.float64)
     except (ValueError, TypeError, OverflowError) as error:
+        if text := _text_among(values):
+            raise ProbekitError(
+                f"{name} holds the text {text[:40]!r}, which is not a number. Write real numbers "
+                "as decimals with a point, such as 0.333333 for 1/3."
+            ) from error
         raise ProbekitError(
             f"{name} must be real numbers laid out as {layout}, with rows of equal length."
         ) from error
@@ -136,12 +141,30 @@ def as_numbers(name: str, values: Any, axes: Sequence[str]) -> Floats:
     return array
 
 
+def _text_among(values: Any) -> str | None:
+    """The first entry that is a string and no number, such as "1/3" or "0,5"."""
+    try:
+        entries = np.array(values, dtype=object).ravel()
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    for entry in entries:
+        try:
+            float(entry if isinstance(entry, str) else 0)
+        except ValueError:
+            return str(entry)
+    return None
+
+
 def as_operators(transitions: Any) -> Floats:
     operators = as_numbers("transitions", transitions, ("symbol", "from", "to"))
     if operators.shape[1] != operators.shape[2]:
+        cure = "For a transition and an emission matrix, use HMM.from_matrices."
+        for axis, order in ((2, "[from, to, symbol]"), (1, "[from, symbol, to]")):
+            if operators.shape[0] == operators.shape[3 - axis]:
+                cure = f"If its axes are {order}, pass np.moveaxis(transitions, {axis}, 0)."
         raise ProbekitError(
             f"transitions must be [symbol, from, to] with square matrices, got shape "
-            f"{operators.shape}. For a transition and an emission matrix, use HMM.from_matrices."
+            f"{operators.shape}. {cure}"
         )
     check_size(*operators.shape[:2])
     return operators
