@@ -14,7 +14,7 @@ from torch import Tensor
 
 from probekit.data.tokens import as_tokens
 from probekit.errors import ProbekitError
-from probekit.models.copying import operations
+from probekit.models.copying import LARGE_BYTES, n_bytes, operands
 from probekit.models.model import Model
 
 _CELLS = 1024  # about how many tokens a pass runs
@@ -43,7 +43,7 @@ def check_causal(model: Model, tokens: Any, sites: Sequence[str]) -> None:
         changes, rounding = _in_float64(model, trial, sites) or (changes, rounding)
     for site, change in changes.items():
         if change.max() > rounding:
-            raise _refusal(model, trial, site, (change > rounding).cpu().numpy())
+            raise _refusal(model, trial, site, (change > rounding).numpy())
 
 
 def _trial(tokens: np.ndarray) -> _Trial:
@@ -67,11 +67,11 @@ def _changes(
     first, second = (
         run.activations | ({} if run.logits is None else {"the logits": run.logits}) for run in runs
     )
-    kept = torch.tensor(np.arange(tokens.shape[1]) <= cuts[:, None], device=model.device)
+    kept = torch.tensor(np.arange(tokens.shape[1]) <= cuts[:, None])
     changes = {}
     for site in first:
         # Values that are not finite have an error of their own, later.
-        a, b = (x[site].double().nan_to_num(0, 0, 0) for x in (first, second))
+        a, b = (x[site].cpu().double().nan_to_num(0, 0, 0) for x in (first, second))
         scale = torch.maximum(a.abs(), b.abs()).amax(dim=(0, 2)).clamp(min=1e-300)
         changes[site] = (a - b).abs().amax(dim=2) / scale * kept
     precision = max((torch.finfo(x.dtype).eps for x in first.values()), default=0)
@@ -81,15 +81,16 @@ def _changes(
 def _in_float64(
     model: Model, trial: _Trial, sites: Sequence[str]
 ) -> tuple[dict[str, Tensor], float] | None:
-    """As `_changes`, or None if some step of the network keeps to a lower precision."""
+    """As `_changes`, or None if the network is large or some step keeps to a lower precision."""
 
     def is_coarse(x: Tensor) -> bool:
         return x.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 
+    if n_bytes(model.network) > LARGE_BYTES:
+        return None
     try:
-        exact = model.copy()
-        exact.network.double()
-        with operations(is_coarse) as coarse:
+        exact = model.moved(torch.device("cpu"), double=True)  # not every device has float64
+        with operands(is_coarse) as coarse:
             found = _changes(exact, *trial, sites)
     except (ProbekitError, RuntimeError, TypeError):
         return None

@@ -1,12 +1,14 @@
-"""Where the work runs, and torch's random state while it does."""
+"""Where the work runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
 
 import torch
 
-from probekit.errors import ProbekitError, require_int
+from probekit.errors import ProbekitError, notify
 from probekit.models.model import Model
+from probekit.models.torch_state import seeded
+
+__all__ = ["on_device", "resolve_device", "seeded"]
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -25,24 +27,31 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 
 def on_device(model: Model, device: str | torch.device | None) -> Model:
-    """The model itself if it is there already, else a copy that is. The original never moves."""
-    target = resolve_device(device)
-    already_accelerated = device is None and model.device.type != "cpu"
-    if already_accelerated or torch.zeros(0, device=target).device == model.device:
+    """The model itself if it is there already, else a copy that is. The original never moves.
+
+    With no device named, a model stays where it is if it was put there or cannot run elsewhere.
+    """
+    target = torch.zeros(0, device=resolve_device(device)).device  # with its index
+    places = {weight.device for weight in model.network.parameters()} | {model.device}
+    dispatched = any(hasattr(part, "_hf_hook") for part in model.network.modules())
+    if places == {target} or (device is None and (dispatched or places != {torch.device("cpu")})):
         return model
-    moved = model.copy()
-    moved.network.to(target)
-    return moved
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch inside the block, and give the user their own random state back afterwards."""
-    seed = require_int("seed", seed, 0, 2**63 - 1)
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
-        yield
+    if dispatched:
+        raise ProbekitError(
+            f"accelerate has placed {model.name} on {', '.join(sorted(map(str, places)))}, and "
+            "its hooks would undo a move. Leave device out, or load it without a device_map."
+        )
+    try:
+        return model.moved(target)
+    except (ProbekitError, RuntimeError, TypeError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        if device is not None:
+            raise ProbekitError(
+                f"{model.name} cannot run on {target}: {cause}. If its forward makes tensors, give "
+                f"them device=ids.device. Or pass device='{model.device}'."
+            ) from error
+    note = f"{model.name} cannot run on {target} ({cause}), so it runs on the CPU."
+    notify(note)
+    staying = copy.copy(model)
+    staying.assume(note)
+    return staying

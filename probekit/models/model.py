@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -22,6 +22,16 @@ from probekit.errors import ProbekitError, require_choice, require_int, unknown
 from probekit.files import PathLike
 from probekit.models.checkpoints import store
 from probekit.models.components import components_among, short_names, written_before
+from probekit.models.copying import copy_module, moved_module
+from probekit.models.torch_state import (
+    attention_fast_path,
+    eval_mode,
+    full_precision,
+    seeded,
+    uncompiled,
+)
+from probekit.models.twins.derived import rederive
+from probekit.models.twins.permuting import permuted
 from probekit.processes.process import Process
 from probekit.processes.rows import RowBatch
 
@@ -283,25 +293,62 @@ class Model(ABC):
         if found is None:
             return None
         kept = self._output_ids(len(found[0]))
-        return found[0].detach()[kept], found[1].detach()[kept]
+        weight, bias = (x.detach()[kept].to(self.device) for x in found)
+        return weight, bias
 
     def untrained(self, seed: int) -> Model:
-        """A copy with the entries of each parameter permuted: the same scale, nothing learned."""
-        twin = self.copy()
-        generator = torch.Generator().manual_seed(seed)
-        with torch.no_grad():
-            for parameter in twin.network.parameters():
-                if not parameter.is_floating_point() or parameter.isinf().any():
-                    continue  # a mask or an index, not something learned
-                order = torch.randperm(parameter.numel(), generator=generator).to(parameter.device)
-                parameter.copy_(parameter.flatten()[order].view(parameter.shape))
+        """A copy with the entries of each parameter permuted: the same scale, nothing learned.
+
+        Constraints such as spectral norm still hold, and running statistics are the copy's own.
+
+        Raises:
+            NoUntrainedTwin: If something learned would stay in it.
+        """
+        seed = require_int("seed", seed, -(2**63)) % 2**63
+        try:
+            with (
+                torch.no_grad(),
+                uncompiled(),
+                attention_fast_path(False),
+                seeded(seed, self.device),
+            ):
+                twin = self._with_network(permuted(self.network, seed, self._rows_in_use()))
+                rederive(twin.network, self.network, twin._run_random)
+        except ProbekitError as error:
+            raise NoUntrainedTwin(
+                f"No untrained twin of {self.name} can be made. {error} Build fresh networks "
+                "yourself, and pass them to probe() as untrained=."
+            ) from error
         return twin
+
+    def _rows_in_use(self) -> dict[Tensor, list[int]]:
+        """For each table of which a twin needs only some rows: those."""
+        return {}
+
+    def _run_random(self, n: int) -> Outputs:
+        """`forward` on n short sequences of uniform tokens, always the same ones."""
+        n_symbols = (self.n_embeddings or 2) if self.symbols is None else len(self.symbols)
+        shape = n, min(self.context or 8, 8)
+        tokens = torch.randint(n_symbols, shape, generator=torch.Generator().manual_seed(0))
+        return self.forward(tokens.to(self.device))
 
     def copy(self) -> Self:
         """A copy with weights of its own."""
+        return self._with_network(copy_module(self.network))
+
+    def moved(self, device: torch.device, double: bool = False) -> Self:
+        """A copy on a device, perhaps in float64, made without a copy where the model is."""
+        return self._with_network(moved_module(self.network, device, double))
+
+    def _with_network(self, network: nn.Module) -> Self:
         twin = copy.copy(self)
-        twin.network = copy.deepcopy(self.network)
+        twin.network = network
         return twin
+
+    def assume(self, sentence: str) -> None:
+        """Record a choice made for the user, unless it is recorded already."""
+        if sentence not in self.assumptions:
+            self.assumptions += (sentence,)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write the weights as .safetensors, with a .json beside them. `load` reads either."""
@@ -358,10 +405,10 @@ class Model(ABC):
         if size is not None and size > wanted and may_spare:
             ids = [id_ for id_ in range(wanted + 1) if id_ != self.bos][:wanted]
             model = self.translated(symbols=ids)
-            model.assumptions += (
+            model.assume(
                 f"The model has more ids than {process.name} has symbols, so the symbols were "
                 f"taken to be the first {wanted}. Pass symbols= if they are others"
-                + (", and bos= if an id starts each sequence." if self.bos is None else "."),
+                + (", and bos= if an id starts each sequence." if self.bos is None else ".")
             )
         elif size is not None and size != wanted:
             cure = "Check the process."
@@ -418,19 +465,15 @@ class Model(ABC):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No gradients and no dropout; each submodule gets its own mode back afterwards."""
-        training = [module for module in self.network.modules() if module.training]
-        for module in training:
-            module.training = False
-        try:
-            with (
-                torch.no_grad(),
-                _full_precision() if self.device.type == "cuda" else nullcontext(),
-            ):
-                yield
-        finally:
-            for module in training:
-                module.training = True
+        """The arithmetic that the network trained with, without gradients or dropout."""
+        with (
+            torch.no_grad(),
+            uncompiled(),
+            attention_fast_path(False),
+            full_precision(self.device),
+            eval_mode(self.network),
+        ):
+            yield
 
     @property
     def _offset(self) -> int:
@@ -455,13 +498,6 @@ class Model(ABC):
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.network.parameters())
         return f"<{self.name}: {size:,} parameters, context {self.context or 'unlimited'}>"
-
-
-def _full_precision() -> Any:
-    """cuDNN rounds a recurrent layer's float32 to ten bits, unless it is told not to."""
-    cudnn = torch.backends.cudnn
-    kept = {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
-    return cudnn.flags(**kept, allow_tf32=False)
 
 
 def _map(outputs: Outputs, function: Callable[[Tensor], Tensor]) -> Outputs:

@@ -9,12 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
-from probekit.models.copying import copy_module
 from probekit.models.model import Edit, Model, Outputs
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
 from probekit.models.wrapping.taps import Tap
@@ -30,6 +28,7 @@ class HuggingFaceModel(Tapped):
         limits = (context, getattr(config, "max_position_embeddings", None))
         super().__init__(network, min((n for n in limits if n and n > 1), default=None))
         self.tokenizer = network.name_or_path or None
+        self.usual_bos = getattr(config, "bos_token_id", None)
         self.name = Path(network.name_or_path).name or self.name
         self.n_embeddings = len(network.get_input_embeddings().weight)
         paths = {id(part): path for path, part in network.named_modules()}
@@ -55,29 +54,13 @@ class HuggingFaceModel(Tapped):
         mask = torch.ones_like(ids)
         return self.network(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
 
-    def untrained(self, seed: int) -> Model:
-        """As for any model, but of the vocabulary's tables only the rows in use are drawn.
-
-        Those rows of a permuted table are a sample of its entries without replacement.
-        """
+    def _rows_in_use(self) -> dict[Tensor, list[int]]:
         if self.symbols is None or self._symbols_guessed or not self._narrows:
-            return super().untrained(seed)
+            return {}
         network: Any = self.network
         rows = sorted({*self.symbols, *([] if self.bos is None else [self.bos])})
-        tables = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
-        random = np.random.default_rng(seed)
-        drawn: dict[Tensor, Tensor] = {}
-        for parameter in network.parameters():
-            entries = parameter.detach().flatten()
-            if parameter in tables and rows[-1] < len(parameter):
-                # NumPy's zeros take no memory until they are written to.
-                twin = torch.from_numpy(np.zeros(parameter.shape, np.float32)).to(entries)
-                chosen = random.choice(len(entries), twin[rows].shape, replace=False)
-                twin[rows] = entries[torch.from_numpy(chosen)]
-            else:
-                twin = entries[torch.from_numpy(random.permutation(len(entries)))]
-            drawn[parameter] = nn.Parameter(twin.view(parameter.shape), parameter.requires_grad)
-        return self._with_network(copy_module(network, drawn))
+        tables = (network.get_input_embeddings().weight, network.get_output_embeddings().weight)
+        return {table: rows for table in tables if rows[-1] < len(table)}
 
     def _blocks(self, n_layers: int | None) -> list[str]:
         lists = [

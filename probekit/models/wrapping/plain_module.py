@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
 from probekit.models.model import Outputs
+from probekit.models.wrapping.entries import choose_entries
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
 from probekit.models.wrapping.taps import Layout, Tap
 from probekit.processes.process import Process
@@ -36,6 +37,10 @@ class PlainModule(Tapped):
         if not found[ROOT] and "targets" in inspect.signature(module.forward).parameters:
             self._needs_targets = True
             found = self.survey([*taps.values(), *inputs])
+            self.assume(
+                f"{self.name} gives its output at every position only when it has targets, so it "
+                "is called with targets= all zero."
+            )
         self.name_sites(taps | ({"output": ROOT} if "output" not in taps else {}))
         if not self.sites:
             raise ProbekitError(
@@ -52,6 +57,12 @@ class PlainModule(Tapped):
         if head is not None:
             self.name_sites(self.taps | {f"{head}.input": Tap(head, before=True)})
             self.find_head(head, f"{head}.input")
+        self.entry_choices = choose_entries(self, found)
+        if self.default_sites == ("output",) and any(True for _ in module.children()):
+            self.assume(
+                f"No submodule of {self.name} gives one vector for each token, so what it returns "
+                "is the only site."
+            )
 
     def for_process(self, process: Process) -> Self:
         model = self
@@ -96,10 +107,10 @@ class PlainModule(Tapped):
                 down = any(_differ(x[1:], x[:-1]) for x in constant)
                 across = any(_differ(x[:, 1:], x[:, :-1]) for x in constant)
         if down and not across:
-            self.assumptions += (
+            self.assume(
                 f"{self.name} treats the first axis of its input as time, so it is given ids as "
                 "[time, batch]. Pass time_first=True to confirm that. If it was trained on "
-                "[batch, time], one of its layers lacks batch_first=True.",
+                "[batch, time], one of its layers lacks batch_first=True."
             )
         return down and not across
 
@@ -152,28 +163,40 @@ class PlainModule(Tapped):
             head = next((path for path in linears if same_predictions(found[path], output)), None)
             self.n_logits = output.shape[-1]
             evident = layout.key == "logits" or self._gives_probabilities or insist
-            if evident or self.n_logits == self.n_embeddings:
-                return head
-            if head is not None:
-                self._head_is_doubtful = self.n_embeddings is not None
+            fits = evident or self.n_logits == self.n_embeddings
+            if fits or head is not None:
+                self._head_is_doubtful = not fits and self.n_embeddings is not None
+                self._note_rivals(layout, candidates)
                 return head
         if insist:
             raise ProbekitError(f"{self.name} does not return a vector for every position.")
         self._go_without_logits()
         return None
 
+    def _note_rivals(self, chosen: Layout, candidates: list[Layout]) -> None:
+        if chosen.key == "logits" or len(candidates) == 1:
+            return
+        with self.evaluating():
+            returned = self.call_tapped(self.trial_ids(), ())
+        if sum(layout.cells(returned).shape[-1] == self.n_logits for layout in candidates) > 1:
+            self.assume(
+                f"{self.name} returns several tensors that could be its logits, and entry "
+                f"{chosen.key!r} was taken. To choose another, return it in a dict as 'logits'."
+            )
+
     def _go_without_logits(self) -> None:
         self.output = self.n_logits = self.head = self.final_site = None
         self._head_is_doubtful = False
-        self.assumptions += (
+        self.assume(
             f"What {self.name} returns does not look like logits at every position, so its "
-            "predictions are not checked. Pass logits=True or logits=False to say which it is.",
+            "predictions are not checked. Pass logits=True or logits=False to say which it is."
         )
 
     def _blocks(self, head: str | None) -> tuple[str, ...]:
         """Recurrent layers and the members of a list; failing those, the top-level submodules."""
         modules = dict(self.network.named_modules())
         inner = [site for site in self.sites if site in modules and site != head]
+        inner = [site for site in inner if site != "_orig_mod"]  # all of a compiled module
         parents = {site: modules[site.rpartition(".")[0]] for site in inner}
 
         def is_block(site: str) -> bool:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -16,8 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
-from probekit.models.copying import copy_module, operations
+from probekit.models.copying import operands
 from probekit.models.model import Edit, Model, Outputs
+from probekit.models.torch_state import uncompiled
 from probekit.models.wrapping.taps import (
     Layout,
     Shapes,
@@ -42,6 +45,7 @@ class Tapped(Model):
         output: Where the logits are in what the network returns, if it returns any.
         head: The path of the linear layer that gives the logits from `final_site`, if one does.
         time_first: Whether the network takes its ids as [l, n].
+        usual_bos: The id that its config gives for the start of a sequence, if any.
     """
 
     spare_vocabulary = True
@@ -51,6 +55,7 @@ class Tapped(Model):
     output: Layout | None = None
     head: str | None = None
     time_first = False
+    usual_bos: int | None = None
     tokenizer: Any = None  # or the Hugging Face name or folder to load it from when needed
 
     def __init__(self, network: nn.Module, context: int | None = None) -> None:
@@ -63,17 +68,28 @@ class Tapped(Model):
 
     def call_tapped(self, ids: Tensor, visitors: Sequence[Visitor]) -> Any:
         try:
-            with tapping(self.network, visitors):
+            with tapping(self.network, visitors), uncompiled() if visitors else nullcontext():
                 return self.call(ids)
         except (ProbekitError, torch.OutOfMemoryError):
             raise
         except Exception as error:
+            cure = (
+                "Its forward must take a tensor of ids alone, of any length up to its context. If "
+                "it has a longest input, pass context= to wrap() and use a length within it."
+            )
+            if re.search(r"\bdevices?\b", str(error)):
+                cure = "If its forward makes tensors, give them device=ids.device."
             raise ProbekitError(
                 f"{self.name} raised {type(error).__name__} on token ids of shape "
-                f"{list(ids.shape)}, up to {int(ids.max())}: {error}. Its forward must take a "
-                "tensor of ids alone, of any length up to its context. If it has a longest input, "
-                "pass context= to wrap() and use a length within it."
+                f"{list(ids.shape)}, up to {int(ids.max())}: {error}. {cure}"
             ) from error
+
+    def site_named(self, name: str) -> str:
+        if isinstance(name, str) and name not in self.sites:
+            # torch.compile puts `_orig_mod.` in the name of everything that it wraps.
+            uncompiled_names = {site.replace("_orig_mod.", ""): site for site in self.sites}
+            name = uncompiled_names.get(name, name)
+        return super().site_named(name)
 
     def token_id(self, token: int | str) -> int:
         if not isinstance(token, str) or self.tokenizer is None:
@@ -147,21 +163,17 @@ class Tapped(Model):
         twin.name_sites(self.taps | added, [s for s in self.sites if s not in self.editable_sites])
         return twin
 
-    def copy(self) -> Self:
-        return self._with_network(copy_module(self.network))
-
     def _with_network(self, network: nn.Module) -> Self:
-        twin = copy.copy(self)
-        twin.network = network
+        twin = super()._with_network(network)
         # A copy that still reached the original's weights would make a trained model's "untrained"
         # control the trained model itself.
         originals = {id(parameter) for parameter in self.network.parameters()}
-        with twin.evaluating(), operations(lambda tensor: id(tensor) in originals) as reached:
-            twin.call_tapped(self.trial_ids(), ())
+        with twin.evaluating(), operands(lambda tensor: id(tensor) in originals) as reached:
+            twin.call_tapped(twin.trial_ids(), ())
         if reached:
             raise ProbekitError(
-                f"A copy of {self.name} still computes with the original's weights, so it cannot "
-                "be its own control. Have its forward and its hooks reach them through the module, "
+                f"A copy of {self.name} still computes with the original's weights, so it is no "
+                "copy. Have its forward and its hooks reach them through the module, "
                 "not through a global variable."
             )
         return twin
@@ -180,7 +192,8 @@ class Tapped(Model):
 
         def visit(site: str, value: Any) -> Any:
             layout = self._oriented(self.layouts[self.taps[site]])
-            cells, position = layout.cells(value), len(calls[site])
+            # A network may be spread over devices. What it hands out is all on the first.
+            cells, position = layout.cells(value).to(ids.device), len(calls[site])
             here = [edit for edit in edits if edit.site == site]
             if layout.stepped:
                 here = [replace(edit, start=0, stop=None) for edit in here if edit.covers(position)]
@@ -196,7 +209,7 @@ class Tapped(Model):
         found = {site: self._joined(site, calls[site], ids) for site in sites}
         if self.output is None:
             return Outputs(None, found)
-        logits = self._oriented(self.output).cells(returned)
+        logits = self._oriented(self.output).cells(returned).to(ids.device)
         return Outputs(self._joined("its output", [logits], ids), found)
 
     def _oriented(self, layout: Layout) -> Layout:
@@ -229,7 +242,7 @@ class Tapped(Model):
             logits, found = self._forward(self.trial_ids(), [site], ())
             head = self._unembedding()
             assert head is not None
-            linear = nn.functional.linear(found[site], *head)
+            linear = nn.functional.linear(found[site], *(x.to(self.device) for x in head))
         if logits is None or not same_predictions(linear, logits):
             self.head = None
 

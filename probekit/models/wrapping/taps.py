@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,10 +11,14 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Tap:
-    """The output of the submodule at `path`, or with `before` its input."""
+    """The output of the submodule at `path`, or with `before` its input.
+
+    Where that holds several tensors, `entry` may pick one.
+    """
 
     path: str
     before: bool = False
+    entry: Any = None
 
 
 Visitor = tuple[Tap, Callable[[Any], Any]]
@@ -28,27 +32,33 @@ class Layout:
         key: The entry of a tuple, dict or object that holds them. None is a bare tensor.
         axes: The tensor's axes that follow the two axes of the input ids. None stands for the
             calls of a module, such as an `LSTMCell`, that runs once for each position.
+        plus: A second entry, if the activations are the sum of the two.
     """
 
     key: Any
     axes: tuple[int | None, int | None]
+    plus: Any = None
 
     @property
     def stepped(self) -> bool:
         return None in self.axes
 
     def transposed(self) -> "Layout":
-        return Layout(self.key, self.axes[::-1])
+        return replace(self, axes=self.axes[::-1])
 
     def cells(self, value: Any) -> Tensor:
         """One call's activations as [n, l, d], where l is 1 if it is stepped."""
-        moved = self._moved(tensors_in(value)[self.key])
+        tensors = tensors_in(value)
+        tensor = tensors[self.key] if self.plus is None else tensors[self.key] + tensors[self.plus]
+        moved = self._moved(tensor)
         return moved.reshape(*moved.shape[:2], -1)
 
     def with_cells(self, value: Any, cells: Tensor) -> Any:
         """`value` holding other activations."""
         tensor = tensors_in(value)[self.key].clone()
         self._moved(tensor).copy_(cells.view_as(self._moved(tensor)))
+        if self.plus is not None:
+            tensor -= tensors_in(value)[self.plus]
         if self.key is None:
             return tensor
         if isinstance(value, tuple):

@@ -10,6 +10,8 @@ from probekit.errors import ProbekitError, notify, require_int
 from probekit.models.model import Model
 from probekit.models.transformer.adapter import Transformer
 from probekit.models.transformer.network import Network
+from probekit.models.wrapping.entries import describe_choices
+from probekit.models.wrapping.faithfulness import check_faithful
 from probekit.models.wrapping.hugging_face import HuggingFaceModel
 from probekit.models.wrapping.lens import LensModel, is_instance, is_lens_model
 from probekit.models.wrapping.plain_module import PlainModule
@@ -49,13 +51,16 @@ def wrap(
     _check_module(module)
     symbols = chosen_token_ids(token_ids, symbols)
     context = None if context is None else require_int("context", context, 2)
+    inner = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+    if (is_lens_model(inner) or _is_hugging_face(inner)) and "_orig_mod" not in str(sites):
+        module = inner
     model: Model
     if isinstance(module, Network):
         model = Transformer.around(module)
         model.max_positions = min(context or module.config.n_ctx, module.config.n_ctx)
     elif is_lens_model(module):
         model = LensModel(module, context)
-    elif is_instance(module, "transformers", "PreTrainedModel"):
+    elif _is_hugging_face(module):
         model = HuggingFaceModel(module, context)
     else:
         model = PlainModule(module, context, time_first, logits)
@@ -95,7 +100,28 @@ def configured(
         model = model.with_submodules([sites] if isinstance(sites, str) else list(map(str, sites)))
     model.default_sites = model.resolve_sites(sites)
     model.causal = model.causal and causal
+    if isinstance(model, PlainModule):
+        for sentence in describe_choices(
+            model.entry_choices, model.sites if sites is None else model.default_sites
+        ):
+            model.assume(sentence)
+    if isinstance(model, Tapped):
+        check_faithful(model)
+        _note_unused_bos(model)
     return model
+
+
+def _note_unused_bos(model: Tapped) -> None:
+    usual = getattr(model.tokenizer, "bos_token_id", model.usual_bos)
+    if model.bos is None and isinstance(usual, int) and usual < (model.n_embeddings or 0):
+        model.assume(
+            f"{model.name} has a BOS token, id {usual}, which is not put before the sequences. "
+            f"Pass bos={usual} if it was trained with it."
+        )
+
+
+def _is_hugging_face(module: nn.Module) -> bool:
+    return is_instance(module, "transformers", "PreTrainedModel")
 
 
 def _check_module(module: nn.Module) -> None:
@@ -108,5 +134,10 @@ def _check_module(module: nn.Module) -> None:
         )
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise ProbekitError("A TorchScript module takes no hooks. Wrap the original module.")
+    if any(getattr(getattr(part, "_hf_hook", None), "offload", False) for part in module.modules()):
+        raise ProbekitError(
+            "accelerate has offloaded some of the module's weights, so they cannot be read or "
+            "permuted. Load it with a device_map of GPUs alone, in a smaller dtype, or on the CPU."
+        )
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in module.parameters()):
         raise ProbekitError("The module has weights without values. Load its checkpoint first.")

@@ -1,0 +1,85 @@
+"""Which tensor to read, where a submodule returns several of one shape.
+
+A block may return (branch, stream) with the branch added already, or leave the addition to the
+next block, as Mamba's does. Nudging each tensor shows which of them the rest of the network uses.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from probekit.errors import ProbekitError
+from probekit.models.wrapping.faithfulness import agree, returned_by
+from probekit.models.wrapping.tapped import ROOT, Tapped
+from probekit.models.wrapping.taps import Layout, Tap
+
+
+class Choice(NamedTuple):
+    read_as: str
+    keys: tuple[Any, ...]
+
+
+def choose_entries(model: Tapped, found: Mapping[Tap, list[Layout]]) -> dict[str, Choice]:
+    """Set the layout of each such site, and add a site such as `blocks.0[1]` for each tensor."""
+    choices, added = {}, {}
+    for site, tap in model.taps.items():
+        layouts = found.get(tap, [])
+        if tap == ROOT or len(layouts) < 2:
+            continue
+        for layout in layouts:
+            added[f"{site}[{layout.key}]"] = entry = replace(tap, entry=layout.key)
+            model.layouts[entry] = layout
+        model.layouts[tap], read_as = _choose(model, tap, layouts)
+        choices[site] = Choice(read_as, tuple(layout.key for layout in layouts))
+    model.name_sites(model.taps | added)
+    return choices
+
+
+def describe_choices(choices: Mapping[str, Choice], sites: Sequence[str]) -> list[str]:
+    """A sentence for each kind of choice that was made among `sites`."""
+    alike: dict[Choice, list[str]] = {}
+    for site in sites:
+        if site in choices:
+            alike.setdefault(choices[site], []).append(site)
+    return [
+        f"{first}{f' (like {len(rest)} more)' if rest else ''} returns several tensors, and is "
+        f"read as {read_as}. To choose, pass sites= with "
+        + " or ".join(f"'{first}[{key}]'" for key in keys)
+        + "."
+        for (read_as, keys), (first, *rest) in alike.items()
+    ]
+
+
+def _choose(model: Tapped, tap: Tap, layouts: list[Layout]) -> tuple[Layout, str]:
+    def matters(*nudges: tuple[Layout, int]) -> bool:
+        def visit(value: Any) -> Any:
+            size = layouts[0].cells(value).abs().max()
+            for layout, sign in nudges:
+                cells = layout.cells(value)
+                value = layout.with_cells(value, cells + sign * size * _ripple(cells))
+            return value
+
+        try:
+            return not agree(returned_by(model, [(tap, visit)]), usual)
+        except ProbekitError:  # what it returns cannot be rebuilt with another tensor
+            return True
+
+    with model.evaluating():
+        usual = returned_by(model, ())
+        used = [layout for layout in layouts if matters((layout, 1))]
+        if len(used) == 1:
+            return used[0], f"entry {used[0].key!r}, the one that the rest of the network uses"
+        if len(used) == 2 and used[0].axes == used[1].axes:
+            first, second = used
+            if not matters((first, 1), (second, -1)):
+                read_as = f"the sum of entries {first.key!r} and {second.key!r}, its stream"
+                return replace(first, plus=second.key), read_as
+    return layouts[0], f"entry {layouts[0].key!r}, the first"
+
+
+def _ripple(cells: Tensor) -> Tensor:
+    """A fixed change that no norm removes."""
+    return torch.arange(cells.numel()).sin().view(cells.shape).to(cells)
