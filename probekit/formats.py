@@ -21,15 +21,19 @@ SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 MAX_ARRAY_BYTES = 2**30  # unpacked, counting every number as 8 bytes
 _MAX_ARRAYS = 10_000
 _HEADER_BYTES = 12_000
-_TOML_HINTS = {  # by what the faulty line holds
+# Cures, by what the faulty text holds.
+_PASTING_HINTS = {
     "^```": "Remove the lines of backticks around it.",
+    "\u00a0": "Replace the no-break space with a plain one.",
+}
+_YAML_HINTS = _PASTING_HINTS | {r"^ *\t": "Indent with spaces, not tabs."}
+_TOML_HINTS = _PASTING_HINTS | {
     "[“”‘’]": "Use straight quotes.",
     r"\\": "Write a path with / or in single quotes.",
     r"=\s*-?\d+,\d": "Write decimals with a point.",
     r"=\s*-?\.\d": "Write a 0 before the point.",
     r"[\[,=]\s*\d+\s*/\s*\d": "Write a fraction as a decimal, such as 0.333333 for 1/3.",
     r"=\s*(True|False)": "Write true and false in lower case.",
-    "\u00a0": "Replace the no-break space with a plain one.",
 }
 
 
@@ -54,11 +58,9 @@ def parse_toml(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         line = re.search(r"line (\d+)", str(error))
         typed = text.split("\n")[int(line[1]) - 1] if line else ""
-        hints = (hint for found, hint in _TOML_HINTS.items() if re.search(found, typed))
         shown = f" The line is: {typed.strip()[:80]}\n" if typed else " "
-        raise ProbekitError(
-            f"This is not valid TOML: {error}.{shown}{next(hints, 'Correct it.')}"
-        ) from error
+        cure = _hint(_TOML_HINTS, typed)
+        raise ProbekitError(f"This is not valid TOML: {error}.{shown}{cure}") from error
 
 
 def parse_yaml(text: str) -> Any:
@@ -69,7 +71,13 @@ def parse_yaml(text: str) -> Any:
         raise
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         reason = " ".join(re.sub(r'in "<unicode string>", ', "at ", str(error)).split())[:300]
-        raise ProbekitError(f"This is not valid YAML: {reason}. Correct it.") from error
+        cure = _hint(_YAML_HINTS, text)
+        raise ProbekitError(f"This is not valid YAML: {reason}. {cure}") from error
+
+
+def _hint(hints: dict[str, str], text: str) -> str:
+    found = (hint for pattern, hint in hints.items() if re.search(pattern, text, re.MULTILINE))
+    return next(found, "Correct it.")
 
 
 class _PlainLoader(yaml.SafeLoader):

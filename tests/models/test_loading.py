@@ -384,3 +384,12 @@ def test_what_is_not_a_model_says_which_door_to_use():
         as_model("model.pt")
     with pytest.raises(pk.ProbekitError, match="wrap"):
         pk.load(torch.nn.Linear(1, 1))
+
+
+def test_token_ids_and_symbols_are_one_option(tmp_path):
+    path, module = small_model().save(tmp_path / "model"), torch.nn.Embedding(3, 3)
+    for door, source in [(pk.load, path), (pk.wrap, module)]:
+        for name in ("token_ids", "symbols"):
+            assert door(source, **{name: [2, 0, 1]}).symbols == (2, 0, 1)
+        with pytest.raises(pk.ProbekitError, match="two names for one option"):
+            door(source, token_ids=[2, 0, 1], symbols=[2, 0, 1])

@@ -1,0 +1,76 @@
+"""YAML configs, as Hydra, Lightning and wandb write them."""
+
+import argparse
+
+import pytest
+import torch
+import yaml
+
+import probekit as pk
+from probekit.formats import parse_yaml
+from probekit.models.checkpoints.config_files import read_config_file
+from tests.models.hooked_reference import forward, random_checkpoint, tokens_for, worst_error
+
+pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
+
+# None of these shows in the weights, so a match shows that all three were read.
+OPTIONS = {"act_fn": "gelu", "parallel_attn_mlp": True, "eps": 0.01}
+WEIGHTS, CONFIG = random_checkpoint(**OPTIONS)
+HYDRA = """
+shared: {kind: gelu}
+model:
+  _target_: transformer_lens.HookedTransformerConfig
+  act_fn: ${shared.kind}
+  parallel_attn_mlp: yes
+  eps: 1e-2
+optimizer: {lr: 3e-4, eps: 1e-8}
+"""
+WANDB = {key: {"desc": None, "value": value} for key, value in OPTIONS.items()}
+LAYOUTS = {
+    "checkpoints/model.yml": yaml.safe_dump(OPTIONS),
+    ".hydra/config.yaml": HYDRA,
+    "hparams.yaml": yaml.dump({"cfg": argparse.Namespace(**OPTIONS)}),
+    "config.yaml": yaml.safe_dump(WANDB | {"wandb_version": 1, "_wandb": {"value": {"t": 1}}}),
+    "cfg.yaml": yaml.safe_dump({"model": {"value": OPTIONS}}),
+    "train_config.yaml": "a: &a {act_fn: gelu}\nb: {<<: *a, eps: 1.e-2, parallel_attn_mlp: true}",
+}
+
+
+def run_folder(folder, name, text):
+    (folder / "checkpoints").mkdir()
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text(text)
+    torch.save(WEIGHTS, folder / "checkpoints/model.pt")
+    return folder
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_layout_is_found_and_read(tmp_path, name):
+    model = pk.load(run_folder(tmp_path, name, LAYOUTS[name]))
+    assert worst_error(model, tokens_for(), forward(WEIGHTS, CONFIG, tokens_for())) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("act_fn: gelu\nact_fn: relu", "config.yaml.*given twice"),
+        ("model:\n\tact_fn: gelu", "config.yaml.*not valid YAML.*line 2.*not tabs"),
+        ("act_fn: ${oc.env:ACT}", "only Hydra"),
+        ("act_fn: ${act_fn}", "only Hydra"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(tmp_path, text, message):
+    with pytest.raises(pk.ProbekitError, match=message):
+        pk.load(run_folder(tmp_path, "config.yaml", text))
+
+
+def test_a_tag_calls_nothing(tmp_path):
+    marker = tmp_path / "marker"
+    assert parse_yaml(f"!!python/object/apply:os.mkdir ['{marker}']") == [str(marker)]
+    assert not marker.exists()
+
+
+def test_aliases_do_not_multiply(tmp_path):
+    lines = [f"a{k + 1}: &a{k + 1} {{<<: [*a{k}, *a{k}], x: *a{k}, y: *a{k}}}" for k in range(60)]
+    (tmp_path / "c.yaml").write_text("\n".join(["a0: &a0 {z: 1}", *lines]))
+    assert read_config_file(tmp_path / "c.yaml")["a60"]["z"] == 1
