@@ -18,7 +18,8 @@ CONTESTS = {  # name: (the work, the peer, the least speed-up wanted, the contes
     "activations": ("Activations of every Mess3 prefix", "run_with_cache", 5, contests.activations),
     "probe": ("Default probe, with controls", "cache and LinearRegression", 1, contests.probe),
     "ridge": ("RidgeProbe, 100,000 x 256", "RidgeCV", 10, contests.ridge),
-    "sample": ("Sampling Mess3, 10,000 x 100", "hmmlearn", 100, contests.sampling),
+    "sample": ("Sampling Mess3, 10,000 x 100", "hmmlearn", 150, contests.sampling),
+    "product": ("Sampling five Mess3, 256 x 32", "hmmlearn", 150, contests.sampling_a_product),
     "baum-welch": ("Baum-Welch iteration, 64 states", "hmmlearn", 10, contests.baum_welch),
     "train": ("300 training steps", "a loop over the bridge", 1 / 0.85, contests.training),
 }

@@ -11,6 +11,7 @@ import probekit as pk
 from benchmarks.baum_welch import compare_baum_welch as baum_welch
 from probekit.linear.ridge import PENALTIES
 from probekit.processes.rows import make_rows
+from probekit.processes.state_emitting import state_emitting
 
 __all__ = ["activations", "baum_welch", "probe", "ridge", "sampling", "training"]
 
@@ -85,20 +86,28 @@ def ridge():
 
 
 def sampling():
-    peer = CategoricalHMM(3, n_features=3)
-    peer.startprob_, peer.transmat_ = MESS3.initial, MESS3.transitions.sum(axis=0)
-    peer.emissionprob_ = np.where(np.eye(3), 0.85, 0.075)
+    return _sampling(MESS3, 10_000, 100)
 
-    def theirs(n=10_000):  # tokens alone: it has no filtered beliefs to give
-        rng = np.random.RandomState(0)
-        return np.array([peer.sample(100, random_state=rng)[0][:, 0] for _ in range(n)])
 
-    def pair_frequencies(tokens):
-        return np.bincount((3 * tokens[:, :-1] + tokens[:, 1:]).ravel()) / tokens[:, 1:].size
+def sampling_a_product():
+    return _sampling(pk.product([MESS3] * 5), 256, 32)
 
-    ours = MESS3.sample(10_000, 100).tokens
-    np.testing.assert_allclose(pair_frequencies(ours), pair_frequencies(theirs(1000)), atol=0.015)
-    return lambda: MESS3.sample(10_000, 100), theirs
+
+def _sampling(process, n, length):
+    form = state_emitting(process)
+    peer = CategoricalHMM(process.n_states, n_features=process.n_symbols)
+    peer.startprob_, peer.transmat_, peer.emissionprob_ = form[:3]
+
+    def theirs():  # one long call, which is its faster way; it has no filtered beliefs to give
+        return peer.sample(n * length, random_state=0)[0].reshape(n, length)
+
+    def pair_frequencies(tokens):  # of the last factor
+        pairs = 3 * (tokens[:, :-1] % 3) + tokens[:, 1:] % 3
+        return np.bincount(pairs.ravel()) / pairs.size
+
+    ours, allowed = process.sample(n, length).tokens, 5 / np.sqrt(n * length)
+    np.testing.assert_allclose(pair_frequencies(ours), pair_frequencies(theirs()), atol=allowed)
+    return lambda: process.sample(n, length), theirs
 
 
 def training(steps=300):

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from probekit.arrays import Floats, Ints
 from probekit.errors import ProbekitError, require_int, require_number
+from probekit.processes import kernels
 from probekit.processes.hmm import row_sums
 from probekit.processes.operators import OperatorProcess, as_numbers, check_size, frozen
 from probekit.processes.process import MAX_SAMPLE_VALUES, Batch, Process
@@ -178,6 +179,30 @@ class Product(OperatorProcess):
             targets |= _nested(f"factor.{k}", part, partial(self._marginal, k))
         return targets
 
+    def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
+        """A factor at a time, each with what the one before left of the uniform numbers.
+
+        Joint tokens are in dictionary order, so these are the tokens that the joint would give.
+        """
+        tokens, beliefs = np.zeros(uniform.shape, np.int64), []
+        for k, part in enumerate(self.factors):
+            own, belief = part._draw(uniform)
+            tokens = tokens * part.n_symbols + own
+            beliefs.append(belief)
+            if k + 1 < len(self.factors):
+                first_token = part.first @ part.ones
+                uniform = kernels.unused_uniform(uniform, own, belief, first_token, part._emission)
+        return tokens, _joint(beliefs)
+
+    def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
+        if start is not None:  # it need not be a product of the factors' beliefs
+            return super()._filter(tokens, start)
+        own = np.unravel_index(tokens, [part.n_symbols for part in self.factors])
+        found = [
+            part._filter(np.ascontiguousarray(own[k]), None) for k, part in enumerate(self.factors)
+        ]
+        return _joint([beliefs for beliefs, _ in found]), np.sum([p for _, p in found], axis=0)
+
     def _definition(self) -> dict[str, Any]:
         factors = [part._document() for part in self.factors]
         return {"kind": "product", "name": self.name, "factors": factors}
@@ -266,6 +291,11 @@ def _nested(prefix: str, part: Process, belief_of_part: Target) -> dict[str, Tar
 
 def _kronecker(arrays: Sequence[Floats]) -> Floats:
     return reduce(lambda left, right: np.asarray(np.kron(left, right), np.float64), arrays)
+
+
+def _joint(beliefs: Sequence[Floats]) -> Floats:
+    # From the right, so that the innermost loop is the long one.
+    return reduce(lambda right, left: kernels.outer_rows(left, right), reversed(beliefs))
 
 
 def _tuples(names: Sequence[Sequence[str]]) -> list[str] | None:

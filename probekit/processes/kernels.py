@@ -12,6 +12,7 @@ from probekit.arrays import Floats, Ints
 from probekit.compiling import compiled
 
 _NO_EXPONENT = -(2**60)
+_LANES = 64  # sequences that `draw_side_by_side` advances together
 
 
 @compiled(inline="always")
@@ -151,6 +152,97 @@ def draw(
     return tokens, beliefs
 
 
+@compiled(nogil=True, error_model="numpy")
+def draw_side_by_side(
+    uniform: Floats, first: Floats, operators: Floats, emission: Floats, ones: Floats
+) -> tuple[Ints, Floats]:
+    """`draw` to the last bit, for many sequences of a small process.
+
+    Every inner loop runs over sequences (w), so it has no branch to mispredict and is vectorised.
+    """
+    (n, length), (size, n_symbols) = uniform.shape, emission.shape
+    tokens, beliefs = np.empty((n, length), np.int64), np.empty((n, length, size))
+    first_token = (first * ones).sum(axis=1)
+    by_token = np.ascontiguousarray(operators.transpose(1, 2, 0))  # [S, S, V]
+    for start in range(0, n, _LANES):
+        width = min(_LANES, n - start)
+        before, after = np.empty((size, width)), np.empty((size, width))
+        chances, total, left = np.empty((n_symbols, width)), np.empty(width), np.empty(width)
+        token = np.empty(width, np.uint64)
+        numbers = uniform[start : start + width]
+        drawn, found = tokens[start : start + width], beliefs[start : start + width]
+        for w in range(width):
+            drawn[w, 0] = _pick(first_token, numbers[w, 0])
+            for j in range(size):
+                found[w, 0, j] = first[drawn[w, 0], j]
+            _normalise(found[w, 0], ones)
+            for j in range(size):
+                before[j, w] = found[w, 0, j]
+        for t in range(1, length):
+            chances[:], total[:], after[:] = 0.0, 0.0, 0.0
+            for z in range(n_symbols):
+                for i in range(size):
+                    weight = emission[i, z]
+                    for w in range(width):
+                        chances[z, w] += before[i, w] * weight
+                for w in range(width):
+                    total[w] += max(chances[z, w], 0.0)
+            for w in range(width):
+                left[w], total[w], token[w] = numbers[w, t] * total[w], 0.0, 0
+            for z in range(n_symbols):  # as in `_pick`
+                for w in range(width):
+                    reached = (chances[z, w] > 0.0) & (left[w] >= 0.0)
+                    token[w] = np.uint64(z) if reached else token[w]
+                    left[w] -= max(chances[z, w], 0.0)
+            for j in range(size):
+                for i in range(size):
+                    for w in range(width):
+                        after[j, w] += before[i, w] * by_token[i, j, token[w]]
+                weight = ones[j]
+                for w in range(width):
+                    total[w] += after[j, w] * weight
+            for j in range(size):
+                for w in range(width):
+                    before[j, w] = after[j, w] / (total[w] if total[w] != 0.0 else 1.0)
+            for w in range(width):
+                drawn[w, t] = token[w]
+                for j in range(size):
+                    found[w, t, j] = before[j, w]
+    return tokens, beliefs
+
+
+@compiled(nogil=True)
+def unused_uniform(
+    uniform: Floats, tokens: Ints, beliefs: Floats, first_token: Floats, emission: Floats
+) -> Floats:
+    """Where each number fell within its token's share of [0, 1), which is uniform again. [n, L]"""
+    unused, chances = np.empty_like(uniform), np.empty(len(first_token))
+    for s in range(len(uniform)):
+        for t in range(uniform.shape[1]):
+            total = below = 0.0
+            for z in range(len(chances)):
+                chances[z] = 0.0 if t else first_token[z]
+                for i in range(len(emission) if t else 0):
+                    chances[z] += beliefs[s, t - 1, i] * emission[i, z]
+                total += max(chances[z], 0.0)
+                below += max(chances[z], 0.0) * (z < tokens[s, t])
+            unused[s, t] = max(uniform[s, t] * total - below, 0.0) / chances[tokens[s, t]]
+    return unused
+
+
+@compiled(nogil=True)
+def outer_rows(left: Floats, right: Floats) -> Floats:
+    """The Kronecker product at each position: [n, L, a] and [n, L, b] give [n, L, a × b]."""
+    (n, length, a), b = left.shape, right.shape[2]
+    joint = np.empty((n, length, a, b))
+    for s in range(n):
+        for t in range(length):
+            for i in range(a):
+                for j in range(b):
+                    joint[s, t, i, j] = left[s, t, i] * right[s, t, j]
+    return joint.reshape(n, length, a * b)
+
+
 @compiled(inline="always")
 def _floored(belief: Floats, emission: Floats, floor: float, chances: Floats) -> float:
     """Fills `chances` [V] with floored predictions, and returns their sum."""
@@ -231,7 +323,8 @@ def log_forward(tokens: Ints, first: Floats, operators: Floats) -> Floats:
     for t in range(1, len(tokens)):
         for i in range(size):
             for j in range(size):
-                if (chance := operators[tokens[t], i, j]) > 0.0:
+                chance = operators[tokens[t], i, j]
+                if chance > 0.0:
                     logs[t, j] = np.logaddexp(logs[t, j], logs[t - 1, i] + np.log(chance))
     return logs
 

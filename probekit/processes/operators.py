@@ -14,6 +14,7 @@ from probekit.processes.process import Process
 
 MAX_ENTRIES = 2**26  # symbols × states², 0.5 GB
 _ROUND_OFF = 1e-14  # with negative entries, a probability this small is a 0 left by cancellation
+_MANY_SEQUENCES, _FEW_STATES = 1000, 8  # where drawing side by side pays for compiling it
 
 
 class OperatorProcess(Process):
@@ -63,7 +64,9 @@ class OperatorProcess(Process):
         return self._without_round_off(flat.reshape(*np.shape(beliefs)[:-1], self.n_symbols))
 
     def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
-        return kernels.draw(uniform, self.first, self.transitions, self._emission, self.ones)
+        is_wide = len(uniform) >= _MANY_SEQUENCES and self.n_states <= _FEW_STATES
+        draw = kernels.draw_side_by_side if is_wide else kernels.draw
+        return draw(uniform, self.first, self.transitions, self._emission, self.ones)
 
     def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
         opening = self._opening(tokens, start)

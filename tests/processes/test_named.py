@@ -3,8 +3,10 @@ import re
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.spatial.distance import pdist
 
 import probekit as pk
+from probekit.process_files.specs import build_process
 
 
 def words(process, length):
@@ -79,3 +81,43 @@ def test_the_simple_nonunifilar_source_counts_its_ones():
 def test_parameters_must_be_probabilities(make, value):
     with pytest.raises(pk.ProbekitError, match="must be a finite number from 0 to"):
         make(value)
+
+
+BEYOND_THE_NEXT_TOKEN = {
+    "wing:alpha=0.8,x=0.25": [
+        [[0, 0.1, 0], [0, 0.2, 0.05], [0.1, 0, 0]],
+        [[0.8, 0, 0.1], [0.1, 0.6, 0.05], [0, 0.1, 0.8]],
+    ],
+    "strata:alpha=0.8,t0=0.25,t1=0.5": [
+        np.diag([0.2, 0.4, 0]),
+        [[0.6, 0.1, 0.1], [0.1, 0.4, 0.1], [0.1, 0.1, 0.8]],
+    ],
+    "arch:alpha=0.7": [
+        np.diag([0.56, 0.14, 0.28, 0.42]),
+        [[0, 0, 0, 0], [0, 0.28, 0, 0.04], [0, 0, 0.21, 0], [0, 0, 0, 0.112]],
+        [[0.14, 0.1, 0.1, 0.1], [0.1, 0.28, 0.1, 0.06], [0.1, 0.1, 0.21, 0.1], [0.1] * 3 + [0.168]],
+    ],
+}
+
+
+@pytest.mark.parametrize("spec", BEYOND_THE_NEXT_TOKEN)
+def test_wing_strata_and_arch_match_a_sum_over_paths(spec, sum_over_paths):
+    process, transitions = build_process(spec), np.array(BEYOND_THE_NEXT_TOKEN[spec], float)
+    np.testing.assert_allclose(process.transitions, transitions, atol=1e-15)
+    start = np.linalg.matrix_power(transitions.sum(axis=0), 500)[0]
+    found = process.prefixes(4)
+    joint = [sum_over_paths(transitions, start, tokens) for tokens in found.tokens]
+    np.testing.assert_allclose(found.probabilities[:, None] * found.beliefs, joint, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("process", "is_fixed"),
+    [(pk.mess3(), True), (pk.wing(), False), (pk.strata(), False), (pk.arch(), False)],
+    ids=repr,
+)
+def test_whether_the_next_token_fixes_the_belief(process, is_fixed):
+    """It does not where two reachable beliefs lie far apart and predict all but the same."""
+    beliefs = process.sample(2000, 12).beliefs[:, -1]
+    alike = pdist(process.next_token_from(beliefs), "chebyshev") < 1e-3
+    widest = pdist(beliefs, "chebyshev")[alike].max()
+    assert widest < 0.01 if is_fixed else widest > 0.1
