@@ -106,6 +106,7 @@ def train(
         progress: Whether to show a bar.
         callback: Called with each new row of the history's table as a dict, such as
             `{"step": 10, "loss": 0.8, "kl": 0.01}`. Pass your own logger, such as `wandb.log`.
+            A resumed run gives only the rows after its last save.
         patience: Another name for `pass_streak`. In `fit_hmm`, the word means early stopping.
     """
     if not isinstance(model, Model) or not isinstance(process, Process):
