@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from probekit.data.readers.cells import Cells, is_number
+from probekit.data.readers.cells import Cells, is_number, plain_number
+from probekit.data.readers.plausibility import notify_of_lookalikes
 from probekit.errors import ProbekitError, unknown
 
+_MISSING = re.compile(r"nan|NaN|NA|n/a|N/A|null|#[A-Z/0]+[!?]?")
 _ORDER_COLUMN = re.compile(r"t|(trial|step|time_?step|pos(ition)?)([_ .]?(n|no|num|index))?", re.I)
 
 
@@ -35,7 +38,7 @@ def by_group(
     for name in group or ():
         if name == column:
             raise ProbekitError(f"column= and group= both name {name!r}. Name two columns.")
-        pairs = keys * len(table.names) + _filled(table, header, name)
+        pairs = keys * len(table.names) + _labels(table, header, name)
         _, firsts, inverse = np.unique(pairs, return_index=True, return_inverse=True)
         keys = firsts[inverse]
     order = np.argsort(keys, kind="stable")
@@ -56,6 +59,23 @@ def _filled(table: Cells, header: Sequence[str], name: str) -> np.ndarray:
             "row."
         )
     return column.codes
+
+
+def _labels(table: Cells, header: Sequence[str], name: str) -> np.ndarray:
+    """A column of groups, in which a mistyped or missing label would start another sequence."""
+    labels = replace(table, codes=_filled(table, header, name)).renamed(plain_number)
+    words = [label for label in labels.names if not is_number(label)]
+    odd = [label for label in words if _MISSING.fullmatch(label)]
+    if len(words) == 1 < len(labels.names) and labels.among(words).sum() == 1:
+        odd = words
+    if odd:
+        row = np.flatnonzero(table.lengths)[labels.among(odd[:1]).argmax()]
+        raise ProbekitError(
+            f"{name!r} is {odd[0][:40]!r} in {table.place(int(row))}, which looks missing or "
+            "mistyped. Correct it, or remove that row."
+        )
+    notify_of_lookalikes(labels.names, "groups")
+    return labels.codes
 
 
 def _refuse_possible_groups(table: Cells, header: Sequence[str], column: str) -> None:

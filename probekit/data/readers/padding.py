@@ -26,16 +26,17 @@ def without_fillers(cells: Cells, alphabet: Collection[str] | None) -> Cells:
     side = None if padded.all() else _side(cells, padded)
     if side is None:
         return cells
-    if "-1" in fillers and alphabet is None:
-        if side == "start" and len(np.unique(cells.count(padded)[cells.lengths > 0])) == 1:
+    listed = " or ".join(map(repr, fillers))
+    if alphabet is None:
+        if side == "start" and _is_constant(cells.count(padded)[cells.lengths > 0]):
             return cells  # it makes no rows equal in length, so it is a symbol
         others = [name for name in cells.names if name not in fillers]
-        if side == "start" or others == ["1"] or any(name.startswith("-") for name in others):
+        is_signed = others == ["1"] or any(name.startswith("-") for name in others)
+        if side == "start" or (fillers == ["-1"] and is_signed):
             raise ProbekitError(
-                f"-1 occurs only at the {side}s of sequences, and could be padding or a symbol. "
-                "List the alphabet with symbols=, without -1 if it is padding."
+                f"{listed} occurs only at the {side}s of sequences, and could be padding or a "
+                "symbol. List the alphabet with symbols=, leaving it out if it is padding."
             )
-    listed = " or ".join(map(repr, fillers))
     notify(f"Left out {padded.sum():,} cells of {listed} that pad the {side}s of sequences.")
     return cells.keep(~padded).renamed(str)
 

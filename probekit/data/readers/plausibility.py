@@ -26,10 +26,12 @@ def refuse_long_table(cells: Cells, header: Sequence[str] = ()) -> None:
     if len(rows) < _MIN_ROWS or not 1 < len(rows[0]) <= 30:
         return
     width = len(rows[0])
-    if any(len(row) != width for row in rows):
+    if (cells.lengths[cells.lengths > 0] != width).any():
         return
     columns = list(zip(*rows, strict=True))
-    values = [set(column) for column in columns]
+    # All rows count here: the first rows of a sorted list of words show few first symbols.
+    codes, size = cells.codes, len(cells.names)
+    values = [{*np.flatnonzero(occurrences(codes[k::width], size)).tolist()} for k in range(width)]
     fewest = min((len(own) for own in values if len(own) > 1), default=len(rows))
     is_named = len(header) == width
     for index, (column, own) in enumerate(zip(columns, values, strict=True)):
@@ -37,6 +39,7 @@ def refuse_long_table(cells: Cells, header: Sequence[str] = ()) -> None:
         is_apart = 1 < len(own) <= len(rows) / 4 and len(own - others) > len(own) / 2
         is_unlike = is_apart or (len(own) > 2 * fewest and len(rows) >= 4 * fewest)
         is_ordered = _is_ordered(column)
+        is_unlike |= is_ordered and len(own - others) > 1
         if is_unlike + is_ordered + is_named >= 2 or (is_apart and width <= 3):
             cure = f"pass skip_rows={(cells.first_line or 1) - 1}"
             raise ProbekitError(
@@ -138,12 +141,20 @@ def refuse_strays(cells: Cells, missing: Collection[str]) -> None:
         )
 
 
-def notify_of_lookalikes(symbols: Sequence[str]) -> None:
+def notify_of_lookalikes(symbols: Sequence[str], kind: str = "symbols") -> None:
     seen: dict[str, str] = {}
     for symbol in symbols[:10_000]:
         bare = unicodedata.normalize("NFKC", symbol).casefold().strip(" .")
         if len(symbol) > 1 and bare and (other := seen.setdefault(bare, symbol)) != symbol:
-            return notify(f"{other!r} and {symbol!r} are read as different symbols.")
+            return notify(f"{other!r} and {symbol!r} are read as different {kind}.")
+
+
+def notify_of_rare_words(cells: Cells) -> None:
+    """Where a few words make up nearly all of the data, one that occurs once may be a slip."""
+    counts = occurrences(cells.codes, len(cells.names))
+    once = [cells.names[code] for code in np.flatnonzero(counts == 1)]
+    if 0 < len(once) <= 4 and (counts[counts > 1] >= 10).all() and counts.sum() > 10 * len(counts):
+        notify(f"{once[0][:40]!r} occurs only once, and is read as a symbol. Is it a slip?")
 
 
 def _is_ordered(column: Sequence[str]) -> bool:

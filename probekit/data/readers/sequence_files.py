@@ -156,6 +156,8 @@ def _sequences(stored: Stored, options: Options) -> Sequences:
     if alphabet is None:
         if not cells.are_characters:
             plausibility.refuse_strays(cells, FILLERS)
+            if not all(map(is_whole, cells.names)):
+                plausibility.notify_of_rare_words(cells)
             if options.skip_rows != 0 and options.column is None:
                 plausibility.refuse_long_table(cells)
                 plausibility.refuse_one_hot(cells)
