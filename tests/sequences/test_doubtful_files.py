@@ -68,6 +68,7 @@ def test_the_option_that_a_refusal_names_settles_it(
         ("s.csv", "who,x\n1,a", {"column": "x", "group": "Who"}, "Did you mean 'who'"),
         ("s.csv", "g,x\n1,a\nn/a,b", {"column": "x", "group": "g"}, "'n/a' in line 3"),
         ("s.csv", "g,x\n1,a\nl,b\n1,a", {"column": "x", "group": "g"}, "'l' in line 3"),
+        ("s.csv", "so\n,\nso\nso", {"unit": "word"}, "only a comma"),
         ("s.csv", "NaN,1,0\n1,1,0", {}, "only at the starts"),
         ("s.csv", "g,x\n1,a", {"group": "g"}, "needs column="),
         ("s.txt", "['a' 'b' ... 'b' 'a']", {}, "shortened"),

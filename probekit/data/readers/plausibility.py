@@ -66,10 +66,10 @@ def refuse_one_hot(cells: Cells) -> None:
 def refuse_odd_cells(cells: Cells, options: Options) -> None:
     """Lines that were split at a separator, which may have been the wrong one."""
     if "" in cells.names and (empty := cells.among([""])).any():
-        row = cells.row_of(cell := int(empty.argmax()))
+        row = cells.row_of(gap := int(empty.argmax()))
         raise ProbekitError(
             f"{cells.place(row).capitalize()} has an empty cell at position "
-            f"{cell - cells.starts[row]}. Sequences may end early but have no gaps: fill it, or "
+            f"{gap - cells.starts[row]}. Sequences may end early but have no gaps: fill it, or "
             "split the sequence there."
         )
     if options.alphabet is not None or options.separator is not None:

@@ -1,6 +1,7 @@
 """Sequences that come with their structure: JSON, JSON Lines, .npy and .npz."""
 
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,10 @@ def array_cells(path: Path, options: Options) -> Stored:
     array = arrays[key]
     if array.ndim not in (1, 2) or array.size == 0:
         raise ProbekitError(f"The array must be [sequences, length], got shape {array.shape}.")
+    if array.dtype.kind == "U":
+        points = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if points.max(initial=0) > sys.maxunicode:
+            raise ProbekitError("Its strings are damaged. Copy it again, or save it again.")
     if options.group:
         cells = _of_columns({name: a.tolist() for name, a in arrays.items()}, key, options.group)
     else:

@@ -25,6 +25,7 @@ from probekit.data.readers.plausibility import refuse_odd_cells
 from probekit.errors import ProbekitError
 
 _PUNCTUATED_WORD = re.compile(r"[^\W\d]{2}[.,;:!?]\s+[^\W\d]+ [^\W\d]")
+_HAS_COLUMNS = re.compile("[^,],|,[^,]")
 _COMMENTS = re.compile(r"(?:[\s,;]*+(?<![^\n])(?:# |sep=).*\n?)*+")
 
 
@@ -68,6 +69,11 @@ def text_cells(text: str, is_table: bool, options: Options) -> Cells:
         first_line = found.number + 1
     if not by_name and not any(mark in text for mark in (separator or " ", '"', "\t", " ", "\xa0")):
         return split_lines(text, first_line, options)
+    if separator == "," and "\n,\n" in text and not any(map(_HAS_COLUMNS.search, top.values())):
+        raise ProbekitError(
+            'A line holds only a comma, which could be a token or an empty row. Write it as "," or '
+            "remove it, or save the file as .txt."
+        )
     return _of_table(_unquoted(split(text, separator, first_line)), header, options)
 
 
