@@ -94,7 +94,7 @@ def sampling_a_product():
 
 
 def _sampling(process, n, length):
-    form = state_emitting(process)
+    form = state_emitting(pk.HMM(process.transitions))
     peer = CategoricalHMM(process.n_states, n_features=process.n_symbols)
     peer.startprob_, peer.transmat_, peer.emissionprob_ = form[:3]
 

@@ -29,7 +29,8 @@ def kl_from_mess3(learned):
 
 def test_mess3_is_learned_from_its_tokens_alone(fit):
     assert kl_from_mess3(fit.process) < 1e-3
-    assert fit.warnings == ()
+    (warning,) = fit.warnings  # sequences this short often coincide
+    assert "of the 10,000 sequences differ" in warning
     assert fit.process.estimated and len(fit.process.restarts) == 3
     assert all(other.estimated and kl_from_mess3(other) < 1e-3 for other in fit.process.restarts)
 
@@ -41,7 +42,9 @@ def test_the_papers_checkpoint_holds_the_learned_beliefs(fit, shared_data):
 
 
 def test_the_loss_is_the_processs_own_on_the_held_out_sequences(fit):
-    assert (len(fit.training), len(fit.validation)) == (9000, 1000)
+    kept, held = ({tuple(tokens) for tokens in part} for part in (fit.training, fit.validation))
+    assert len(fit.training) + len(fit.validation) == 10_000
+    assert len(held) == round(0.1 * len(kept | held)) and not kept & held
     assert fit.loss == pytest.approx(-fit.process.log_prob(fit.validation)[:, 1:].mean(), abs=1e-12)
     assert fit.loss == min(fit.restart_losses) < fit.baselines["bigram"] < fit.baselines["unigram"]
 
@@ -63,9 +66,15 @@ def test_matching_measures_a_known_gap(fit):
     np.testing.assert_allclose(match.table["transition_error"], 0.2, atol=0.015)
     np.testing.assert_allclose(match.table["emission_error"], 0.25, atol=0.015)
     assert "total variation of 0.2 in transitions" in match.summary
-    assert match.excess_loss < -10 * match.standard_error
     with pytest.raises(pk.ProbekitError, match=r"symbols=process\.symbols"):
         fit.against(pk.rrxor())
+
+
+def test_a_known_gap_in_loss_is_many_standard_errors():
+    fit = pk.fit_hmm(MESS3.sample(2500, 40), 3, restarts=2, split_rounds=5)
+    match = fit.against(pk.mess3(x=0.15, alpha=0.6))
+    assert fit.warnings == ()
+    assert match.excess_loss < -10 * match.standard_error
 
 
 def test_matching_says_when_matrices_cannot_agree():
@@ -175,7 +184,7 @@ def test_fitting_does_not_import_torch():
 @pytest.mark.parametrize(
     ("n_states", "options", "message"),
     [
-        (50, {}, "more than the data can support.*at most 15 states"),
+        (50, {}, "more than the data can support.*at most 16 states"),
         (range(1, 10**12), {}, "past the limit"),
         (0, {}, "n_states"),
         (2.5, {}, "n_states"),
