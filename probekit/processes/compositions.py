@@ -114,7 +114,9 @@ class Mixture(OperatorProcess):
         beliefs = self.beliefs(tokens)
         states_seed = int(rng.integers(2**32))
         states = partial(self._states_around_switch, tokens, active, spans, states_seed)
-        return SwitchBatch(tokens, beliefs, self.next_token_from(beliefs), active, _states=states)
+        return SwitchBatch(
+            tokens, beliefs, self.next_token_from(beliefs), active, _draw_states=states
+        )
 
     def _states_around_switch(
         self, tokens: Ints, active: Ints, spans: Sequence[slice], seed: int

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -43,18 +43,33 @@ class Batch:
         next_token: [n, L, V]. Position t is the distribution of token t + 1.
     """
 
+    # In a slot, so that `vars(batch)` holds arrays alone, as for `np.savez(path, **vars(batch))`.
+    __slots__ = ("__dict__", "__weakref__", "_states")
+
     tokens: Ints
     beliefs: Floats
     next_token: Floats
-    _states: Callable[[], Ints | None] | None = field(default=None, kw_only=True, repr=False)
+    _draw_states: InitVar[Callable[[], Ints | None] | None] = field(default=None, kw_only=True)
 
-    @cached_property
+    def __post_init__(self, _draw_states: Callable[[], Ints | None] | None) -> None:
+        object.__setattr__(self, "_states", _draw_states)
+
+    def __setstate__(self, state: Any) -> None:
+        """pickle's own way of filling a slot is refused by a frozen class."""
+        arrays, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(arrays)
+        object.__setattr__(self, "_states", slots.get("_states"))
+
+    @property
     def states(self) -> Ints | None:
         """The true hidden state after each token, as an index into `process.states`. [n, L]
 
         It is drawn when first asked for, and is None for a process without hidden states.
         """
-        return None if self._states is None else self._states()
+        states = object.__getattribute__(self, "_states")
+        if callable(states):
+            object.__setattr__(self, "_states", states := states())
+        return states
 
 
 class Process(ABC):
@@ -145,7 +160,7 @@ class Process(ABC):
         seed = require_int("seed", seed, 0)
         tokens, beliefs = self._draw(np.random.default_rng(seed).random((n, length)))
         states = partial(self._draw_states, tokens, beliefs, seed)
-        return Batch(tokens, beliefs, self.next_token_from(beliefs), _states=states)
+        return Batch(tokens, beliefs, self.next_token_from(beliefs), _draw_states=states)
 
     def sample_states(self, tokens: ArrayLike, seed: int = 0) -> Ints:
         """Draw the hidden state after each token, given the whole of each sequence. [n, L]"""

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import numpy as np
@@ -28,10 +29,14 @@ def test_tokens_and_states_have_the_exact_joint_distribution(process):
 def test_states_are_drawn_on_request_and_depend_on_the_seed_alone():
     process = pk.mess3()
     batch = process.sample(20, 30, seed=4)
-    assert "states" not in vars(batch)
+    assert callable(batch._states)
     assert (pickle.loads(pickle.dumps(batch)).states == batch.states).all()
     assert (process.sample_states(batch.tokens, seed=4) == batch.states).all()
     assert (process.sample_states(batch.tokens, seed=5) != batch.states).any()
+    assert batch.states is batch.states
+    assert (
+        list(vars(batch)) == list(dataclasses.asdict(batch)) == ["tokens", "beliefs", "next_token"]
+    )
     assert process.sample_states([0, 1]).shape == (2,)
 
 
