@@ -63,12 +63,12 @@ class Edit:
     start: int = 0
     stop: int | None = None
 
-    def check(self) -> None:
+    def check(self, length: int) -> None:
         if not callable(self.change):
             raise ProbekitError(
                 "An Edit's change must be a function of the activations, such as lambda x: 0 * x."
             )
-        require_int("An Edit's start", self.start, 0)
+        require_int("An Edit's start", self.start, 0, length - 1)
         if self.stop is not None:
             require_int("An Edit's stop", self.stop, self.start + 1)
 
@@ -77,7 +77,16 @@ class Edit:
 
     def apply(self, activations: Tensor) -> Tensor:
         edited = activations.clone()
-        edited[:, self.start : self.stop] = self.change(activations[:, self.start : self.stop])
+        part = edited[:, self.start : self.stop]
+        changed = self.change(part.clone())  # it may work in place
+        try:
+            part[:] = changed
+        except (RuntimeError, TypeError) as error:
+            got = list(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
+            raise ProbekitError(
+                f"The edit of {self.site} returned {got} for activations of shape "
+                f"{list(part.shape)}. Return a tensor that fits the positions from start to stop."
+            ) from error
         return edited
 
 
@@ -243,7 +252,7 @@ class Model(ABC):
             raise ProbekitError("edits must be a list, as in edits=[pk.Edit(site, change)].")
         edits = [replace(edit, site=self.site_named(edit.site)) for edit in edits]
         for edit in edits:
-            edit.check()
+            edit.check(checked.shape[1])
             require_choice("site to edit", edit.site, self.editable_sites)
         logits, found = self._run_checked(
             checked, self.resolve_sites(names) if names else (), edits

@@ -70,7 +70,9 @@ def test_a_model_without_components_says_so():
     [
         (lambda: Listed().run([0], edits=[pk.Edit("embed", torch.zeros(3))]), "must be a function"),
         (lambda: Listed().run([0], edits=[pk.Edit("embed", abs, -1)]), "start"),
-        (lambda: Listed().run([0], edits=[pk.Edit("embed", abs, 2, 2)]), "stop"),
+        (lambda: Listed().run([0], edits=[pk.Edit("embed", abs, 1)]), "start is 1, past"),
+        (lambda: Listed().run([0], edits=[pk.Edit("embed", abs, 0, 0)]), "stop"),
+        (lambda: Listed().run([0], edits=[pk.Edit("embed", torch.Tensor.tolist)]), "returned list"),
         (lambda: Listed().run([0], edits=pk.Edit("embed", abs)), "must be a list"),
         (lambda: Listed().run([0], "blocks.0.heads.1"), "Did you mean 'blocks.0.head.1'"),
     ],

@@ -67,6 +67,19 @@ def test_a_model_and_its_twin_give_the_same_on_the_device(make):
     torch.testing.assert_close(found, expected)
 
 
+def test_components_and_patterns_on_the_device():
+    model = pk.wrap(language_model(), symbols=[30, 4, 17], bos=1)
+    edits = [pk.Edit(name, torch.neg) for name in ("pos_embed", "blocks.0.head.1")]
+
+    def read(model):
+        found = model.run(TOKENS, list(model.components), edits).activations
+        return {name: x.cpu() for name, x in (found | model.attention(TOKENS)).items()}
+
+    expected = read(model)
+    with pretend_device():
+        torch.testing.assert_close(read(on_device(model, "mps")), expected)
+
+
 def test_a_leak_under_rounding_is_found_on_a_device_without_float64():
     def mix(x):
         return by_fourier(x.cpu() + 1e-8 * x.cpu().flip(1)).to(x.device)

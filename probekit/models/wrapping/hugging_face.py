@@ -6,6 +6,7 @@ Dimensions: n sequences, l positions, d model width, v the whole vocabulary.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,12 +15,13 @@ from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
 from probekit.models.model import Edit, Model, Outputs
+from probekit.models.wrapping.stream.search import find_components
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
-from probekit.models.wrapping.taps import Tap
+from probekit.models.wrapping.taps import Layout, Tap, Visitor, tensors_in
 
 
 class HuggingFaceModel(Tapped):
-    """Sites are `blocks.N.hook_resid_pre` and `_post`, and `ln_final.hook_out`."""
+    """Sites are `blocks.N.hook_resid_pre` and `_post`, `ln_final.hook_out`, and components."""
 
     _narrows = False  # whether the head may compute the symbols' logits alone
 
@@ -34,7 +36,8 @@ class HuggingFaceModel(Tapped):
         paths = {id(part): path for path, part in network.named_modules()}
         self._output_layer = paths.get(id(network.get_output_embeddings()))
         taps = {}
-        for layer, block in enumerate(self._blocks(count_layers(config))):
+        blocks = self._blocks(count_layers(config))
+        for layer, block in enumerate(blocks):
             taps[f"blocks.{layer}.hook_resid_pre"] = Tap(block, before=True)
             taps[f"blocks.{layer}.hook_resid_post"] = Tap(block)
         if self._output_layer is not None:
@@ -48,11 +51,40 @@ class HuggingFaceModel(Tapped):
             self._study_head(self._output_layer)
         else:
             self.output = None
+        self._find_components(blocks, config)
 
     def call(self, ids: Tensor) -> Any:
         # The mask keeps a symbol that is also the padding token from being skipped.
         mask = torch.ones_like(ids)
         return self.network(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
+
+    def _find_components(self, blocks: list[str], config: Any) -> None:
+        if config.model_type == "opt":  # its MLP runs on all the sequences laid end to end
+            for block in blocks:
+                self.layouts.setdefault(Tap(f"{block}.fc2"), Layout(None, (0, 1), flat=True))
+        find_components(self, blocks, getattr(config, "num_attention_heads", None))
+
+    def _attention(self, ids: Tensor) -> dict[str, Tensor]:
+        patterns: dict[str, Tensor] = {}
+
+        def keep(block: int, returned: Any) -> None:
+            for x in tensors_in(returned).values():
+                if x.ndim == 4 and x.shape[-2:] == (ids.shape[1],) * 2:
+                    patterns[f"blocks.{block}"] = x.to(ids.device)
+
+        paths = self.attention_paths
+        visitors: list[Visitor] = [(Tap(paths[block]), partial(keep, block)) for block in paths]
+        if self._output_layer is not None and self._narrows:  # the logits are not needed
+            visitors.append((Tap(self._output_layer, before=True), lambda final: final[:, :0]))
+        network: Any = self.network
+        config = network.config.get_text_config()
+        implementation = config._attn_implementation
+        try:
+            config._attn_implementation = "eager"  # the others never form the pattern
+            self.call_tapped(ids, visitors)
+        finally:
+            config._attn_implementation = implementation
+        return patterns or super()._attention(ids)
 
     def _rows_in_use(self) -> dict[Tensor, list[int]]:
         if self.symbols is None or self._symbols_guessed or not self._narrows:

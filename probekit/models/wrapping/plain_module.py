@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
+from probekit.models.components import head_site
 from probekit.models.model import Outputs
 from probekit.models.wrapping.entries import choose_entries
+from probekit.models.wrapping.stream.heads import multihead_pattern
+from probekit.models.wrapping.stream.search import ancestors, attention_layers, find_components
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
 from probekit.models.wrapping.taps import Layout, Tap
 from probekit.processes.process import Process
@@ -33,6 +36,8 @@ class PlainModule(Tapped):
         super().__init__(module, context or _declared_context(module))
         taps = {path: Tap(path) for path, _ in module.named_modules() if path}
         inputs = [Tap(path, before=True) for path in self._paths_of(nn.Linear)]
+        holders = {path for layer in attention_layers(module) for path in ancestors(layer)}
+        inputs += [Tap(path, before=True) for path in sorted(holders)]
         found = self.survey([*taps.values(), *inputs])
         if not found[ROOT] and "targets" in inspect.signature(module.forward).parameters:
             self._needs_targets = True
@@ -58,6 +63,7 @@ class PlainModule(Tapped):
             self.name_sites(self.taps | {f"{head}.input": Tap(head, before=True)})
             self.find_head(head, f"{head}.input")
         self.entry_choices = choose_entries(self, found)
+        find_components(self)
         if self.default_sites == ("output",) and any(True for _ in module.children()):
             self.assume(
                 f"No submodule of {self.name} gives one vector for each token, so what it returns "
@@ -83,6 +89,21 @@ class PlainModule(Tapped):
         if logits is not None and self._gives_probabilities:
             logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
         return Outputs(logits, found)
+
+    def _attention(self, ids: Tensor) -> dict[str, Tensor]:
+        patterns: dict[str, Tensor] = {}
+
+        def keep(block: int, layer: nn.Module, given: Any) -> None:
+            patterns[f"blocks.{block}"] = multihead_pattern(layer, given).to(ids.device)
+
+        # Where the heads add up to the layer's output, the pattern is the one that it used.
+        visitors = [
+            (Tap(path, arguments=True), partial(keep, block, self.network.get_submodule(path)))
+            for block, path in self.attention_paths.items()
+            if head_site(block, 0) in self.sites
+        ]
+        self.call_tapped(self.as_taken(ids), visitors)
+        return patterns or super()._attention(ids)
 
     def _paths_of(self, kind: Any) -> list[str]:
         return [path for path, part in self.network.named_modules() if isinstance(part, kind)]
@@ -117,7 +138,6 @@ class PlainModule(Tapped):
     def _read_embeddings(self) -> None:
         """The table that is given the ids is the vocabulary; one given positions is the context."""
         ids = self.trial_ids(-1, 0)
-        given = ids.T.contiguous() if self.time_first else ids
 
         def note(table: Any, value: Any) -> None:
             if not isinstance(value, Tensor) or value.is_floating_point():
@@ -130,7 +150,7 @@ class PlainModule(Tapped):
         tables = {path: self.network.get_submodule(path) for path in self._paths_of(nn.Embedding)}
         visitors = [(Tap(path, before=True), partial(note, part)) for path, part in tables.items()]
         with self.evaluating():
-            self.call_tapped(given, visitors)
+            self.call_tapped(self.as_taken(ids), visitors)
 
     def _longest_input(self) -> int | None:
         """The context, where a mask or a table of positions ends before the default length."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,9 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
+from probekit.models.components import written_before
 from probekit.models.copying import operands
 from probekit.models.model import Edit, Model, Outputs
 from probekit.models.torch_state import uncompiled
+from probekit.models.wrapping.stream.summands import SummandPass, Summands
 from probekit.models.wrapping.taps import (
     Layout,
     Shapes,
@@ -45,6 +47,8 @@ class Tapped(Model):
         output: Where the logits are in what the network returns, if it returns any.
         head: The path of the linear layer that gives the logits from `final_site`, if one does.
         time_first: Whether the network takes its ids as [l, n].
+        summands: The sites that are terms of others, and have no tap of their own.
+        attention_paths: Each block's attention layer, by the block's number.
         usual_bos: The id that its config gives for the start of a sequence, if any.
     """
 
@@ -55,6 +59,8 @@ class Tapped(Model):
     output: Layout | None = None
     head: str | None = None
     time_first = False
+    summands: tuple[Summands, ...] = ()
+    attention_paths: Mapping[int, str] = {}
     usual_bos: int | None = None
     tokenizer: Any = None  # or the Hugging Face name or folder to load it from when needed
 
@@ -90,6 +96,12 @@ class Tapped(Model):
             uncompiled_names = {site.replace("_orig_mod.", ""): site for site in self.sites}
             name = uncompiled_names.get(name, name)
         return super().site_named(name)
+
+    def components_before(self, site: str) -> dict[str, str]:
+        tap = self.taps.get(self.site_named(site))  # a block's own name stands for its output
+        names = [name for name in self.taps if self.taps[name] == tap]
+        streams = [name for name in names if written_before({}, name) is not None]
+        return super().components_before(streams[0] if streams and site not in streams else site)
 
     def token_id(self, token: int | str) -> int:
         if not isinstance(token, str) or self.tokenizer is None:
@@ -146,7 +158,7 @@ class Tapped(Model):
     def name_sites(self, taps: dict[str, Tap], read_only: Sequence[str] = ()) -> None:
         """Make a site of each of these that the survey found activations at."""
         self.taps = {site: tap for site, tap in taps.items() if tap in self.layouts}
-        self.sites = tuple(self.taps)
+        self.sites = (*self.taps, *(site for group in self.summands for site in group.sites))
         self.editable_sites = tuple(site for site in self.sites if site not in read_only)
 
     def with_submodules(self, names: Sequence[str]) -> Self:
@@ -188,12 +200,17 @@ class Tapped(Model):
         edits: Sequence[Edit],
         afterwards: Sequence[Visitor],
     ) -> Outputs:
-        calls: dict[str, list[Tensor]] = {site: [] for site in (*sites, *(e.site for e in edits))}
+        terms = SummandPass(self, self.summands, ids, sites, edits)
+        edits = terms.edits
+        # The edited come first, so that of two names for one tensor the other sees the edit.
+        tapped = [site for site in (*(edit.site for edit in edits), *sites) if site in self.taps]
+        calls: dict[str, list[Tensor]] = {site: [] for site in tapped}
 
         def visit(site: str, value: Any) -> Any:
-            layout = self._oriented(self.layouts[self.taps[site]])
+            layout = self.layout_at(self.taps[site])
             # A network may be spread over devices. What it hands out is all on the first.
             cells, position = layout.cells(value).to(ids.device), len(calls[site])
+            cells = cells.reshape(*ids.shape, -1) if layout.flat else cells
             here = [edit for edit in edits if edit.site == site]
             if layout.stepped:
                 here = [replace(edit, start=0, stop=None) for edit in here if edit.covers(position)]
@@ -202,15 +219,23 @@ class Tapped(Model):
             calls[site].append(cells.clone())  # the network may go on to change it in place
             return layout.with_cells(value, cells) if here else None
 
-        # In the order of the sites, so that of two names for one tensor the later sees an edit.
-        visitors = [(self.taps[site], partial(visit, site)) for site in self.sites if site in calls]
-        given = ids.T.contiguous() if self.time_first else ids
-        returned = self.call_tapped(given, [*visitors, *afterwards])
-        found = {site: self._joined(site, calls[site], ids) for site in sites}
+        visitors: list[Visitor] = [(self.taps[site], partial(visit, site)) for site in calls]
+        for total, visitor in terms.visitors:  # a term is read before its total is edited
+            visitors.insert(0 if visitor[0] == self.taps[total] else len(visitors), visitor)
+        returned = self.call_tapped(self.as_taken(ids), [*visitors, *afterwards])
+        calls |= {site: [term] for site, term in terms.found.items()}
+        found = {site: self._joined(site, calls.get(site, []), ids) for site in sites}
         if self.output is None:
             return Outputs(None, found)
         logits = self._oriented(self.output).cells(returned).to(ids.device)
         return Outputs(self._joined("its output", [logits], ids), found)
+
+    def as_taken(self, ids: Tensor) -> Tensor:
+        """Ids [n, l] laid out as the network takes them."""
+        return ids.T.contiguous() if self.time_first else ids
+
+    def layout_at(self, tap: Tap) -> Layout:
+        return self._oriented(self.layouts[tap])
 
     def _oriented(self, layout: Layout) -> Layout:
         return layout.transposed() if self.time_first else layout

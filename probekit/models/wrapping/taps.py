@@ -1,6 +1,7 @@
 """Places inside someone else's module where activations are read, and how each is laid out."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -13,12 +14,14 @@ from torch import Tensor, nn
 class Tap:
     """The output of the submodule at `path`, or with `before` its input.
 
-    Where that holds several tensors, `entry` may pick one.
+    Where that holds several tensors, `entry` may pick one. With `arguments`, it is all that the
+    submodule is given, bound to the names in its `forward`.
     """
 
     path: str
     before: bool = False
     entry: Any = None
+    arguments: bool = False
 
 
 Visitor = tuple[Tap, Callable[[Any], Any]]
@@ -33,11 +36,13 @@ class Layout:
         axes: The tensor's axes that follow the two axes of the input ids. None stands for the
             calls of a module, such as an `LSTMCell`, that runs once for each position.
         plus: A second entry, if the activations are the sum of the two.
+        flat: Whether the sequences lie end to end, as [n * l, d]. Then `cells` has an n of 1.
     """
 
     key: Any
     axes: tuple[int | None, int | None]
     plus: Any = None
+    flat: bool = False
 
     @property
     def stepped(self) -> bool:
@@ -72,6 +77,8 @@ class Layout:
         return value
 
     def _moved(self, tensor: Tensor) -> Tensor:
+        if self.flat:
+            return tensor[None]
         if self.stepped:
             tensor = tensor.unsqueeze(-1)
         return tensor.movedim([-1 if axis is None else axis for axis in self.axes], [0, 1])
@@ -117,12 +124,17 @@ def tapping(network: nn.Module, visitors: Sequence[Visitor]) -> Iterator[None]:
     """Show each visitor what passes its tap. What it returns, unless None, goes on instead."""
     with ExitStack() as hooks:
         for tap, visit in visitors:
-            hooks.enter_context(_hook(network.get_submodule(tap.path), tap.before, visit))
+            hooks.enter_context(_hook(network.get_submodule(tap.path), tap, visit))
         yield
 
 
-def _hook(module: nn.Module, before: bool, visit: Callable[[Any], Any]) -> Any:
-    if not before:
+def _hook(module: nn.Module, tap: Tap, visit: Callable[[Any], Any]) -> Any:
+    if tap.arguments:
+        bind = inspect.signature(module.forward).bind
+        return module.register_forward_pre_hook(
+            lambda _module, args, kwargs: visit(bind(*args, **kwargs)), with_kwargs=True
+        )
+    if not tap.before:
         return module.register_forward_hook(lambda _module, _args, output: visit(output))
 
     def on_input(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,61 @@
+"""The first block's input, split into what the tokens give and what the positions give."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probekit.errors import ProbekitError
+from probekit.models.wrapping.stream.summands import Summands
+from probekit.models.wrapping.tapped import Tapped
+from probekit.models.wrapping.taps import Tap
+
+START = "blocks.0.hook_resid_pre"
+
+
+class _Reached(ProbekitError):
+    """Ends a pass that has gone as far as it needs to."""
+
+
+def token_embedding(tap: Tap, scale: float = 1.0) -> Summands:
+    def compute(model: Tapped, ids: Tensor, seen: Any, _wanted: list[int]) -> list[Tensor]:
+        return [scale * model.layout_at(tap).cells(seen)]
+
+    return Summands(("hook_embed",), START, tap, compute)
+
+
+def position_embedding(tokens: Tap) -> Summands:
+    """What is left with the tokens' embedding at zero, be it a table, a parameter or a formula."""
+
+    def compute(model: Tapped, ids: Tensor, _seen: None, _wanted: list[int]) -> list[Tensor]:
+        start, layout, left = model.taps[START], model.layout_at(tokens), []
+
+        def keep(value: Any) -> None:
+            left.append(model.layout_at(start).cells(value)[:1].expand(*ids.shape, -1))
+            raise _Reached
+
+        def clear(value: Any) -> Any:
+            return layout.with_cells(value, torch.zeros_like(layout.cells(value)))
+
+        with suppress(_Reached):
+            model.call_tapped(model.as_taken(ids[:2]), [(tokens, clear), (start, keep)])
+        return left
+
+    return Summands(("hook_pos_embed",), START, None, compute)
+
+
+def split_embeddings(start: Tensor, earlier: Mapping[Tap, Tensor]) -> list[Summands] | None:
+    """None if none of the earlier activations accounts for all that the tokens change."""
+    tolerance = max(1e-4, 8 * torch.finfo(start.dtype).eps)
+    start = start.float()
+    for tap, tokens in earlier.items():
+        for scale in (1.0, math.sqrt(start.shape[-1])) if tokens.shape == start.shape else ():
+            rest = start - scale * tokens.float()
+            if (rest - rest[:1]).norm() <= tolerance * start.norm() and tokens.ne(tokens[:1]).any():
+                has_positions = (rest - rest[:1, :1]).norm() > tolerance * tokens.float().norm()
+                positions = [position_embedding(tap)] if has_positions else []
+                return [token_embedding(tap, scale), *positions]
+    return None
