@@ -1,45 +1,151 @@
-"""Live transformer-lens models, against their own hooks."""
+"""Live transformer-lens models and those handed to it, against its own hooks.
+
+These run under whichever version is installed: `make test-oldest` runs them under 2.18.
+"""
+
+import copy
+from importlib.metadata import version
 
 import pytest
 import torch
-from transformer_lens.config import TransformerBridgeConfig
-from transformer_lens.model_bridge import TransformerBridge
 
 import probekit as pk
-from probekit.models.checkpoints.loading import as_model
 from probekit.models.devices import seeded
-from tests.models.hooked_reference import tokens_for
+from tests.models.hooked_reference import tokens_for, worst_sum_error
 
+IS_BRIDGE = not version("transformer-lens").startswith(("2.", "3."))
 TOKENS = tokens_for()
 SIZES = {"n_layers": 2, "d_model": 16, "d_head": 4, "n_heads": 4, "d_mlp": 8, "n_ctx": 7}
+EVERYWHERE = [
+    {},
+    {"attn_only": True, "normalization_type": None},
+    {"positional_embedding_type": "shortformer", "act_fn": "solu_ln", "final_rms": True},
+    {"positional_embedding_type": "rotary", "rotary_dim": 2, "normalization_type": "RMSPre"},
+    {"positional_embedding_type": "rotary", "rotary_base": 50, "normalization_type": "RMS"},
+    {"n_key_value_heads": 2, "eps": 0.1, "attn_scale": 3.0, "act_fn": "gelu", "d_vocab_out": 5},
+    {"attention_dir": "bidirectional", "normalization_type": "LNPre", "act_fn": "gelu_new"},
+    {"normalization_type": "RMS", "act_fn": "solu_ln"},
+]
+NOT_IN_A_BRIDGE = [
+    {"positional_embedding_type": "alibi"},
+    {"parallel_attn_mlp": True},
+    {"window_size": 2, "attn_types": ["global", "local"]},
+    {"scale_attn_by_inverse_layer_idx": True},
+    {"attn_scale": 1.0},
+    {"gated_mlp": True, "act_fn": "silu"},
+]
+
+
+def small(**options):
+    model = pk.transformer(pk.mess3(), **SIZES, **options)
+    with seeded(0):
+        for parameter in model.network.parameters():
+            parameter.data.add_(0.2 * torch.randn_like(parameter))
+    return model
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def cached(lens):
+    """Its own cache, with each head's output under our name for it."""
+    if not IS_BRIDGE:
+        lens.set_use_attn_result(True)
+    with torch.no_grad():
+        logits, cache = lens.run_with_cache(TOKENS)
+    if IS_BRIDGE:
+        cache.compute_head_results()  # a native bridge has no hook_result
+    else:
+        lens.set_use_attn_result(False)
+    found = dict(cache.items())
+    for name in [name for name in found if name.endswith("hook_result")]:
+        found |= {f"{name}.{head}": x for head, x in enumerate(found[name].unbind(2))}
+    return logits, found
+
+
+@pytest.mark.parametrize("options", EVERYWHERE + NOT_IN_A_BRIDGE, ids=str)
+def test_ours_the_exported_model_and_its_wrapper_agree(options):
+    ours = small(**options)
+    if IS_BRIDGE and options in NOT_IN_A_BRIDGE:
+        with pytest.raises(pk.ProbekitError, match=next(iter(options))):
+            ours.to_transformer_lens()
+        return
+    lens = ours.to_transformer_lens()
+    live = pk.wrap(lens)
+    assert live.sites == ours.sites
+    assert live.missing_components is None
+    logits, cache = cached(lens)
+    for model in (ours, live):
+        outputs = model.run(TOKENS, ours.sites[:-1])
+        close(tuple(outputs), (logits, {site: cache[site] for site in ours.sites[:-1]}))
+        patterns = {f"blocks.{i}": cache[f"blocks.{i}.attn.hook_pattern"] for i in range(2)}
+        close(model.attention(TOKENS), patterns)
+        assert worst_sum_error(model, TOKENS) < 1e-5
+    close(live.unembedding(), ours.unembedding())
+
+    middles = {site for site in ours.sites if site.endswith("_mid") and IS_BRIDGE}
+    assert set(live.editable_sites) == set(ours.sites) - middles
+    edits = [pk.Edit(site, torch.neg, i % 4, 5) for i, site in enumerate(live.editable_sites)]
+    close(live.run(TOKENS, ours.sites, edits), ours.run(TOKENS, ours.sites, edits))
+
+
+def test_handing_over_keeps_the_precision_and_the_random_state():
+    ours, state = pk.transformer(pk.mess3(), **SIZES, gated_mlp=True), torch.get_rng_state()
+    ours.network.double()
+    close(ours.to_transformer_lens()(TOKENS), ours.logits(TOKENS))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_what_cannot_be_handed_over_is_refused():
+    with pytest.raises(pk.ProbekitError, match="cannot be handed"):
+        pk.recurrent(pk.mess3(), "gru").to_transformer_lens()
+    diverged = small()
+    diverged.network.head.weight.data[0, 0] = torch.nan
+    with pytest.raises(pk.ProbekitError, match="finite"):
+        diverged.to_transformer_lens()
 
 
 @pytest.fixture
-def bridge():
-    with seeded(0):
-        config = TransformerBridgeConfig(**SIZES, d_vocab=3, act_fn="relu")
-        return TransformerBridge.boot_native(config)
+def lens():
+    return small().to_transformer_lens()
 
 
-def test_a_bridge_is_read_as_its_own_cache_reads_it(bridge):
-    bridge.add_hook("blocks.0.hook_resid_post", lambda x, hook: 2 * x, is_permanent=True)
-    logits, cache = bridge.run_with_cache(TOKENS)
-    model = as_model(bridge)
+def test_the_users_hooks_run_and_the_sum_that_they_break_is_refused(lens):
+    lens.add_hook("blocks.0.hook_resid_post", lambda x, hook: 2 * x, is_permanent=True)
+    lens.add_hook("blocks.1.hook_attn_out", lambda x, hook: x.tanh(), is_permanent=True)
+    logits, cache = cached(lens)
+    model = pk.wrap(lens)
     for adapter in (model, model.copy()):
-        outputs = adapter.run(TOKENS, model.sites)
-        torch.testing.assert_close(outputs.logits, logits)
-        torch.testing.assert_close(outputs.activations, {site: cache[site] for site in model.sites})
-    assert len(model.sites) == 7
-    assert "blocks.0.hook_resid_mid" not in model.editable_sites
+        outputs = adapter.run(TOKENS, model.sites[:-1])
+        close(tuple(outputs), (logits, {site: cache[site] for site in model.sites[:-1]}))
+    assert {"blocks.0.head.3", "blocks.1.attn"} <= model.components.keys()
+    assert "heads of blocks.1 " in model.missing_components
+    with pytest.raises(pk.ProbekitError, match="not the sum"):
+        model.components_before("blocks.1.hook_resid_post")
 
 
-def test_probing_a_bridge_leaves_it_as_it_was(bridge):
-    def hooks():
-        return [[*part._forward_hooks, *part._forward_pre_hooks] for part in bridge.modules()]
+def test_an_untrained_twin_has_heads_of_its_own(lens):
+    model = pk.wrap(lens)
+    twin = model.untrained(0)
+    assert worst_sum_error(twin, TOKENS) < 1e-5
+    ours, theirs = lens.state_dict(), twin.network.state_dict()
+    matrices = [name for name, x in ours.items() if x.ndim > 1 and x.is_floating_point()]
+    for name in matrices:
+        assert not torch.equal(ours[name], theirs[name])
+        close(ours[name].flatten().sort().values, theirs[name].flatten().sort().values)
 
-    before, its_own_hooks = bridge(TOKENS), hooks()
-    table = pk.probe(bridge, pk.mess3(), length=6, progress=False).table
+
+def test_probing_leaves_the_model_as_it_was(lens):
+    def state():
+        hooks = [[*part._forward_hooks, *part._forward_pre_hooks] for part in lens.modules()]
+        flags = {key: x for key, x in vars(lens.cfg).items() if isinstance(x, int | float | str)}
+        return hooks, flags, [part.training for part in lens.modules()]
+
+    weights, before = copy.deepcopy(lens.state_dict()), state()
+    table = pk.probe(lens, pk.mess3(), length=6, progress=False).table
     assert list(table.index) == ["blocks.0.hook_resid_post", "blocks.1.hook_resid_post", "concat"]
     assert (table["r2"] != table["untrained_r2"]).all()
-    assert torch.equal(bridge(TOKENS), before)
-    assert hooks() == its_own_hooks
+    torch.testing.assert_close(lens.state_dict(), weights, atol=0, rtol=0)
+    assert state() == before
+    assert pk.wrap(lens).to_transformer_lens() is lens

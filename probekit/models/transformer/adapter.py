@@ -14,6 +14,7 @@ from probekit.models.devices import seeded
 from probekit.models.model import Edit, Model, Outputs
 from probekit.models.transformer.attention import Batch
 from probekit.models.transformer.config import TransformerConfig
+from probekit.models.transformer.export import to_transformer_lens
 from probekit.models.transformer.network import FINAL_SITE, Network
 from probekit.models.transformer.prefix_tree import PrefixTree
 from probekit.processes.process import Process
@@ -73,6 +74,9 @@ class Transformer(Model):
     @classmethod
     def from_architecture(cls, architecture: dict[str, Any]) -> Transformer:
         return cls(TransformerConfig.checked(architecture))
+
+    def to_transformer_lens(self) -> Any:
+        return to_transformer_lens(self.network)
 
     def read(self, batch: RowBatch, sites: Sequence[str] = ()) -> Outputs:
         n, length = batch.tokens.shape
