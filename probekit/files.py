@@ -124,5 +124,5 @@ def write_csv(path: PathLike, table: "pd.DataFrame") -> Path:
         return f"'{cell}" if is_formula else cell
 
     flat = table.reset_index(drop=table.index.names == [None])
-    flat = flat.astype(object).map(as_text).rename(columns=as_text)
+    flat = flat.astype(object).apply(lambda column: column.map(as_text)).rename(columns=as_text)
     return write_file(path, flat.to_csv(index=False, lineterminator="\n"))

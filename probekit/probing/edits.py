@@ -108,14 +108,14 @@ class Experiment:
         def shifts(editor: Editor, members: Ints) -> Floats:
             found = self.model.activations(self._prefixes(trials, members), self.site)
             x, eraser = to_numpy(found[self.site][:, -1]).astype(float), editor.erasers[self.target]
-            projected = (eraser.mean - x) @ self._onto @ self._onto.mT
+            projected = (eraser.mean - x) @ self._onto @ self._onto.swapaxes(-1, -2)
             return np.concatenate([self._with_controls(eraser.shift(x)), projected])
 
         return self._run(trials, shifts, RANDOM_SUBSPACE.stop)
 
     def _with_controls(self, shift: Floats) -> Floats:
         """Nothing, the shift [m, d], and its images in random subspaces at the same norms."""
-        turned = shift @ self._from @ self._onto.mT
+        turned = shift @ self._from @ self._onto.swapaxes(-1, -2)
         norms = np.linalg.norm(turned, axis=-1, keepdims=True)
         turned *= np.linalg.norm(shift, axis=-1, keepdims=True) / np.where(norms > 0, norms, 1)
         return np.concatenate([[np.zeros_like(shift), shift], turned])

@@ -28,7 +28,7 @@ def format_cell(value: Any) -> str:
 
 
 def formatted(table: pd.DataFrame) -> pd.DataFrame:
-    return table.astype(object).map(format_cell)
+    return table.astype(object).apply(lambda column: column.map(format_cell))
 
 
 def as_text(table: pd.DataFrame) -> str:

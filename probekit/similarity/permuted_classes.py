@@ -68,7 +68,7 @@ def kl_not_similarity(
     fixed = {"cca": cca(*f), "svd_distance": svd_distance(*f)}
     figures = {}
     for rho in norms:
-        found = identifiability(*log_softmax(rho * f @ g.mT, axis=-1), seed=seed)
+        found = identifiability(*log_softmax(rho * f @ g.swapaxes(-1, -2), axis=-1), seed=seed)
         figures[rho] = {"kl": found.kl[0], "llv": found.llv, **fixed, "fg": found.fg}
     table = pd.DataFrame.from_dict(figures, orient="index").rename_axis("rho")
     first, last = table.iloc[0], table.iloc[-1]

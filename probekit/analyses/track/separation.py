@@ -55,7 +55,7 @@ def separation(
         after_freezing.append(logits[:, window].copy())
         if hidden is not None:
             deviation = (hidden - centroids.hidden[times, products]).swapaxes(0, 1)  # [T, b, D]
-            inside[rows] = np.square(deviation @ subspaces.mT).sum(axis=-1).T
+            inside[rows] = np.square(deviation @ subspaces.swapaxes(-1, -2)).sum(axis=-1).T
             outside[rows] = (np.square(deviation).sum(axis=-1).T - inside[rows]).clip(min=0)
 
     R, M = _mean(moving_gap), np.array([_least_distance(step) for step in centroids.logits])
