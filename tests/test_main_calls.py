@@ -53,11 +53,6 @@ def saved(result, folder):
     return result
 
 
-def same_numbers(a, b):
-    a, b = (torch.tensor(x.table.select_dtypes("float").to_numpy()) for x in (a, b))
-    torch.testing.assert_close(a, b, atol=1e-3, rtol=1e-3, equal_nan=True)
-
-
 def test_a_live_model_is_probed(trained, live, tmp_path):
     theirs = saved(pk.probe(live, MESS3, **QUIET), tmp_path).table
     ours = pk.probe(trained, MESS3, **QUIET).table
@@ -66,8 +61,10 @@ def test_a_live_model_is_probed(trained, live, tmp_path):
 
 
 def test_a_live_model_is_steered(trained, live, tmp_path):
-    theirs = saved(pk.intervene(live, MESS3, **QUIET), tmp_path)
-    same_numbers(theirs, pk.intervene(trained, MESS3, **QUIET))
+    theirs = saved(pk.intervene(live, MESS3, **QUIET), tmp_path).table
+    ours = pk.intervene(trained, MESS3, **QUIET).table
+    for column in ("erased_kl", "steered_kl", "closed"):
+        assert list(theirs[column]) == pytest.approx(list(ours[column]), abs=1e-4)
 
 
 def test_checkpoints_load(trained, tmp_path):
