@@ -12,7 +12,8 @@ MEMBERS = {
     "Process": "sample beliefs next_token log_prob encode prefixes belief_graph optimal_loss save "
     "next_token_from next_belief_from sample_states",
     "HMM": "from_matrices",
-    "Model": "logits activations unembedding untrained copy save run attention components_before",
+    "Model": "logits activations unembedding untrained copy save run attention components_before "
+    "to_transformer_lens",
     "Result": "plot save",
     "LinearProbe": "fit predict",
     "RidgeProbe": "fit predict",
