@@ -9,6 +9,7 @@ nav:
       - results.md
       - processes.md
       - models.md
+      - components.md
       - transformer-lens.md
       - targets.md
       - interventions.md
