@@ -1,12 +1,19 @@
 # The public names. Each is a lasting promise; tests/public_names.txt pins their signatures.
 from . import plots as plots
 from . import similarity as similarity
+from .analyses.compare.compare import compare as compare
+from .analyses.intervene.intervene import intervene as intervene
+from .analyses.probe.activations import probe_activations as probe_activations
+from .analyses.probe.checkpoints import probe_checkpoints as probe_checkpoints
+from .analyses.probe.probe import probe as probe
+from .analyses.switch.switch import probe_switch as probe_switch
 from .analyses.track.track import track as track
 from .data.readers.sequence_files import read_sequences as read_sequences
 from .errors import ProbekitError as ProbekitError
 from .errors import ProbekitWarning as ProbekitWarning
 from .hmm_fitting.fit import fit_hmm as fit_hmm
 from .linear.estimators import LinearProbe as LinearProbe
+from .linear.estimators import LogisticProbe as LogisticProbe
 from .linear.estimators import RidgeProbe as RidgeProbe
 from .models.belief_net import BeliefNet as BeliefNet
 from .models.checkpoints.loading import load as load
@@ -17,11 +24,6 @@ from .models.recurrent import recurrent as recurrent
 from .models.recurrent.exact_trackers import exact_tracker as exact_tracker
 from .models.transformer.adapter import transformer as transformer
 from .models.wrapping.wrap import wrap as wrap
-from .probing.arrays import probe_activations as probe_activations
-from .probing.checkpoints import probe_checkpoints as probe_checkpoints
-from .probing.intervene import intervene as intervene
-from .probing.probe import probe as probe
-from .probing.switch import probe_switch as probe_switch
 from .process_files.loading import load_process as load_process
 from .processes.compositions import mixture as mixture
 from .processes.compositions import product as product
@@ -43,7 +45,6 @@ from .processes.random import belief_net_process as belief_net_process
 from .processes.random import random_hmm as random_hmm
 from .reporting.result import Result as Result
 from .runs.sweep import sweep as sweep
-from .similarity.comparison import compare as compare
 from .training.loop import train as train
 
 __version__: str

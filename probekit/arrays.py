@@ -1,6 +1,8 @@
 """NumPy arrays and torch tensors as they come, without importing torch."""
 
 import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,17 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23}
+
+
+@dataclass(frozen=True, eq=False)
+class LazyRows:
+    """A matrix [n, d] whose rows are only made or read when a slice of them is asked for."""
+
+    shape: tuple[int, int]
+    read: Callable[[slice], Any]
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self.read(rows)
 
 
 def is_tensor(array: Any) -> bool:
@@ -50,3 +63,18 @@ def side_by_side(arrays: list[Any]) -> Any:
     if not all(map(is_tensor, arrays)):
         return np.hstack([to_numpy(array) for array in arrays])
     return sys.modules["torch"].cat(arrays, dim=1)
+
+
+def equal_rows(batches: Iterable[Any]) -> Ints:
+    """A number for each row of some batches [n, d]. Equal rows share theirs."""
+    hashes, mixers = [], None
+    for batch in batches:
+        if mixers is None:
+            mixers = np.random.default_rng(0).integers(2**63, size=batch.shape[1], dtype=np.uint64)
+        for start in range(0, len(batch), 256):  # small enough to stay in the cache
+            bits = np.array(to_numpy(batch[start : start + 256]), np.float64, order="C").view(
+                np.uint64
+            )
+            bits ^= bits >> np.uint64(32)  # round numbers differ in their high bits alone
+            hashes.append(bits @ (mixers * 2 + 1))
+    return np.unique(np.concatenate(hashes), return_inverse=True)[1]

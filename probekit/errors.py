@@ -12,6 +12,10 @@ class ProbekitError(ValueError):
     """A mistake in the input. The message names the cause and the cure."""
 
 
+class NoUntrainedTwin(ProbekitError):
+    """No copy of a model can stand for it before training. The message says why."""
+
+
 class ProbekitWarning(UserWarning):
     """Something was assumed or adjusted, and the work went on."""
 

@@ -1,6 +1,7 @@
 """What a release offers keeps working. Run this file to print the current names and arguments."""
 
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -17,6 +18,7 @@ MEMBERS = {
     "Result": "plot save",
     "LinearProbe": "fit predict",
     "RidgeProbe": "fit predict",
+    "LogisticProbe": "fit predict predict_proba decision_function",
 }
 
 
@@ -49,7 +51,9 @@ def public_lines():
 def test_public_names_and_signatures_are_those_pinned():
     pinned = Path(__file__).with_name("public_names.txt").read_text("utf-8").splitlines()
     current = list(public_lines())
-    assert sorted(set(pinned) - set(current)) == [], "these were promised, and are gone or changed"
+    # An argument that was required may become optional.
+    honoured = {*current, *(re.sub(r" = .*\)", ")", line) for line in current)}
+    assert sorted(set(pinned) - honoured) == [], "these were promised, and are gone or changed"
     assert sorted(set(current) - set(pinned)) == [], "these are new: add them to the list"
 
 

@@ -52,9 +52,9 @@ def command(
     if config and len(config) not in (1, len(checkpoints)):
         raise ProbekitError("Give --config once for all the checkpoints, or once for each.")
 
+    from probekit.analyses.compare.compare import compare
     from probekit.models.checkpoints.loading import load
     from probekit.runs.own_model import chosen_process
-    from probekit.similarity.comparison import compare
 
     with results_to(out, overwrite) as report:
         chosen = chosen_process(process, checkpoints[0])

@@ -9,8 +9,10 @@ import typer
 
 from probekit import __version__
 from probekit.errors import ProbekitError, ProbekitWarning
+from probekit.runs.analysis_table import ANALYSES
 
-COMMANDS = ("run", "probe", "compare", "fit_hmm", "sweep", "sample", "tasks")
+_ANALYSES = [section for section, analysis in ANALYSES.items() if analysis.has_command]
+COMMANDS = ("run", *_ANALYSES, "fit_hmm", "sweep", "sample", "tasks")
 
 app = typer.Typer(
     add_completion=False,

@@ -1,25 +1,30 @@
 """Groups of rows that are held out together, and the folds that they are dealt into."""
 
+from typing import Any
+
 import numpy as np
 
-from probekit.arrays import Ints
+from probekit.arrays import Ints, to_numpy
+from probekit.errors import ProbekitError
 
 N_FOLDS = 5
 TRAIN_ONLY = -1
 MIN_GROUPS = 10
-_WANTED_GROUPS = 50
+WANTED_GROUPS = 50
 _GAP = 32  # rows dropped between blocks: twice what the history control looks back
 
 
-def subtree_groups(sequence: Ints, position: Ints, tokens: Ints, offsets: Ints) -> Ints | None:
-    """Each row's subtree, at the shallowest depth with enough of them. None if too few."""
-    counts = np.bincount(position)  # rows are distinct prefixes
-    counts = counts[: max(1, 2 * len(counts) // 3)]
-    enough = np.flatnonzero(counts >= _WANTED_GROUPS)
+def subtree_depth(distinct: Ints) -> int | None:
+    """The shallowest depth with enough prefixes, given their number by position. None if none."""
+    counts = distinct[: max(1, 2 * len(distinct) // 3)]
+    enough = np.flatnonzero(counts >= WANTED_GROUPS)
     # The last maximum: for one length that is the deepest allowed, while ragged data thins out.
-    depth = 1 + (enough[0] if len(enough) else len(counts) - 1 - counts[::-1].argmax())
-    if counts[depth - 1] < MIN_GROUPS:
-        return None
+    depth = 1 + int(enough[0] if len(enough) else len(counts) - 1 - counts[::-1].argmax())
+    return depth if counts[depth - 1] >= MIN_GROUPS else None
+
+
+def subtree_groups(sequence: Ints, position: Ints, tokens: Ints, offsets: Ints, depth: int) -> Ints:
+    """Rows that begin with the same `depth` tokens are a group. Shorter rows only train."""
     reaching = np.flatnonzero(np.diff(offsets) >= depth)
     roots = tokens[offsets[reaching, None] + np.arange(depth)]
     subtree = np.full(len(offsets) - 1, TRAIN_ONLY)
@@ -29,7 +34,7 @@ def subtree_groups(sequence: Ints, position: Ints, tokens: Ints, offsets: Ints) 
 
 def block_groups(sequence: Ints, position: Ints) -> tuple[Ints, np.ndarray] | None:
     """For a few long sequences: each row's contiguous block, and which rows are not in a gap."""
-    span = max(3 * _GAP, len(position) // _WANTED_GROUPS)
+    span = max(3 * _GAP, len(position) // WANTED_GROUPS)
     kept = position % span < span - _GAP
     block = sequence * (position.max() // span + 1) + position // span
     names, group = np.unique(block[kept], return_inverse=True)
@@ -40,6 +45,18 @@ def block_groups(sequence: Ints, position: Ints) -> tuple[Ints, np.ndarray] | No
     return groups, kept
 
 
-def deal(group: Ints, seed: int) -> Ints:
-    fold_of_group = np.random.default_rng(seed).permutation(group.max() + 1) % N_FOLDS
+def numbered_groups(groups: Any, count: int, of: str = "rows") -> Ints:
+    """The user's names for the groups of `count` rows or sequences, as numbers from 0."""
+    names = to_numpy(groups)
+    if names.shape != (count,):
+        raise ProbekitError(
+            f"groups must hold one label for each of {count:,} {of}, but its shape is "
+            f"{list(names.shape)}."
+        )
+    return np.unique(names.astype(str) if names.dtype == object else names, return_inverse=True)[1]
+
+
+def deal(group: Ints, seed: int, n_folds: int = N_FOLDS) -> Ints:
+    """Each row's fold, from its group."""
+    fold_of_group = np.random.default_rng(seed).permutation(group.max() + 1) % n_folds
     return np.where(group == TRAIN_ONLY, TRAIN_ONLY, fold_of_group[group])

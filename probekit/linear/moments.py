@@ -16,6 +16,9 @@ from probekit.arrays import Floats, float64_copy, like, precision, to_numpy
 from probekit.errors import ProbekitError
 
 MAX_WIDTH = 8192  # one covariance of this width takes 0.5 GB
+# Half precision counts as the same values widened. Its rounding error is relative to each value,
+# so a floor taken from the mean square would let one huge coordinate or position hide the rest.
+COARSEST_PRECISION = 2.0**-22
 
 
 @dataclass(eq=False)
@@ -51,7 +54,7 @@ class Moments:
             return cls.empty(x.shape[1], y.shape[1])
         if sparse.issparse(x):
             return cls._of_sparse(x, y, weights, total)
-        epsilon = precision(x)
+        epsilon = min(precision(x), COARSEST_PRECISION)
         x = float64_copy(x)
         y = like(x, float64_copy(y))
         share, root = like(x, weights / total), like(x, np.sqrt(weights))[:, None]
@@ -71,7 +74,9 @@ class Moments:
         y = y - mean_y
         xx = (weighted @ x).toarray() - np.outer(total * mean_x, mean_x)
         # Centring after the product leaves an error of one rounding in xx, not in x.
-        return cls(total, mean_x, mean_y, xx, weighted @ y, weights @ y**2, epsilon=2.0**-22)
+        return cls(
+            total, mean_x, mean_y, xx, weighted @ y, weights @ y**2, epsilon=COARSEST_PRECISION
+        )
 
     @classmethod
     def merged(cls, parts: Iterable[Moments]) -> Moments:
@@ -110,3 +115,11 @@ class Moments:
     @property
     def covariance(self) -> Floats:
         return self.xx / self.weight
+
+    def squares_along(self, directions: Floats) -> Floats:
+        """The sum of squares of x along each of some directions [d, m]. [m]"""
+        return np.einsum("dm,dm->m", directions, self.xx @ directions)
+
+    def products_along(self, directions: Floats) -> Floats:
+        """The sums of products of x along some directions [d, m]. [m, m]"""
+        return directions.T @ self.xx @ directions

@@ -1,4 +1,4 @@
-"""Ridge readouts solved from moments, with the penalty chosen across folds.
+"""Ridge regression at every penalty, from one eigendecomposition.
 
 A penalty is relative to the features' mean variance, so it does not depend on their units.
 Dimensions: d features, r directions kept, k targets, p penalties.
@@ -8,21 +8,34 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from scipy import sparse
 
 from probekit.arrays import Floats, float64_copy, like, to_numpy
-from probekit.linear.moments import Moments
+from probekit.linear.moments import COARSEST_PRECISION, Moments
 
 PENALTIES = (0.0, *(10.0**power for power in range(-9, 5)))
+_MAX_VALUES = 2**22  # of coefficients held at once
+
+
+class HeldOut(Protocol):
+    """What scoring needs of some rows. `Moments` is one way to keep it."""
+
+    weight: float
+    mean_x: Floats
+    mean_y: Floats
+    xy: Floats
+    yy: Floats
+
+    def squares_along(self, directions: Floats) -> Floats: ...
+    def products_along(self, directions: Floats) -> Floats: ...
 
 
 @dataclass(frozen=True, eq=False)
-class Readout:
-    """The affine map y = x @ coef + intercept."""
+class AffineMap:
+    """y = x @ coef + intercept."""
 
     coef: Floats  # [d, k]
     intercept: Floats  # [k]
@@ -34,14 +47,8 @@ class Readout:
         x = float64_copy(x)
         return to_numpy(x @ like(x, self.coef)) + self.intercept
 
-    def select(self, targets: slice) -> Readout:
-        return Readout(self.coef[:, targets], self.intercept[targets], self.penalty[targets])
-
-    def squared_error(self, on: Moments) -> Floats:
-        """The weighted sum of squared errors over the rows that `on` summarises. [k]"""
-        bias = on.mean_x @ self.coef + self.intercept - on.mean_y
-        spread = on.yy + (self.coef * (on.xx @ self.coef - 2 * on.xy)).sum(axis=0)
-        return np.maximum(spread, 0) + on.weight * bias**2
+    def select(self, targets: slice) -> AffineMap:
+        return AffineMap(self.coef[:, targets], self.intercept[targets], self.penalty[targets])
 
 
 def principal_axes(moments: Moments) -> tuple[Floats, Floats]:
@@ -49,85 +56,74 @@ def principal_axes(moments: Moments) -> tuple[Floats, Floats]:
     covariance = moments.covariance
     variances, axes = np.linalg.eigh(covariance)
     mean_square = np.diag(covariance) + moments.mean_x**2
-    stored_noise = moments.epsilon**2 * (mean_square @ axes**2)
-    solver_noise = np.finfo(np.float64).eps * len(variances) * variances[-1]
-    real = variances > np.maximum(stored_noise, solver_noise)
+    real = above_rounding(variances, mean_square @ axes**2, moments.epsilon)
     return variances[real], axes[:, real]
 
 
+def above_rounding(variances: Floats, mean_square: Floats | float, epsilon: float) -> np.ndarray:
+    """Which eigenvalues are more than the rounding of the stored values or of the solver."""
+    stored_noise = min(epsilon, COARSEST_PRECISION) ** 2 * mean_square
+    solver_noise = np.finfo(np.float64).eps * len(variances) * variances[-1]
+    return np.asarray(variances > np.maximum(stored_noise, solver_noise))
+
+
+@dataclass(frozen=True, eq=False)
 class RidgePath:
-    """One eigendecomposition, from which the readout at any penalty follows."""
+    """A regression in the principal axes of its features, where any penalty is a division."""
 
-    def __init__(self, moments: Moments) -> None:
-        self.mean_x, self.mean_y = moments.mean_x, moments.mean_y
-        self.variances, self.axes = principal_axes(moments)
-        self.cross = self.axes.T @ moments.xy / moments.weight  # [r, k]
-        self.mean_variance = float(np.trace(moments.xx) / moments.weight / len(moments.xx))
+    mean_x: Floats  # [d]
+    mean_y: Floats  # [k]
+    variances: Floats  # [r]
+    axes: Floats  # [d, r]
+    cross: Floats  # [r, k]: the covariance of each axis with the targets
+    mean_variance: float
 
-    def readout(self, penalty: float | Floats) -> Readout:
-        penalties = np.broadcast_to(penalty, self.mean_y.shape)
-        coef = self.axes @ (self.cross / (self.variances[:, None] + penalties * self.mean_variance))
-        return Readout(coef, self.mean_y - self.mean_x @ coef, penalties)
+    @classmethod
+    def of(cls, moments: Moments) -> RidgePath:
+        variances, axes = principal_axes(moments)
+        cross = axes.T @ moments.xy / moments.weight
+        mean_variance = float(np.trace(moments.xx) / moments.weight / len(moments.xx))
+        return cls(moments.mean_x, moments.mean_y, variances, axes, cross, mean_variance)
 
-    def errors(self, on: Moments, penalties: Sequence[float]) -> Floats:
-        """Squared errors on other rows. [p, k]"""
-        return np.array([self.readout(penalty).squared_error(on) for penalty in penalties])
+    def inverse(self, penalties: Sequence[float] | Floats) -> Floats:
+        """1 / (variance + penalty) along each axis. [r, p]"""
+        return 1 / (self.variances[:, None] + np.asarray(penalties) * self.mean_variance)
 
+    def fit(self, penalty: float | Floats, targets: slice = slice(None)) -> AffineMap:
+        """The map at one penalty, or at one for each target."""
+        mean_y = self.mean_y[targets]
+        penalties = np.broadcast_to(penalty, mean_y.shape)
+        coef = self.axes @ (self.cross[:, targets] * self.inverse(penalties))
+        return AffineMap(coef, mean_y - self.mean_x @ coef, penalties)
 
-def best_penalty(errors: Floats, penalties: Sequence[float], blocks: Sequence[slice]) -> Floats:
-    """For each target column, the penalty with the least error over its block of columns."""
-    chosen = np.empty(errors.shape[1])
-    for block in blocks:
-        chosen[block] = penalties[int(errors[:, block].sum(axis=1).argmin())]
-    return chosen
+    def errors(
+        self, on: HeldOut, penalties: Sequence[float], targets: slice = slice(None)
+    ) -> Floats:
+        """Weighted sums of squared errors on other rows. [p, k]"""
+        cross, xy, (d, r) = self.cross[:, targets], on.xy[:, targets], self.axes.shape
+        k, errors = cross.shape[1], []
+        step = max(1, _MAX_VALUES // max(d * k, 1))
+        for start in range(0, len(penalties), step):
+            inverse = self.inverse(penalties[start : start + step])
+            p = inverse.shape[1]
+            coef = self.axes @ (inverse[:, :, None] * cross[:, None]).reshape(r, p * k)
+            squares = on.squares_along(coef).reshape(p, k)
+            products = np.einsum("dpk,dk->pk", coef.reshape(d, p, k), xy)
+            shift = ((on.mean_x - self.mean_x) @ coef).reshape(p, k)
+            bias = shift - (on.mean_y - self.mean_y)[targets]
+            errors.append(
+                (on.yy[targets] + squares - 2 * products).clip(min=0) + on.weight * bias**2
+            )
+        return np.concatenate(errors)
 
-
-def cross_validated(folds: Sequence[Moments], penalties: Sequence[float]) -> Floats:
-    """The squared error at each penalty, with each fold held out in turn. [p, k]"""
-    paths = (RidgePath(_without(folds, {held})) for held in range(len(folds)))
-    return np.sum([path.errors(on, penalties) for path, on in zip(paths, folds, strict=True)], 0)
-
-
-def nested_readouts(
-    folds: Sequence[Moments], always: Moments, blocks: Sequence[slice]
-) -> tuple[list[Readout], Readout]:
-    """A readout for each fold that has never seen it, not even to choose its penalty.
-
-    `always` holds rows that only ever train. Also returns the readout fitted on everything.
-    """
-    parts = [*folds, always]
-    inner = np.zeros((len(folds), len(PENALTIES), len(always.mean_y)))
-    for a, b in combinations(range(len(folds)), 2):
-        path = RidgePath(_without(parts, {a, b}))  # serves both folds' inner loops
-        inner[a] += path.errors(folds[b], PENALTIES)
-        inner[b] += path.errors(folds[a], PENALTIES)
-    held_out, outer = [], np.zeros_like(inner[0])
-    for index, fold in enumerate(folds):
-        path = RidgePath(_without(parts, {index}))
-        held_out.append(path.readout(best_penalty(inner[index], PENALTIES, blocks)))
-        outer += path.errors(fold, PENALTIES)
-    whole = RidgePath(Moments.merged(parts))
-    return held_out, whole.readout(best_penalty(outer, PENALTIES, blocks))
-
-
-def truncated_errors(
-    folds: Sequence[Moments], always: Moments, penalties: Sequence[float]
-) -> Floats:
-    """The held-out squared error using only the 1, 2, ... leading principal components. [d]"""
-    errors = np.zeros(len(always.xx))
-    for index, (on, penalty) in enumerate(zip(folds, penalties, strict=True)):
-        path = RidgePath(_without([*folds, always], {index}))
-        axes = path.axes[:, ::-1]
-        coef = (path.cross / (path.variances[:, None] + penalty * path.mean_variance))[::-1]
-        dx, dy = (on.mean_x - path.mean_x) @ axes, on.mean_y - path.mean_y
-        xx = axes.T @ on.xx @ axes + on.weight * np.outer(dx, dx)
-        xy = axes.T @ on.xy + on.weight * np.outer(dx, dy)
+    def errors_by_dimensions(self, on: HeldOut, penalty: float, targets: slice) -> Floats:
+        """The error on other rows using only the 1, 2, ... leading axes. [d]"""
+        axes = np.ascontiguousarray(self.axes[:, ::-1])
+        coef = (self.cross[:, targets] * self.inverse([penalty]))[::-1]
+        dx, dy = (on.mean_x - self.mean_x) @ axes, (on.mean_y - self.mean_y)[targets]
+        xx = on.products_along(axes) + on.weight * np.outer(dx, dx)
+        xy = axes.T @ on.xy[:, targets] + on.weight * np.outer(dx, dy)
         pairs = xx * (coef @ coef.T)
         added = np.diag(pairs) + 2 * np.tril(pairs, -1).sum(axis=1) - 2 * (coef * xy).sum(axis=1)
-        added = np.pad(added, (0, len(errors) - len(added)))
-        errors += on.yy.sum() + on.weight * dy @ dy + np.cumsum(added)
-    return errors
-
-
-def _without(parts: Sequence[Moments], held: set[int]) -> Moments:
-    return Moments.merged(part for index, part in enumerate(parts) if index not in held)
+        added = np.pad(added, (0, len(axes) - len(added)))
+        return on.yy[targets].sum() + on.weight * dy @ dy + np.cumsum(added)

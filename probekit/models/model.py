@@ -17,8 +17,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from probekit.data.rows import RowBatch
 from probekit.data.tokens import as_tokens
-from probekit.errors import ProbekitError, require_choice, require_int, unknown
+from probekit.errors import NoUntrainedTwin, ProbekitError, require_choice, require_int, unknown
 from probekit.files import PathLike
 from probekit.models.checkpoints import store
 from probekit.models.components import components_among, short_names, written_before
@@ -33,11 +34,6 @@ from probekit.models.torch_state import (
 from probekit.models.twins.derived import rederive
 from probekit.models.twins.permuting import permuted
 from probekit.processes.process import Process
-from probekit.processes.rows import RowBatch
-
-
-class NoUntrainedTwin(ProbekitError):
-    """No copy of this model can stand for it before training. The message says why."""
 
 
 class Outputs(NamedTuple):
@@ -416,7 +412,7 @@ class Model(ABC):
             model = self.translated(symbols=ids)
             model.assume(
                 f"The model has more ids than {process.name} has symbols, so the symbols were "
-                f"taken to be the first {wanted}. Pass symbols= if they are others"
+                f"taken to be the first {wanted}. Pass token_ids= if they are others"
                 + (", and bos= if an id starts each sequence." if self.bos is None else ".")
             )
         elif size is not None and size != wanted:
@@ -424,7 +420,7 @@ class Model(ABC):
             if size > wanted and self.symbols is None:
                 cure = (
                     f"Check the process; or pass bos= if one id starts each sequence (often "
-                    f"{wanted}), or symbols= to say which ids are the process's."
+                    f"{wanted}), or token_ids= to say which ids are the process's."
                 )
             raise ProbekitError(
                 f"The model's vocabulary has {size} symbols, but {process.name} has {wanted}. "
@@ -439,7 +435,7 @@ class Model(ABC):
             if found != process.n_outputs:
                 raise ProbekitError(
                     f"The model has {found} outputs, but a model of {process.name} needs "
-                    f"{process.n_outputs}. Check the process, or pass symbols=."
+                    f"{process.n_outputs}. Check the process, or pass token_ids=."
                 )
         return model
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from probekit.plots.heat_map import heat_map
 from probekit.plots.style import GREY, PALETTE, axes_or_new, figure_of, literal, panels, series
 
 _LOSS = "Loss (nats a token)"
@@ -114,7 +114,7 @@ def spectrum(singular_values: ArrayLike, kept: int, *, ax: Axes | None = None) -
 def transition_map(transition: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """A heat map of a transition matrix [from, to]."""
     ax = axes_or_new(ax, (5.6, 4.6))
-    _heat_map(ax, np.asarray(transition), "To state", "From state")
+    _probabilities(ax, np.asarray(transition), "To state", "From state")
     return ax
 
 
@@ -135,7 +135,7 @@ def emission_map(
     shown = shown[np.argsort(joint[:, shown].argmax(axis=0), kind="stable")]
     ax = axes_or_new(ax, (max(5.6, 1.8 + 0.1 * len(shown)), 4.6))
     which = "" if len(shown) == len(symbols) else f" (the commonest {len(shown)} of {len(symbols)})"
-    _heat_map(ax, emission[:, shown], f"Symbol{which}", "State")
+    _probabilities(ax, emission[:, shown], f"Symbol{which}", "State")
     labels = [_visible(symbols[z], 10) for z in shown]
     is_crowded, longest = len(shown) > 24, max(len(symbols[z]) for z in shown)
     is_wide = longest > 1 and longest * len(shown) > 40
@@ -157,7 +157,7 @@ def matched_matrices(matrices: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> Fig
             "Absolute difference": np.abs(learned - known),
         }
         for ax, (title, values) in zip(axes[3 * row :], shown.items(), strict=False):
-            _heat_map(ax, values, across, "State")
+            _probabilities(ax, values, across, "State")
             ax.set_title(title, fontsize="medium")
     return figure
 
@@ -189,19 +189,9 @@ def coloured_stretch(
     return ax
 
 
-def _heat_map(ax: Axes, values: np.ndarray, xlabel: str, ylabel: str) -> None:
-    # A square-root scale keeps small probabilities visible.
-    image = ax.imshow(
-        values, cmap="Blues", norm=PowerNorm(0.5, 0, 1), aspect="auto", interpolation="nearest"
-    )
+def _probabilities(ax: Axes, values: np.ndarray, xlabel: str, ylabel: str) -> None:
+    image = heat_map(values, gamma=0.5, ax=ax).images[-1]
     figure_of(ax).colorbar(image, ax=ax, label="Probability", ticks=[0, 0.01, 0.1, 0.25, 0.5, 1])
-    if max(values.shape) <= 8:
-        for (row, column), value in np.ndenumerate(values):
-            colour = "white" if value > 0.4 else "black"
-            ax.text(column, row, f"{value:.2f}", ha="center", va="center", size=7, color=colour)
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
-    ax.spines[:].set_visible(True)
     ax.set(xlabel=xlabel, ylabel=ylabel)
 
 

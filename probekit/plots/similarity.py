@@ -8,37 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from probekit.plots.heat_map import MAX_ANNOTATED, cell_text, heat_map
 from probekit.plots.style import GREY, PALETTE, axes_or_new, literal, panels, series
-
-_MAX_ANNOTATED = 12
-
-
-def heat_map(
-    scores: ArrayLike,
-    rows: Sequence[str],
-    columns: Sequence[str],
-    *,
-    top: float = 1.0,
-    distance: bool = False,
-    ax: Axes | None = None,
-) -> Axes:
-    """Scores [rows, columns] from 0 to `top`. Darker is more alike, for a distance too."""
-    ax, scores = axes_or_new(ax, size=(4.8, 4.2)), np.asarray(scores, dtype=float)
-    ax.imshow(scores, vmin=0, vmax=top, cmap="Blues_r" if distance else "Blues", aspect="auto")
-    ax.set_yticks(range(len(rows)), [literal(name, 32) for name in rows], fontsize="small")
-    ax.set_xticks(range(len(columns)), [literal(name, 32) for name in columns], fontsize="small")
-    for label in ax.get_xticklabels() if max(len(str(name)) for name in columns) > 4 else ():
-        label.set(rotation=35, ha="right", rotation_mode="anchor")
-    ax.spines[:].set_visible(False)
-    ax.tick_params(length=0)
-    if max(scores.shape) <= _MAX_ANNOTATED:
-        for (row, column), score in np.ndenumerate(scores):
-            is_dark = np.isfinite(score) and (score > top / 2) != distance
-            ax.text(
-                column, row, _cell(score, top), ha="center", va="center", fontsize="small",
-                color="white" if is_dark else "black",
-            )  # fmt: skip
-    return ax
 
 
 def heat_maps(
@@ -54,7 +25,7 @@ def heat_maps(
     """A score beside its control levels, by title, all on one scale."""
     values = np.array(list(scores.values()), dtype=float)
     top = (values[np.isfinite(values)].max(initial=0) if distance else 0) or 1.0
-    width = max(1.8, 0.5 * min(len(columns), _MAX_ANNOTATED)) + 2.8 / len(scores)
+    width = max(1.8, 0.5 * min(len(columns), MAX_ANNOTATED)) + 2.8 / len(scores)
     height = max(1.4, 0.38 * min(len(rows), 24)) + 1.8
     figure, axes = panels(1, len(scores), size=(width, height), sharey=True)
     for ax, title, panel in zip(axes, scores, values, strict=True):
@@ -81,7 +52,7 @@ def level_bars(
             places, np.nan_to_num(scores), thickness, label=literal(name), color=colour,
             hatch=hatch, edgecolor="white",
         )  # fmt: skip
-        ax.bar_label(bars, [_cell(s, 1, 3) for s in scores], padding=3, fontsize="small")
+        ax.bar_label(bars, [cell_text(s, 1, 3) for s in scores], padding=3, fontsize="small")
     ax.set_yticks(range(len(groups)), [literal(group) for group in groups])
     ax.set(xlabel=label, xlim=(0, 1.12), ylim=(len(groups) - 0.5, -0.5))
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(levels), frameon=False)
@@ -124,9 +95,3 @@ def error_and_cost(
             loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, fontsize="small"
         )
     return figure
-
-
-def _cell(score: float, top: float, decimals: int = 2) -> str:
-    if np.isnan(score):
-        return "n/a"
-    return f"{score:.{decimals}f}" if 0.1 <= top < 10 else f"{score:.2g}"

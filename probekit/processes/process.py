@@ -90,6 +90,7 @@ class Process(ABC):
     predicts: Literal["next_token", "state"] = "next_token"
     on_simplex: bool = True  # beliefs are probability distributions
     estimated: bool = False  # learned from data, so its beliefs are estimates
+    extracted: bool = False  # read from a model's own predictions, which then cannot confirm it
     restarts: tuple[Process, ...] = ()  # other fits to the same data
 
     @abstractmethod

@@ -3,7 +3,6 @@
 import json
 import math
 import platform
-import textwrap
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
@@ -13,6 +12,7 @@ import pandas as pd
 
 from probekit.errors import ProbekitError
 from probekit.files import PathLike, as_path, read_file
+from probekit.reporting.checks import wrapped
 from probekit.reporting.tables import described
 
 FORMAT = 1
@@ -53,7 +53,7 @@ def recorded_text(record: Mapping[str, Any]) -> str:
     shown = first["shown_table"]
     table = pd.DataFrame(shown["data"], shown["index"], shown["columns"], dtype=object)
     warnings = dict.fromkeys(w for part in (first, *others) for w in part["warnings"])
-    summaries = [textwrap.fill(part["summary"], 100) for part in others]
+    summaries = [wrapped(part["summary"]) for part in others]
     return "\n\n".join([described(first["summary"], table, list(warnings)), *summaries])
 
 

@@ -14,6 +14,7 @@ import jinja2
 
 from probekit.files import write_file
 from probekit.plots.style import png_bytes
+from probekit.reporting.checks import prose_of
 from probekit.reporting.record import RESULTS_FILE, plain, results_json
 from probekit.reporting.tables import as_html
 
@@ -89,5 +90,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters["table"] = as_html
+    templates.filters |= {"table": as_html, "prose": prose_of}
     return templates

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from probekit.errors import ProbekitError, require_choice
 from probekit.files import PathLike
 from probekit.plots.style import figure_of
+from probekit.reporting.checks import Check
 from probekit.reporting.folder import output_folder
 from probekit.reporting.record import table_record
 from probekit.reporting.report import render_fragment
@@ -39,7 +40,8 @@ class Result(ABC):
     """The outcome of an analysis. It prints as a table, and renders in a notebook.
 
     Attributes:
-        summary: The finding, in a few plain sentences.
+        summary: The finding in plain words, with a line for each of `checks`.
+        checks: The tests behind the finding, each with `name`, `passed` and `figures`.
         table: The main figures.
         warnings: Reasons to doubt the set-up or the finding.
         settings: What was run, with its seed.
@@ -51,8 +53,14 @@ class Result(ABC):
 
     summary: str
     table: pd.DataFrame
+    checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
     settings: Mapping[str, Any]
+
+    @property
+    def untested(self) -> tuple[str, ...]:
+        """The names of the checks that could not be run or decided."""
+        return tuple(check.name for check in self.checks if check.passed is None)
 
     @abstractmethod
     def plots(self) -> dict[str, Plot]:

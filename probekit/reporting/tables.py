@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.reporting.checks import wrapped
+
 
 def format_cell(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
@@ -37,7 +39,7 @@ def as_text(table: pd.DataFrame) -> str:
 
 def described(summary: str, table: pd.DataFrame, warnings: Sequence[str]) -> str:
     paragraphs = [textwrap.fill(f"Warning: {warning}", 100) for warning in warnings]
-    return "\n\n".join([textwrap.fill(summary, 100), as_text(table), *paragraphs])
+    return "\n\n".join([wrapped(summary), as_text(table), *paragraphs])
 
 
 def as_html(table: pd.DataFrame) -> str:

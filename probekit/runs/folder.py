@@ -14,8 +14,9 @@ from probekit.reporting.folder import STATE, OutputFolder, locked
 from probekit.reporting.format_1 import SWEEP_FILE, TASK_FILE, TASK_HEADER
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.reporting.report import REPORT_FILE
+from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.inputs import input_files, inputs_digest
-from probekit.runs.stage import ANALYSES, LEARNED_PROCESS
+from probekit.runs.stage import LEARNED_PROCESS
 from probekit.runs.task import Task, resolve_task
 from probekit.runs.task_files import MAX_TASK_BYTES, read_toml
 

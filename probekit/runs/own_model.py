@@ -31,11 +31,11 @@ def probe_own(
     probing: dict[str, Any],
 ) -> list[Result]:
     """The probe of the model, then the curve against training if it is the last of a folder."""
+    from probekit.analyses.probe.checkpoints import probe_checkpoints
+    from probekit.analyses.probe.probe import probe
+    from probekit.evidence.sources import split_concat
     from probekit.models.checkpoints.folders import checkpoint_files
     from probekit.models.checkpoints.loading import build_from_file, load
-    from probekit.probing.checkpoints import probe_checkpoints
-    from probekit.probing.probe import probe
-    from probekit.probing.subjects import split_concat
 
     if checkpoint is None:
         assert builder is not None

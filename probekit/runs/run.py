@@ -12,8 +12,9 @@ from probekit.errors import ProbekitError, require_int, require_number
 from probekit.files import PathLike, as_path
 from probekit.reporting.format_1 import TASK_FILE
 from probekit.reporting.record import RESULTS_FILE, read_results
+from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.folder import claimed, is_finished
-from probekit.runs.stage import ANALYSES, LEARNED_PROCESS, PREPARATIONS, Run
+from probekit.runs.stage import LEARNED_PROCESS, PREPARATIONS, Run
 from probekit.runs.task import Task, stage
 from probekit.runs.task_files import read_toml
 

@@ -1,6 +1,6 @@
 """What the sections of a task file have in common.
 
-Each section has a module under `stages/` with
+A section is served by a module under `stages/`, or for most analyses by `AnalysisStage`. It has
 
     resolve(options, base) -> options    checks the keys and fills in defaults; runs nothing
     execute(run, options) -> Result | None
@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from probekit.errors import ProbekitError, unknown
+from probekit.runs.analysis_table import ANALYSES
 
 if TYPE_CHECKING:
     from probekit.models.model import Model
@@ -32,10 +33,6 @@ Options = dict[str, Any]
 
 # These run in this order. Then come training, and the analyses in the order of the file.
 PREPARATIONS = ("process", "data", "fit_hmm", "model")
-ANALYSES = (
-    "probe", "checkpoints", "intervene", "switch", "track", "compare", "kl_not_similarity",
-    "gap_without_cost",
-)  # fmt: skip
 SECTIONS = (*PREPARATIONS, "train", *ANALYSES)
 
 LEARNED_PROCESS = "process.npz"
@@ -77,6 +74,11 @@ class Run:
     @model.setter
     def model(self, model: Model) -> None:
         self._model = model
+
+    @property
+    def analysed_data(self) -> Any:
+        """The user's sequences that were held back, or all of them if none were."""
+        return self.data if self.held_back is None else self.held_back
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Call `function`, adding the run's seed, device and progress if it takes them."""

@@ -4,23 +4,27 @@ import copy
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from probekit.errors import ProbekitError, require_int, unknown
 from probekit.files import PathLike
 from probekit.formats import parse_toml
+from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.inputs import with_paths
-from probekit.runs.stage import ANALYSES, SECTIONS, absolute
+from probekit.runs.stage import SECTIONS, absolute
+from probekit.runs.stages.analysis import AnalysisStage
 from probekit.runs.task_files import find_task, read_toml
 
 FORMAT = 1
 Task = dict[str, Any]
 
 
-def stage(section: str) -> ModuleType:
-    """The module of a section. It is imported when needed, since most of them import torch."""
-    return import_module(f"probekit.runs.stages.{section}")
+def stage(section: str) -> Any:
+    """What serves a section. It is imported when needed, since most of them import torch."""
+    if section in ANALYSES and ANALYSES[section].stage is None:
+        return AnalysisStage(section)
+    module = ANALYSES[section].stage if section in ANALYSES else section
+    return import_module(f"probekit.runs.stages.{module}")
 
 
 def read_task(source: PathLike, overrides: Mapping[str, Any] | None = None) -> Task:

@@ -1,38 +1,6 @@
 """Similarity measures, what a model's outputs identify, and what a state error costs."""
 
-from importlib import import_module
-from typing import Any
+import lazy_loader as _lazy_loader
 
-# Names load on first use, so that the measures do not import torch.
-_HOMES = {
-    "IGNORES": "similarity.measures",
-    "cka": "similarity.measures",
-    "cca": "similarity.measures",
-    "gulp": "similarity.measures",
-    "procrustes": "similarity.measures",
-    "shape_angle": "similarity.measures",
-    "svd_distance": "similarity.measures",
-    "rsa": "similarity.measures",
-    "predictivity": "similarity.measures",
-    "llv": "similarity.identification",
-    "identifiability": "similarity.identification",
-    "state_cost": "similarity.state_error",
-    "SwitchingHMM": "hmm_fitting.switching",
-    "quotient_distance": "hmm_fitting.switching",
-    "margin_bound": "hmm_fitting.switching",
-    "compare_filters": "similarity.filters",
-    "gap_without_cost": "similarity.filters",
-    "kl_not_similarity": "similarity.permuted_classes",
-}
-
-__all__ = [*_HOMES]
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"probekit.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'probekit.similarity' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+# The names in __init__.pyi load on first use, so that the measures do not import torch.
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

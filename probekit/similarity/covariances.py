@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import block_diag, null_space, orth
 
 from probekit.arrays import Floats
-from probekit.linear.moments import Moments
+from probekit.linear.moments import COARSEST_PRECISION, Moments
 from probekit.linear.ridge import principal_axes
 
 GULP_PENALTY = 0.01
@@ -47,7 +47,9 @@ class Representation:
     @cached_property
     def varies(self) -> np.ndarray:
         """For each column, whether it moves by more than rounding."""
-        noise = max(self.epsilon, 10 * _ROUNDING) * np.abs(self.moments.mean_x)
+        noise = max(min(self.epsilon, COARSEST_PRECISION), 10 * _ROUNDING) * np.abs(
+            self.moments.mean_x
+        )
         return self.deviations > np.maximum(noise, _ROUNDING * self.deviations.max())
 
     @cached_property

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import pdist, squareform
 
-from probekit.arrays import Floats, to_numpy
-from probekit.data.folds import MIN_GROUPS, N_FOLDS, deal
+from probekit.arrays import Floats
+from probekit.data.folds import MIN_GROUPS, N_FOLDS, deal, numbered_groups
 from probekit.errors import ProbekitError, notify, require_int, require_number
+from probekit.linear.cross_validation import FoldMoments, cross_validate
 from probekit.linear.moments import Moments
-from probekit.linear.ridge import nested_readouts
 from probekit.similarity.covariances import GULP_PENALTY, Pair, Representation
 from probekit.similarity.paired_rows import PairedRows, effective_rows, weighted_sample
 
@@ -203,10 +203,9 @@ def predictivity(
     rows = PairedRows(X, Y, weights)
     if groups is None:
         group = rows.repeats(rows.columns[0])
-    elif to_numpy(groups).shape == rows.weights.shape:
-        group = np.unique(to_numpy(groups)[rows.used], return_inverse=True)[1]
     else:
-        raise ProbekitError(f"groups must hold one label for each of {len(rows.weights):,} rows.")
+        named = numbered_groups(groups, len(rows.weights))
+        group = np.unique(named[rows.used], return_inverse=True)[1]
     fold = deal(group, require_int("seed", seed, 0))
     joints = [rows.moments(rows.used[fold == index]) for index in range(N_FOLDS)]
     pair = _pair(rows, Moments.merged(joints))
@@ -223,8 +222,7 @@ def predictivity(
         )
         for joint in joints
     ]  # fmt: skip
-    readouts, _ = nested_readouts(folds, Moments.empty(*rows.widths), [slice(None)])
-    error = sum(r.squared_error(on).sum() for r, on in zip(readouts, folds, strict=True))
+    error = cross_validate(FoldMoments([*folds, Moments.empty(*rows.widths)])).errors.sum()
     return float(1 - error / pair.y.variance)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from probekit.arrays import Floats, Ints, is_tensor, precision, to_numpy
+from probekit.arrays import Floats, Ints, equal_rows, is_tensor, precision, to_numpy
 from probekit.errors import ProbekitError
 from probekit.linear.moments import Moments
+from probekit.seeds import Draws, generator
 
 _BATCH_VALUES = 2**21  # 16 MB of float64
 
@@ -69,8 +70,8 @@ class PairedRows:
 
     def repeats(self, columns: slice = slice(None)) -> Ints:
         """A number for each used row, shared by equal rows, in order of first appearance."""
-        keys = [hash(row.tobytes()) for _, batch in self.batches() for row in batch[:, columns]]
-        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        alike = equal_rows(batch[:, columns] for _, batch in self.batches())
+        _, first, inverse = np.unique(alike, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[inverse]
 
 
@@ -86,7 +87,7 @@ def weighted_sample(weights: Floats, size: int, seed: int) -> tuple[Ints, Floats
     """
     if len(weights) <= size:
         return np.arange(len(weights)), weights
-    priority = weights / (1 - np.random.default_rng([seed, 2]).random(len(weights)))
+    priority = weights / (1 - generator(seed, Draws.ROW_SAMPLE).random(len(weights)))
     order = np.argsort(-priority)
     kept = np.sort(order[:size])
     return kept, np.maximum(weights[kept], priority[order[size]])

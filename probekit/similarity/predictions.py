@@ -12,6 +12,7 @@ from scipy.linalg import orth
 from scipy.special import logsumexp
 
 from probekit.arrays import Floats
+from probekit.divergence import kl
 from probekit.errors import ProbekitError
 from probekit.linear.moments import Moments
 from probekit.similarity.paired_rows import PairedRows
@@ -100,12 +101,4 @@ def check_size(n_inputs: int, n_labels: int) -> None:
 
 def mean_kl(log_p: Floats, log_q: Floats, weights: Floats) -> float:
     """The weighted mean of KL(p ‖ q), in nats."""
-    return float(weights @ row_kl(log_p, log_q))
-
-
-def row_kl(log_p: Floats, log_q: Floats) -> Floats:
-    """KL(p ‖ q) over the last axis. It is infinite where q rules out something that p allows."""
-    allowed = log_p > -np.inf
-    ratio = np.subtract(log_p, log_q, out=np.zeros_like(log_p), where=allowed)
-    terms = np.multiply(np.exp(log_p), ratio, out=ratio, where=np.isfinite(ratio))
-    return terms.sum(axis=-1).clip(min=0)
+    return float(weights @ kl(log_p, log_q))

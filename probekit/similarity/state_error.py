@@ -5,7 +5,7 @@ Dimensions: n sequences, L positions, S states, V outputs.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,24 +13,21 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from probekit.arrays import Floats, Ints
+from probekit.arrays import Floats
+from probekit.data.rows import MAX_ROWS
+from probekit.divergence import kl, log_probabilities
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.linear.ridge import Readout
-from probekit.models.divergence import log_probabilities
+from probekit.evidence.dataset import Request, require_process
+from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.predictions import prediction_warnings
+from probekit.evidence.setup import set_up
+from probekit.evidence.untrained import UNTRAINED_DRAWS
+from probekit.linear.ridge import AffineMap
 from probekit.models.model import Model
 from probekit.plots.similarity import error_and_cost
-from probekit.probing.checks import fit_warnings
-from probekit.probing.probe import prepared, rows_for
-from probekit.probing.questions import Question
-from probekit.probing.scoring import NonFiniteActivations, score
-from probekit.probing.study import check_request
-from probekit.probing.subjects import model_subject
-from probekit.probing.targets import Target
-from probekit.processes.process import Process
-from probekit.processes.rows import MAX_ROWS
-from probekit.progress import progress_bar
+from probekit.processes.process import Batch, Process
 from probekit.reporting.result import Plot, Result
-from probekit.similarity.predictions import row_kl
+from probekit.seeds import Draws, generator
 
 _PAST_TRAINING = 4  # how many training lengths to run for, by default
 _MAX_CELLS = 2**23
@@ -44,7 +41,7 @@ class StateCost(Result):
     """A readout's error beside the model's KL. `table` splits them at the training length.
 
     Every table has these columns. `gap` is the total variation distance from the readout to the
-    true belief, and `untrained_gap` is that of an untrained twin. `decoded_gap` is the distance
+    true belief, and `untrained_gap` is the untrained networks' mean. `decoded_gap` is the distance
     between the ideal predictions from those two, and `sensitivity` is `decoded_gap / gap`. `kl` is
     KL(ideal ‖ model), `reverse_kl` is KL(model ‖ ideal), and `tokens` is how many were averaged.
 
@@ -79,6 +76,7 @@ class StateCost(Result):
                 several_panels=True,
             )
             for name, view in views.items()
+            if len(view[0])
         }
 
     def details(self) -> dict[str, pd.DataFrame | str]:
@@ -96,12 +94,15 @@ def state_cost(
     model: Any,
     process: Process,
     *,
+    sites: str | Sequence[str] | None = None,
     site: str | None = None,
     training_length: int | None = None,
     length: int | None = None,
     n_sequences: int = 2048,
     rare: float | None = None,
     max_rows: int = MAX_ROWS,
+    untrained: Any = None,
+    untrained_draws: int = UNTRAINED_DRAWS,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
@@ -111,59 +112,80 @@ def state_cost(
     Args:
         model: Any model of the process. It is not changed.
         process: Supplies the sequences and the beliefs.
-        site: Where to read the state. By default, the block whose readout is best.
+        sites: Where to read the state; the best readout is used. Each block by default.
+        site: Another name for `sites`.
         training_length: The readout is fitted up to here. By default as for `probe`'s length.
         length: How far to run. By default four training lengths, or all that the context allows.
         n_sequences: How many fresh sequences to measure on.
         rare: A token is rare if the ideal observer gave it less than this chance. By default,
             half of what a uniform guess would.
         max_rows: The most prefixes to fit the readout on.
-        seed: Sets the samples, the folds and the untrained twin.
+        untrained: Untrained models of your own, as a further control.
+        untrained_draws: How many untrained networks to make, of each kind.
+        seed: Sets the samples, the folds and the untrained networks.
         device: Where to run the model; CUDA where present.
         progress: Whether to show a bar.
     """
-    check_request(process, "held_out", "prefixes", seed)
-    model = prepared(model, process, device)
-    sites = model.resolve_sites(site)
+    require_process(process)
+    if site is not None and sites is not None:
+        raise ProbekitError("site is another name for sites. Give only sites.")
     rare = 0.5 / process.n_symbols if rare is None else require_number("rare", rare, 0, 1)
-    rows = rows_for(model, process, training_length, None, max_rows, seed=seed).with_folds(seed)
+    setup = set_up(
+        model, Request(process=process, seed=seed), sites=site if sites is None else sites,
+        length=training_length, max_rows=max_rows, untrained=untrained,
+        untrained_draws=untrained_draws, device=device,
+    )  # fmt: skip
+    setup.require_logits("it has no predictive cost. Use probe.")
+    model, rows = setup.model, setup.dataset.rows
     trained = rows.length
     if length is None:
         length = min(_PAST_TRAINING * trained, model.context or _PAST_TRAINING * trained)
     model.check_length(require_int("length", length, 1, _MAX_CELLS))
     n_sequences = require_int("n_sequences", n_sequences, 1, _MAX_CELLS // length)
 
-    question = Question(rows, [Target.of("beliefs", rows.beliefs)], seed)
-    options: dict[str, Any] = {"concat": False, "untrained": (), "seed": seed}
-    subject = model_subject(model, process, rows, sites=sites, **options)
-    if subject.kl is None:
-        raise ProbekitError(f"{model.name} has no logits, so it has no predictive cost. Use probe.")
-    scores = score(subject.stream, subject.widths, [question])["beliefs"]
-    site = min(scores, key=lambda name: scores[name].by_group.sum())
-    warnings = [*fit_warnings(subject.kl, process, rows), *subject.notes]
+    evaluation = evaluate(Scorer(setup.dataset), setup.source, progress, scores_only=True)
+    scores, error = evaluation.model["beliefs"], setup.source.prediction_error()
+    site = max(scores, key=lambda name: scores[name].r2)
+    assert error is not None
+    warnings = [*prediction_warnings(error, process, rows), *evaluation.notes, *model.assumptions]
 
-    rng = np.random.default_rng([seed, 9])
-    twin = model.untrained(int(rng.integers(2**31)))
-    control = model_subject(twin, process, rows, sites=site, **options)
-    readers = {"gap": (model, scores[site].readout)}
-    try:
-        twin_score = score(control.stream, control.widths, [question])["beliefs"][site]
-        readers["untrained_gap"] = twin, twin_score.readout
-    except NonFiniteActivations:
-        warnings.append("The untrained network overflowed, so its gap is missing.")
+    def measured(network: Model, readout: AffineMap | None) -> pd.DataFrame:
+        """On the same fresh sequences for every network."""
+        rng, size = generator(seed, Draws.FRESH_SEQUENCES), max(1, model.batch_cells // length)
+        rng.integers(2**31)  # skipped, to keep the figures that each seed gives
+        counts = [min(size, n_sequences - start) for start in range(0, n_sequences, size)]
+        batches = (process.sample(count, length, int(rng.integers(2**62))) for count in counts)
+        assert readout is not None
+        return pd.concat(
+            [_cells(network, readout, site, process, b, rare) for b in batches], ignore_index=True
+        )
 
-    size, parts = max(1, model.batch_cells // length), []
-    with progress_bar(n_sequences, "Measuring", progress) as bar:
-        for start in range(0, n_sequences, size):
-            batch = process.sample(min(size, n_sequences - start), length, int(rng.integers(2**62)))
-            parts.append(_cells(readers, site, process, batch.tokens, batch.beliefs, rare))
-            bar.update(len(batch.tokens))
-    cells = pd.concat(parts, ignore_index=True)
+    family = evaluation.best_family("beliefs", site) or ""
+    twins = zip(
+        setup.untrained.get(family, ()),
+        evaluation.families("beliefs", site).get(family, ()),
+        strict=True,
+    )
+    cells = measured(model, scores[site].fitted)
+    if (broken := ~np.isfinite(cells["gap"]) | cells["kl"].isna()).any():
+        raise ProbekitError(
+            f"The model's state is not finite from position {cells['position'][broken].min()}. Use "
+            "a length of no more than that."
+        )
+    gaps = [measured(make(), score.fitted)["gap"] for make, score in twins]
+    cells["untrained_gap"] = np.mean(gaps, axis=0) if gaps else np.nan
+    if not process.on_simplex:
+        cells[["gap", "untrained_gap"]] = np.nan
+        warnings.append(
+            f"{process.name} is a generalised process, whose state is fixed only up to a change of "
+            "basis. A distance between its states means nothing, so the gaps are missing."
+        )
     within = cells[cells["position"] < trained]
     spans = np.where(cells["position"] < trained, "within_training", "past_training")
     table = _means(cells, spans, "span").sort_index(ascending=False)
     by_rare = _means(within, _binned(within["since"], _SINCE), "steps_since_rare")
     ratio = (within["decoded_gap"] / within["gap"]).fillna(0).round(6)
+    by_sensitivity = _means(within, _binned(ratio, _SENSITIVITY), "sensitivity_range")
     return StateCost(
         summary=_summary(site, table, by_rare, trained, length),
         table=table,
@@ -175,42 +197,27 @@ def state_cost(
         site=site,
         by_position=_means(cells, cells["position"], "position"),
         by_steps_since_rare=by_rare,
-        by_sensitivity=_means(within, _binned(ratio, _SENSITIVITY), "sensitivity_range"),
+        by_sensitivity=by_sensitivity if process.on_simplex else by_sensitivity.iloc[:0],
     )  # fmt: skip
 
 
 def _cells(
-    readers: Mapping[str, tuple[Model, Readout]],
-    site: str,
-    process: Process,
-    tokens: Ints,
-    beliefs: Floats,
-    rare: float,
+    model: Model, readout: AffineMap, site: str, process: Process, batch: Batch, rare: float
 ) -> pd.DataFrame:
     """A line for each token of some sequences."""
+    tokens, beliefs = batch.tokens, batch.beliefs
     position = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
     is_rare = np.exp(process.log_prob(tokens)) < rare - 1e-12
     latest = np.maximum.accumulate(np.where(is_rare, position, -1), axis=1)
     columns = {"position": position, "since": np.where(latest < 0, np.inf, position - latest)}
     ideal = process.ideal_from(beliefs)
-    columns["untrained_gap"] = np.full(tokens.shape, np.nan)
-    for name, (model, readout) in readers.items():
-        logits, found = model.run(tokens, [site])
-        with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-            state = readout.predict(found[site])
-            columns[name] = _total_variation(state, beliefs)
-            if name == "gap":
-                assert logits is not None
-                log_model, log_ideal = log_probabilities(logits), np.log(ideal.clip(min=0))
-                columns["decoded_gap"] = _total_variation(process.ideal_from(state), ideal)
-                columns["kl"] = row_kl(log_ideal, log_model)
-                columns["reverse_kl"] = row_kl(log_model, log_ideal)
-    broken = ~np.isfinite(columns["gap"]) | np.isnan(columns["kl"])
-    if broken.any():
-        raise ProbekitError(
-            f"The model's state is not finite from position {position[broken].min()}. Use a "
-            "length of no more than that."
-        )
+    logits, found = model.run(tokens, [site])
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+        state = readout.predict(found[site])
+        log_model, log_ideal = log_probabilities(logits), np.log(ideal.clip(min=0))
+        columns["gap"] = _total_variation(state, beliefs)
+        columns["decoded_gap"] = _total_variation(process.ideal_from(state), ideal)
+        columns["kl"], columns["reverse_kl"] = kl(log_ideal, log_model), kl(log_model, log_ideal)
     return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
 
 
@@ -243,10 +250,15 @@ def _summary(
     site: str, table: pd.DataFrame, by_rare: pd.DataFrame, trained: int, length: int
 ) -> str:
     line = table.loc["within_training"]
+    distance = (
+        f"is {line['gap']:.2g} from the true belief in total variation (untrained "
+        f"{line['untrained_gap']:.2g}), and {line['sensitivity']:.0%} of that gap would reach the "
+        "prediction"
+    )
+    if np.isnan(line["gap"]):
+        distance = f"would put the prediction {line['decoded_gap']:.2g} from the ideal one"
     sentences = [
-        f"Up to length {min(trained, length)}, the readout at {site} is {line['gap']:.2g} from the "
-        f"true belief in total variation (untrained {line['untrained_gap']:.2g}), and "
-        f"{line['sensitivity']:.0%} of that gap would reach the prediction. The model's KL is "
+        f"Up to length {min(trained, length)}, the readout at {site} {distance}. The model's KL is "
         f"{line['kl']:.2g} nats from the ideal observer and {line['reverse_kl']:.2g} back."
     ]
     for label, frame, where in (
@@ -254,8 +266,9 @@ def _summary(
         ("past_training", table, f"Past length {trained}, up to {length}"),
     ):
         if label in frame.index:
-            gap, kl = frame.loc[label, ["gap", "kl"]]
-            sentences.append(f"{where}, the gap is {gap:.2g} and KL is {kl:.2g}.")
+            gap, cost = frame.loc[label, ["gap", "kl"]]
+            told = "" if np.isnan(gap) else f"the gap is {gap:.2g} and "
+            sentences.append(f"{where}, {told}KL is {cost:.2g}.")
     return " ".join(sentences)
 
 

@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from probekit.arrays import to_numpy
+from probekit.divergence import kl_from_ideal
 from probekit.errors import ProbekitError
 from probekit.models.checkpoints.store import read_tensors, write_tensors
-from probekit.models.divergence import kl_from_ideal
 from probekit.models.model import Model
 from probekit.progress import progress_bar
+from probekit.seeds import Draws, generator
 from probekit.training.curriculum import EpochCurriculum
 from probekit.training.lessons import Examples, Lesson
 from probekit.training.resume import ResumeFile
@@ -27,7 +28,6 @@ from probekit.training.schedules import SCHEDULES, Plateau, log_spaced
 
 _MEASUREMENTS = 20
 _EXAM_CELLS = 8192
-_BATCHES, _EXAM = 2, 3  # separate random streams
 USUAL_BETA2 = 0.98
 
 Callback = Callable[[dict[str, float]], object]
@@ -59,7 +59,7 @@ class Trainer:
             raise ProbekitError(f"The {model.name} has no parameters that require gradients.")
         self.optimizer = _optimizer(self.parameters, recipe)
         n_exam = max(8, _EXAM_CELLS // exam.length)
-        self.exam = exam.draw(n_exam, np.random.default_rng([recipe.seed, _EXAM]), with_ideal=True)
+        self.exam = exam.draw(n_exam, generator(recipe.seed, Draws.VALIDATION), with_ideal=True)
         self.keep_at = log_spaced(recipe.steps, recipe.checkpoints)
         self.measure_at = self.keep_at | log_spaced(recipe.steps, _MEASUREMENTS)
         self.step, self.finished = 0, False
@@ -147,7 +147,7 @@ class Trainer:
                 parameter.copy_(state["best"])
 
     def _batch(self, step: int) -> Examples:
-        rng = np.random.default_rng([self.recipe.seed, _BATCHES, step])
+        rng = generator(self.recipe.seed, Draws.TRAINING_BATCHES, step)
         return self.lesson.draw(self.recipe.batch_size, rng)
 
     def _measure(self, callback: Callback | None, **more: float) -> None:

@@ -8,8 +8,8 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import probekit as pk
+from probekit.linear.cross_validation import FoldMoments, cross_validate
 from probekit.linear.moments import Moments
-from probekit.linear.ridge import nested_readouts, truncated_errors
 
 
 def problem(seed=0, n=300, d=12, k=3):
@@ -90,23 +90,21 @@ def test_the_penalty_is_chosen_across_groups():
 
 
 def folds_of(x, y, w):
-    return [Moments.of(x[i::6], y[i::6], w[i::6]) for i in range(6)]
+    return FoldMoments([Moments.of(x[i::6], y[i::6], w[i::6]) for i in range(6)])
 
 
 def test_a_folds_readout_owes_nothing_to_that_fold():
     x, y, w = problem(n=90)
-    *folds, always = folds_of(x, y, w)
-    before, _ = nested_readouts(folds, always, [slice(None)])
+    before = cross_validate(folds_of(x, y, w)).maps
     y[0::6] = 100 * np.random.default_rng(1).normal(size=y[0::6].shape)
-    *folds, always = folds_of(x, y, w)
-    after, _ = nested_readouts(folds, always, [slice(None)])
+    after = cross_validate(folds_of(x, y, w)).maps
     np.testing.assert_array_equal(before[0].coef, after[0].coef)
     assert not np.allclose(before[1].coef, after[1].coef)
 
 
 def test_truncated_errors_are_those_of_principal_component_regression():
     x, y, _ = problem()
-    *folds, always = folds_of(x, y, np.ones(300))
+    folds = folds_of(x, y, np.ones(300))
     expected = 0
     for i in range(5):
         held = np.arange(300) % 6 == i
@@ -114,10 +112,13 @@ def test_truncated_errors_are_those_of_principal_component_regression():
         expected += (
             (LinearRegression().fit(z[~held], y[~held]).predict(z[held]) - y[held]) ** 2
         ).sum()
-    assert truncated_errors(folds, always, [0.0] * 5)[3] == pytest.approx(expected)
+    found = sum(
+        folds.path({i}).errors_by_dimensions(folds.parts[i], 0.0, slice(None)) for i in range(5)
+    )
+    assert found[3] == pytest.approx(expected)
 
 
-@parametrize_with_checks([pk.LinearProbe(), pk.RidgeProbe()])
+@parametrize_with_checks([pk.LinearProbe(), pk.RidgeProbe(), pk.LogisticProbe()])
 def test_estimator_checks(estimator, check):
     check(estimator)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from probekit.errors import ProbekitError, require_int
 from probekit.models.model import Model
 from probekit.processes.groups import Group
-from probekit.processes.process import Process
 
 USUAL_SEQUENCES = 2000
 ROLLOUTS_PER_ELEMENT = 30
@@ -25,7 +24,7 @@ class Request:
 
 def checked_request(
     model: Model,
-    group: Process,
+    group: Group,
     *,
     seed: int,
     length: int | None = None,
@@ -36,18 +35,12 @@ def checked_request(
     horizon: int | None = None,
     sequences: int = USUAL_SEQUENCES,
 ) -> Request:
-    if not isinstance(model, Model) or not isinstance(group, Group):
-        raise ProbekitError(
-            "track takes a probekit model and then a group, such as group('S3'). For your own "
-            "module, use wrap first. For any other process, use probe."
-        )
     if n_sequences is not None and sequences != USUAL_SEQUENCES:
         raise ProbekitError("sequences is another name for n_sequences. Give only n_sequences.")
     if rollout_length is not None and horizon is not None:
         raise ProbekitError("horizon is another name for rollout_length. Give only rollout_length.")
     count = ("sequences", sequences) if n_sequences is None else ("n_sequences", n_sequences)
     reach = ("rollout_length", rollout_length) if horizon is None else ("horizon", horizon)
-    model = model.for_process(group)
     length = _within_context(model, "length", length, 1000)
     horizon = _within_context(model, *reach, length * 3 // 2)
     _check_outputs(model, group, horizon)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.random import default_rng
 
 from probekit.analyses.track import perturbation, summary, verdict
 from probekit.analyses.track.request import USUAL_SEQUENCES, checked_request
@@ -22,18 +21,20 @@ from probekit.analyses.track.rollouts import (
 )
 from probekit.analyses.track.separation import separation
 from probekit.arrays import Floats
-from probekit.models.devices import on_device
+from probekit.errors import ProbekitError
+from probekit.evidence.dry_run import end_of_checks
+from probekit.evidence.setup import ready_model
 from probekit.models.model import Model
 from probekit.processes.groups import Group
 from probekit.progress import progress_bar
+from probekit.seeds import Draws, generator
 
 _LATEST_FREEZE = 60
 _FEWEST_TO_TRACK = 4  # steps that it must get right, where its training length is unknown
-_ACCURACY, _CENTROIDS, _ERRORS = 4, 5, 6  # random streams that training does not use
 
 
 def track(
-    model: Model,
+    model: Any,
     group: Group,
     *,
     length: int | None = None,
@@ -50,8 +51,8 @@ def track(
     """Find how far `model` tracks the running product of `group`, and what it does with errors.
 
     Args:
-        model: From `recurrent`, `exact_tracker`, `transformer`, `load` or `wrap`, with a logit for
-            each element. Only the first two expose a recurrent state to perturb.
+        model: Any that `probe` takes, with a logit for each element. Only those from `recurrent`
+            and `exact_tracker` expose a recurrent state to perturb.
         group: From `group`.
         length: The longest length at which to score accuracy; 1,000, or the model's context.
         n_sequences: How many sequences to score accuracy on; 2,000 by default.
@@ -65,15 +66,25 @@ def track(
         horizon: Another name for `rollout_length`. In `intervene`, it counts from the edit.
         sequences: Another name for `n_sequences`. In `fit_hmm`, it is the data itself.
     """
+    if not isinstance(group, Group):
+        raise ProbekitError(
+            "track takes a model and then a group, such as group('S3'). For any other process, use "
+            "probe."
+        )
+    model = ready_model(model, group, device)
     request = checked_request(
         model, group, length=length, n_sequences=n_sequences, rollouts=rollouts,
         rollout_length=rollout_length, frozen_at=frozen_at, seed=seed, horizon=horizon,
         sequences=sequences,
     )  # fmt: skip
-    model = on_device(model.for_process(group), device)
+    end_of_checks()
     length, horizon = request.length, request.horizon
-    scored = Rollouts.draw(group, request.sequences, length, default_rng([seed, _ACCURACY]))
-    followed = Rollouts.draw(group, request.rollouts, horizon, default_rng([seed, _CENTROIDS]))
+    scored = Rollouts.draw(
+        group, request.sequences, length, generator(seed, Draws.ACCURACY_ROLLOUTS)
+    )
+    followed = Rollouts.draw(
+        group, request.rollouts, horizon, generator(seed, Draws.CENTROID_ROLLOUTS)
+    )
     seen = np.maximum.accumulate(followed.counts() >= MIN_COUNT)  # [T, G]: by each step
     frozen_at = request.frozen_at or min(_usual_freeze(model, seen), length, horizon)
 
@@ -132,7 +143,7 @@ def _errors(
     both = "perturbation recovery and return-word gain"
     if not model.state_sites:
         return None, None, [f"{both}, which need the editable state of a model from recurrent."]
-    precise, rng = perturbation.in_float64(model), default_rng([seed, _ERRORS])
+    precise, rng = perturbation.in_float64(model), generator(seed, Draws.PERTURBATIONS)
     try:
         precise.logits([[0]])
     except RuntimeError as error:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probekit.data.rows import RowBatch
 from probekit.errors import ProbekitError
 from probekit.models.devices import seeded
 from probekit.models.model import Edit, Model, Outputs
@@ -18,7 +19,6 @@ from probekit.models.transformer.export import to_transformer_lens
 from probekit.models.transformer.network import FINAL_SITE, Network
 from probekit.models.transformer.prefix_tree import PrefixTree
 from probekit.processes.process import Process
-from probekit.processes.rows import RowBatch
 
 _MAX_TREE_LENGTH = 32  # longer sequences share too small a part of their length
 

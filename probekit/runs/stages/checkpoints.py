@@ -2,21 +2,29 @@
 
 from pathlib import Path
 
+from probekit.analyses.probe.checkpoints import probe_checkpoints
 from probekit.errors import ProbekitError
-from probekit.probing.checkpoints import probe_checkpoints
+from probekit.evidence.dry_run import dry_run
 from probekit.reporting.result import Result
 from probekit.runs.stage import Options, Run, keyword_options
-from probekit.runs.stages import probe
+from probekit.runs.stages.analysis import NOT_IN_A_FILE, as_if_trained
 
 _AS_THE_MODEL = ("config", "bos", "symbols", "causal")
 
 
 def resolve(options: Options, base: Path) -> Options:
-    return keyword_options(probe_checkpoints, options, "checkpoints", skip=2, without=_AS_THE_MODEL)
+    return keyword_options(
+        probe_checkpoints,
+        options,
+        "checkpoints",
+        skip=2,
+        without=(*_AS_THE_MODEL, "token_ids", *NOT_IN_A_FILE),
+    )
 
 
 def check(run: Run, options: Options) -> None:
-    probe.check(run, options)
+    untrained = [as_if_trained(run, run.model)]
+    dry_run(run.call, probe_checkpoints, untrained, run.process, data=run.analysed_data, **options)
     path = run.task["model"].get("path")
     if "train" not in run.task and not (path and Path(path).is_dir()):
         raise ProbekitError(
@@ -29,4 +37,4 @@ def execute(run: Run, options: Options) -> Result:
     if "train" not in run.task:
         options |= {key: model[key] for key in _AS_THE_MODEL if key in model}
     source = run.results["train"] if "train" in run.task else model["path"]
-    return run.call(probe_checkpoints, source, run.process, data=probe.sequences(run), **options)
+    return run.call(probe_checkpoints, source, run.process, data=run.analysed_data, **options)

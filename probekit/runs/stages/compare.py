@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from probekit.analyses.compare.compare import MAX_MODELS, compare
 from probekit.errors import ProbekitError, require_int
+from probekit.evidence.dry_run import dry_run
 from probekit.models.model import Model
 from probekit.reporting.result import Result
 from probekit.runs.stage import Options, Run, keyword_options
-from probekit.runs.stages import model, probe, train
-from probekit.similarity.comparison import MAX_MODELS, compare, plan
+from probekit.runs.stages import model, train
+from probekit.runs.stages.analysis import NOT_IN_A_FILE
 from probekit.training.loop import train as train_model
 
 _OTHER = ("model", "train", "seeds")
@@ -21,7 +23,9 @@ _READY_MADE = ("load", "exact_tracker")
 
 
 def resolve(options: Options, base: Path) -> Options:
-    options = keyword_options(compare, options, "compare", without=["process"], extra=_OTHER)
+    options = keyword_options(
+        compare, options, "compare", without=["process", *NOT_IN_A_FILE], extra=_OTHER
+    )
     for key, section in (("model", model), ("train", train)):
         if key in options:
             if not isinstance(options[key], dict):
@@ -39,7 +43,7 @@ def check(run: Run, options: Options) -> None:
     """Set the comparison up on the untrained models, so that a mistake shows before training."""
     others = {seed: _build(run, options, seed) for seed in _seeds(run, options)}
     length = options.get("length") or run.task.get("train", {}).get("length")
-    run.call(plan, *_arguments(run, others), **_own(run, options) | {"length": length})
+    dry_run(run.call, compare, *_arguments(run, others), **_own(run, options) | {"length": length})
 
 
 def execute(run: Run, options: Options) -> Result:
@@ -73,4 +77,4 @@ def _arguments(run: Run, others: dict[int, Model]) -> tuple[Any, ...]:
 
 
 def _own(run: Run, options: Options) -> Options:
-    return {k: v for k, v in options.items() if k not in _OTHER} | {"data": probe.sequences(run)}
+    return {k: v for k, v in options.items() if k not in _OTHER} | {"data": run.analysed_data}

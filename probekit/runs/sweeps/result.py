@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError
+from probekit.evidence.controls import control_columns
 from probekit.files import write_csv
-from probekit.plots.scores import CONTROL_NAMES
 from probekit.plots.sweeps import quality_against_loss, seed_spread
 from probekit.reporting.result import Plot, Result
 from probekit.runs.sweeps.grid import is_seed
@@ -88,7 +88,9 @@ class SweepResult(Result):
             )
         for probe in probes:
             suffix = probe.removeprefix("probe").removesuffix(".")
-            controls = {name: probe + column for column, name in CONTROL_NAMES.items()}
+            controls = {
+                n: probe + c for c, n in control_columns().items() if probe + c in self.table
+            }
             plots[f"controls{suffix}"] = Plot(
                 f"{probe}r2 at each cell's headline site, beside the mean of each control.{cut}",
                 partial(self._draw_spread, f"{probe}r2", controls),
@@ -176,6 +178,7 @@ A setting is a cell of the grid, over all its seeds. table.csv has every cell.
 seeds: how many have a score. failed: how many ended in an error.
 mean, sd, min, max: of the score, over those seeds. sd is the sample standard deviation.
 learned: how many finished their curriculum.
-r2, shuffled, untrained, history, ngram, next_token: the probe's R² and its controls, as means \
+held: in how many seeds the verdict was held.
+r2, and the name of each control: the probe's R² and its controls, as means \
 over seeds, each at the site that the cell's own report leads with.
 supported: in how many seeds the probe beat its untrained and history controls."""

@@ -9,27 +9,16 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from probekit.errors import ProbekitError, unknown
+from probekit.evidence.controls import control_columns
 from probekit.reporting.tables import format_cell
+from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.stage import SECTIONS
 from probekit.runs.sweeps.grid import Plan, described, is_seed
 from probekit.runs.sweeps.result import SweepResult, controls_of, probes_in
 from probekit.runs.sweeps.table import cell_table, warnings_of
 from probekit.runs.sweeps.worker import Outcome
 
-# The first that the table has, and whether higher is better.
-_USUAL_CRITERIA = {
-    "track.max_passing_length": True,
-    "probe.gain": True,  # unlike R², it allows for how easy the process is
-    "probe.r2": True,
-    "train.kl": False,
-    "fit_hmm.loss": False,
-}
-_CONTROLS = {
-    "untrained_r2": "untrained",
-    "history_r2": "from the raw tokens",
-    "next_token_r2": "from the next-token probabilities",
-}
-_BESIDE_A_PROBE = ("r2", "shuffled_r2", "untrained_r2", "history_r2", "ngram_r2", "next_token_r2")
+_OTHER_CRITERIA = {"train.kl": False, "fit_hmm.loss": False}  # whether higher is better
 
 
 def check_criterion(plan: Plan) -> None:
@@ -105,8 +94,10 @@ def _criterion(plan: Plan, table: pd.DataFrame, warnings: list[str]) -> tuple[st
             "No cell has a number there." if asked in table else unknown("column", asked, figures)
         )
         warnings.append(f"The cells are not ranked by {asked}. {cause}")
-    usual = (item for item in _USUAL_CRITERIA.items() if item[0] in figures)
-    return next(usual, (None, True))
+    usual = {f"{s}.{c}": up for s, entry in ANALYSES.items() for c, up in entry.ranks_by.items()}
+    return next(
+        (item for item in (usual | _OTHER_CRITERIA).items() if item[0] in figures), (None, True)
+    )
 
 
 def _spread(table: pd.DataFrame, keys: list[str], score: str | None) -> pd.DataFrame:
@@ -129,8 +120,11 @@ def _spread(table: pd.DataFrame, keys: list[str], score: str | None) -> pd.DataF
         columns["learned"] = over_seeds(table["train.finished_curriculum"]).sum().astype(int)
     for probe in probes_in(table):
         target = probe.removeprefix("probe.")
-        for name in _BESIDE_A_PROBE:
-            if probe + name != score:
+        if f"{probe}verdict" in table:
+            held = over_seeds(table[f"{probe}verdict"].astype("string") == "held")
+            columns[f"{target}held"] = held.sum(min_count=1).astype("Int64")
+        for name in ("r2", *control_columns()):
+            if probe + name != score and probe + name in table:
                 columns[target + name.removesuffix("_r2")] = over_seeds(table[probe + name]).mean()
         verdicts = over_seeds(table[f"{probe}supported"]).sum(min_count=1)
         columns[f"{target}supported"] = verdicts.astype("Int64")
@@ -150,11 +144,11 @@ def _about_best(
         sentences.append(f"Its controls give {', '.join(beside)}.")
     for probe in probes_in(table):
         if pd.notna(line[f"{probe}r2"]):
-            controls = [f"{format_cell(line[probe + c])} {name}" for c, name in _CONTROLS.items()]
+            levels = {name: line.get(probe + c) for c, name in control_columns().items()}
+            controls = [f"{name} {format_cell(r2)}" for name, r2 in levels.items() if pd.notna(r2)]
             sentences.append(
                 f"There the {line['probe.protocol'].replace('_', '-')} {probe}r2 is "
-                f"{format_cell(line[f'{probe}r2'])}, against {', '.join(controls[:-1])} and "
-                f"{controls[-1]}."
+                f"{format_cell(line[f'{probe}r2'])}, against {', '.join(controls)}."
             )
     if scored > 1:
         sentences.append(

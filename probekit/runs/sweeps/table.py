@@ -6,9 +6,11 @@ from typing import Any
 
 import pandas as pd
 
+from probekit.runs import headlines
+from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.sweeps.grid import Cell, label
 
-_NOT_FIGURES = ("summary", "warnings", "settings", "shown_table")
+_OTHER_HEADLINES = {"train": headlines.train, "fit_hmm": headlines.fit_hmm}
 
 
 def cell_table(
@@ -40,59 +42,12 @@ def _sections(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _figures(record: Mapping[str, Any]) -> dict[str, Any]:
+    readers = {name: analysis.headline for name, analysis in ANALYSES.items()} | _OTHER_HEADLINES
     return {
         f"{section}.{name}": value
         for section, part in _sections(record).items()
-        for name, value in _READERS.get(section, _scalars)(part).items()
+        for name, value in readers.get(section, headlines.scalars)(part).items()
     }
-
-
-def _scalars(part: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    return {
-        prefix + name: value
-        for name, value in part.items()
-        if name not in _NOT_FIGURES and not isinstance(value, dict | list)
-    }
-
-
-def _probe(part: Mapping[str, Any]) -> dict[str, Any]:
-    """The whole line of the headline site, so that no score goes without its controls."""
-    figures = {"protocol": part["settings"]["protocol"]}
-    if "targets" not in part:
-        figures["target"] = part["settings"]["target"]
-    for target, found in part.get("targets", {"": part}).items():
-        line = {"site": found["site"], **found["sites"][found["site"]]}
-        figures |= _scalars(line, f"{target}." if target else "")
-    return figures | {"kl": found["kl"]}
-
-
-def _train(part: Mapping[str, Any]) -> dict[str, Any]:
-    step = max(part["steps"], key=int)
-    last = {name: value for name, value in part["steps"][step].items() if name != "length"}
-    return {"last_step": int(step)} | last | _scalars(part)
-
-
-def _compare(part: Mapping[str, Any]) -> dict[str, Any]:
-    return _scalars(part) | _lines(part.get("subspaces", {}))
-
-
-def _intervene(part: Mapping[str, Any]) -> dict[str, Any]:
-    return _scalars(part) | _lines(part["sites"][part["site"]])
-
-
-def _lines(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{row}.{name}": value for row, line in table.items() for name, value in line.items()}
-
-
-_READERS = {
-    "probe": _probe,
-    "train": _train,
-    "compare": _compare,
-    "intervene": _intervene,
-    "switch": lambda part: _scalars(part) | part["sites"][part["site"]],
-    "fit_hmm": lambda part: _scalars(part) | _scalars(part["baselines"], "baseline."),
-    "checkpoints": lambda part: {},  # a curve, which stays in the cell's own report
-}
 
 
 def _column(values: list[Any]) -> Any:

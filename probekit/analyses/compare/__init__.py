@@ -1,0 +1,1 @@
+"""Compare the predictions and representations of models."""

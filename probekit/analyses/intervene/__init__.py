@@ -1,0 +1,1 @@
+"""Erase and steer a target, to see whether the model uses it."""

@@ -1,0 +1,1 @@
+"""Read a target from a model, from stored activations, or across checkpoints."""

@@ -1,0 +1,180 @@
+"""`probe_activations`: the same probe, on activations that were computed elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from probekit.analyses.probe.alignment import AlignmentCheck, Sites, usable_untrained
+from probekit.analyses.probe.stored import (
+    StoredSite,
+    as_sequences_of_one,
+    by_site,
+    has_only_rows,
+    shapes_of,
+)
+from probekit.arrays import Ints, equal_rows, side_by_side, to_numpy
+from probekit.data.folds import WANTED_GROUPS
+from probekit.data.layout import Layout, checked_lengths, strip_padding
+from probekit.data.rows import Rows, every_position
+from probekit.errors import ProbekitError, require_choice
+from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
+from probekit.evidence.dry_run import end_of_checks
+from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.readouts.features import Features
+from probekit.evidence.results.assembly import result_of
+from probekit.evidence.sources import (
+    GIVEN,
+    ActivationSource,
+    check_memory,
+    check_same_widths,
+    split_concat,
+    wants_concat,
+)
+from probekit.evidence.targets import ClassesSpec
+from probekit.processes.process import Process
+from probekit.processes.rows import rows_of
+
+
+def probe_activations(
+    activations: Mapping[str, Any] | Any,
+    tokens: Any = None,
+    process: Process | None = None,
+    *,
+    labels: Any = None,
+    classes: ClassesSpec = None,
+    groups: Any = None,
+    untrained: Sequence[Mapping[str, Any]] | None = None,
+    lengths: Sequence[int] | None = None,
+    mask: Any = None,
+    target: Any = "beliefs",
+    sites: str | Sequence[str] | None = None,
+    concat: bool | None = None,
+    protocol: str = "held_out",
+    split: str = "prefixes",
+    max_memory_gb: float | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Any:
+    """Probe arrays from any framework, with the folds, controls and report of `probe`.
+
+    Args:
+        activations: For each site, an array or tensor [n, L, d], a list of [length, d], or with
+            labels [rows, d]. Memory-mapped arrays are read a batch at a time. Leave out any BOS.
+        tokens: [n, L], or a list of sequences; for [rows, d], each row's own token. Padding may
+            be negative. Without tokens, the tests against them cannot be run.
+        process: Supplies the beliefs.
+        labels: One for each position or row, or a dict of several.
+        groups: A name for each sequence or row. A group is held out whole.
+        untrained: The activations of a few untrained networks on the same tokens, laid out
+            likewise. Without them there is no verdict.
+        lengths: How many tokens of each sequence are real; the rest is padding.
+        mask: [n, L], true at the positions to use. With a process it marks the real tokens, so it
+            may be false only at the ends.
+
+    The other arguments, and the result, are those of `probe`.
+    """
+    request = Request(
+        process=process, target=target, labels=labels, classes=classes, groups=groups,
+        mask=mask if process is None else None, protocol=protocol, split=split, seed=seed,
+    ).with_states_of(tokens)  # fmt: skip
+    arrays = by_site(activations)
+    asked, demanded = split_concat(sites)
+    for site in asked or ():
+        require_choice("site", site, arrays)
+    arrays = {site: arrays[site] for site in asked or arrays}
+    per_row = process is None and has_only_rows(arrays)
+    padding = None if process is None else mask
+    sequences, layout = _layout(request, arrays, tokens, lengths, padding, per_row)
+
+    def stored(by_name: Mapping[str, Any]) -> Sites:
+        chosen = {site: by_name[site] for site in arrays if site in by_name}
+        if per_row and has_only_rows(chosen):
+            chosen = {site: as_sequences_of_one(x) for site, x in chosen.items()}
+        return {site: StoredSite(site, x, layout) for site, x in chosen.items()}
+
+    model = stored(arrays)
+    widths = {name: site.width for name, site in model.items()}
+    listed = untrained if isinstance(untrained, list | tuple) else [untrained]
+    twins = [stored(by_site(twin)) for twin in listed if twin is not None]
+    for twin in twins:
+        check_same_widths({name: site.width for name, site in twin.items()}, widths)
+    dataset = _dataset(request, model, sequences, layout, per_row)
+
+    def features(network: Sites) -> Features:
+        matrices = {name: site.at(dataset.rows) for name, site in network.items()}
+        return Features.of(matrices, wants_concat(widths, demanded, concat))
+
+    check_memory(features(model), dataset, max_memory_gb)
+    check = None if sequences is None or per_row else AlignmentCheck(sequences)
+    twins, faults = usable_untrained(twins, model, dataset.rows, check)
+    source = ActivationSource(
+        name="activations",
+        features=features(model),
+        untrained={GIVEN: [partial(features, twin) for twin in twins]} if twins else {},
+        doubts=check.warnings(model) if check else [],
+        notes=faults,
+        settings={"dtype": next(iter(model.values())).dtype},
+    )
+    end_of_checks()
+    return result_of(evaluate(Scorer(dataset), source, progress))
+
+
+def _layout(
+    request: Request, arrays: Mapping[str, Any], tokens: Any, lengths: Any, mask: Any, per_row: bool
+) -> tuple[list[Ints] | None, Layout]:
+    """The sequences of tokens, if there are any, and where they stand in the arrays."""
+    first, process = next(iter(arrays.values())), request.process
+    if tokens is not None and per_row:
+        if np.shape(tokens) != (len(first),):
+            raise ProbekitError(
+                f"The activations are {len(first):,} rows, so tokens must be each row's own token: "
+                f"[{len(first)}]. For sequences, pass activations [sequences, length, features]."
+            )
+        tokens = to_numpy(tokens)[:, None]
+    if tokens is not None:
+        return strip_padding(tokens, None if process is None else process.symbols, lengths, mask)
+    if request.specs:
+        raise ProbekitError("A process or a target function needs the sequences. Pass tokens.")
+    if not len(first) or np.ndim(first[0]) not in (1, 2):
+        raise ProbekitError(
+            "The activations must be [rows, features] or [sequences, length, features]."
+        )
+    padded = np.array([1 if per_row else shape[0] for shape in shapes_of(first)])
+    real = padded if lengths is None else checked_lengths(lengths, padded)
+    return None, Layout(padded, np.zeros_like(padded), real)
+
+
+def _dataset(
+    request: Request, model: Sites, sequences: list[Ints] | None, layout: Layout, per_row: bool
+) -> Dataset:
+    process = request.process
+    if process is not None and sequences is not None and not request.is_by_position:
+        return dataset_of_prefixes(request, rows_of(process, sequences, numbers=layout.used))
+    if sequences is None:
+        rows = every_position([np.zeros(n, np.int64) for n in layout.lengths[layout.used]], 0)
+    else:
+        seen = 1 + max(int(sequence.max()) for sequence in sequences)
+        rows = every_position(sequences, seen if process is None else process.n_symbols)
+    groups = None
+    if request.groups is None and (per_row or sequences is None):
+        # Equal activations stand in for equal tokens, so that repeats are held out together.
+        alike = _equal_activations(model, rows)
+        if per_row:  # a few distinct rows are kinds of input, and not repeats of one
+            groups = alike if alike.max() >= WANTED_GROUPS else np.arange(len(rows))
+        else:
+            rows = replace(rows, tokens=alike)
+    cells = rows.origin[rows.sequence], rows.position
+    return dataset_of_positions(
+        request, rows, layout, cells, per_row=per_row, default_groups=groups
+    )
+
+
+def _equal_activations(model: Sites, rows: Rows) -> Ints:
+    features = Features.of({name: site.at(rows) for name, site in model.items()})
+    batches = features.batches(list(model))
+    return equal_rows(side_by_side(list(found.values())) for _, found in batches)

@@ -1,0 +1,98 @@
+"""`probe`: read beliefs or labels out of a model, beside everything the score has to beat."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+from probekit.data.rows import MAX_ROWS
+from probekit.evidence.dataset import Request
+from probekit.evidence.dry_run import end_of_checks
+from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.results.assembly import result_of
+from probekit.evidence.results.probe_result import ProbeResult
+from probekit.evidence.results.several_targets import TargetsResult
+from probekit.evidence.setup import set_up
+from probekit.evidence.targets import ClassesSpec, TargetSpec
+from probekit.evidence.untrained import UNTRAINED_DRAWS
+from probekit.processes.process import Process
+
+
+@overload
+def probe(
+    model: Any, process: Process | None = ..., *, target: TargetSpec = ..., **options: Any
+) -> ProbeResult: ...
+@overload
+def probe(
+    model: Any,
+    process: Process | None = ...,
+    *,
+    target: list[Any] | Mapping[str, TargetSpec],
+    **options: Any,
+) -> TargetsResult: ...
+def probe(  # type: ignore[misc]
+    model: Any,
+    process: Process | None = None,
+    *,
+    target: str | list[str] | Any = "beliefs",
+    labels: Any = None,
+    classes: ClassesSpec = None,
+    groups: Any = None,
+    mask: Any = None,
+    sites: str | Sequence[str] | None = None,
+    concat: bool | None = None,
+    length: int | None = None,
+    data: Any = None,
+    max_rows: int = MAX_ROWS,
+    untrained: Any = None,
+    untrained_draws: int = UNTRAINED_DRAWS,
+    protocol: str = "held_out",
+    split: str = "prefixes",
+    max_memory_gb: float | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    progress: bool = True,
+) -> ProbeResult | TargetsResult:
+    """Fit a linear readout of a belief or a label at each site, and test it against its controls.
+
+    Args:
+        model: A probekit model, or a live transformer-lens or Hugging Face one. It is not changed.
+        process: Supplies the sequences and the beliefs. Without one, pass `data` and either
+            `labels` or a function as `target`.
+        target: What to read: a name, or a function from tokens [n, L] to values [n, L, k]. The
+            names are `"beliefs"`, `"next_token"`, `"token_ahead.K"`, `"constrained_belief"`,
+            `"unexplained_belief"`, `"hidden_state"`, and those of a mixture's or product's parts.
+            A list or dict of targets shares one pass, and returns a `TargetsResult`.
+        labels: One for each token of `data`, or a dict of several. Whole numbers, strings and
+            booleans are classes, and floats are quantities. None, NaN and -100 mark a gap.
+        classes: True or False overrides that, and True makes a function's values classes. A list
+            names the targets that are classes.
+        groups: A name for each sequence of `data`. A group is held out whole.
+        mask: True at the positions of `data` to use. The model still reads the others.
+        sites: Where to read. Each block's output by default; `model.sites` lists them all.
+        concat: Whether to read the sites side by side too. By default, up to 2,048 features.
+        length: The longest prefix. By default the training length where known, else the context
+            up to 128, else 16. Labelled sequences are cut only at the model's context.
+        data: Your own sequences, of any lengths, in place of the process's.
+        max_rows: Every prefix is used if there are no more than this; otherwise a sample.
+        untrained: Untrained models of your own, as a further control.
+        untrained_draws: How many untrained networks to make, of each kind.
+        protocol: `"held_out"`, or `"in_sample"` to compare with Shai et al. (2024).
+        split: Hold out subtrees of `"prefixes"`, or whole `"beliefs"` where there are few.
+        max_memory_gb: For activations and covariances; 2 by default. Sites that would not fit
+            together are read a few at a time, which takes more passes over the model.
+        seed: Sets the sample, the folds and the controls.
+        device: Where to run the model; CUDA where present.
+        progress: Whether to show a bar.
+    """
+    request = Request(
+        process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
+        protocol=protocol, split=split, seed=seed,
+    )  # fmt: skip
+    setup = set_up(
+        model, request, sites=sites, concat=concat, length=length, data=data, max_rows=max_rows,
+        untrained=untrained, untrained_draws=untrained_draws, max_memory_gb=max_memory_gb,
+        device=device,
+    )  # fmt: skip
+    end_of_checks()
+    return result_of(evaluate(Scorer(setup.dataset), setup.source, progress))

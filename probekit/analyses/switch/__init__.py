@@ -1,0 +1,1 @@
+"""How fast a readout follows a mixture from one component to another."""

@@ -1,0 +1,75 @@
+"""Rows and folds for labels that the user gives position by position.
+
+Equal prefixes may carry different labels, so each position is a row of its own. No fold may then
+split a group or a prefix.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from probekit.arrays import Ints
+from probekit.data.folds import (
+    MIN_GROUPS,
+    N_FOLDS,
+    TRAIN_ONLY,
+    block_groups,
+    subtree_depth,
+    subtree_groups,
+)
+from probekit.data.prefixes import prefix_ids
+from probekit.data.rows import Rows
+from probekit.errors import ProbekitError
+from probekit.seeds import Draws, generator
+
+
+def split_labelled(
+    rows: Rows, labelled: np.ndarray, group: Ints | None, seed: int
+) -> tuple[np.ndarray, Rows]:
+    """Which of the `labelled` [R] rows can be used, and those in folds. `group` is [R] too."""
+    if group is not None:
+        kept = labelled & _owns_its_prefix(rows, labelled, group, seed)
+        split, reason = "groups", "share their prefix with another group, which keeps it"
+    else:
+        group, split = _default_groups(rows)
+        kept = labelled & (group != TRAIN_ONLY)
+        reason = "lie between blocks" if split == "blocks" else "are too early to tell groups apart"
+    names, numbers = np.unique(group[kept], return_inverse=True)
+    dropped = int(labelled.sum() - kept.sum())
+    if len(names) < MIN_GROUPS:
+        raise ProbekitError(
+            f"The {labelled.sum():,} labelled rows fall in {len(names)} group"
+            f"{'s' * (len(names) != 1)}, and {N_FOLDS} folds need at least {MIN_GROUPS}. "
+            + (f"{dropped:,} rows {reason}. " if dropped else "")
+            + "Use more sequences, or finer groups."
+        )
+    note = f"{dropped:,} of {labelled.sum():,} labelled rows were left out: they {reason}."
+    rows = replace(rows, notes=(*rows.notes, note)) if dropped > labelled.sum() / 2 else rows
+    return kept, rows.where(kept).with_groups(numbers, split, seed)
+
+
+def _default_groups(rows: Rows) -> tuple[Ints, str]:
+    """Sequences that begin alike are a group. Rows before they part belong to none."""
+    is_first = prefix_ids(rows.tokens, rows.offsets)[rows.cell] == rows.cell
+    distinct = np.bincount(rows.position[is_first])
+    if depth := subtree_depth(distinct):
+        groups = subtree_groups(rows.sequence, rows.position, rows.tokens, rows.offsets, depth)
+        return groups, "subtrees"
+    if blocks := block_groups(rows.sequence, rows.position):
+        return blocks[0], "blocks"
+    raise ProbekitError(
+        f"There are {len(rows.origin):,} sequences, and two thirds of the way through them at most "
+        f"{distinct[: max(1, 2 * len(distinct) // 3)].max()} differ. {N_FOLDS} folds need at least "
+        f"{MIN_GROUPS} groups. Use more sequences."
+    )
+
+
+def _owns_its_prefix(rows: Rows, labelled: np.ndarray, group: Ints, seed: int) -> np.ndarray:
+    """A prefix that several groups have is kept in one of them, chosen at random."""
+    if not rows.n_symbols or rows.length == 1:  # a row's own token is not its whole prefix
+        return np.full(len(rows), True)
+    prefix = prefix_ids(rows.tokens, rows.offsets)[rows.cell]
+    order = generator(seed, Draws.SHARED_PREFIXES).permutation(np.flatnonzero(labelled))
+    owner = np.full(len(rows.tokens), TRAIN_ONLY)
+    owner[prefix[order]] = group[order]
+    return np.asarray(owner[prefix] == group)

@@ -1,0 +1,1 @@
+"""What the analyses share: the set-up, controls, readouts, statistical tests and verdict."""

@@ -1,0 +1,270 @@
+"""The rows, folds and targets of one analysis. Any number of models can be scored on them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from probekit.arrays import Ints
+from probekit.data.folds import MIN_GROUPS, numbered_groups
+from probekit.data.labelled_rows import split_labelled
+from probekit.data.labels import Labels, named_labels, read_labels
+from probekit.data.layout import Layout
+from probekit.data.rows import Rows, distinct_prefixes
+from probekit.errors import ProbekitError, require_choice, require_int
+from probekit.evidence.data_checks import unlikely_data_warnings
+from probekit.evidence.named_targets import HIDDEN_STATE
+from probekit.evidence.readouts.target_set import TargetSet, target_sets
+from probekit.evidence.targets import (
+    ClassesSpec,
+    Target,
+    TargetSpec,
+    is_several,
+    make_targets,
+    named_specs,
+)
+from probekit.processes.enumeration import BeliefGraph, belief_graph, distinct_beliefs
+from probekit.processes.process import Process
+from probekit.processes.rows import with_beliefs
+
+PROTOCOLS = ("held_out", "in_sample")
+_MAX_FINITE_BELIEFS = 500
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request:
+    """What is to be read, and how it is held out. The fields are arguments of `probe`."""
+
+    process: Process | None = None
+    target: Any = "beliefs"  # None for an analysis that reads nothing
+    labels: Any = None
+    classes: ClassesSpec = None
+    groups: Any = None
+    mask: Any = None
+    protocol: str = "held_out"
+    split: str = "prefixes"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.process is not None:
+            require_process(self.process)
+        require_choice("protocol", self.protocol, PROTOCOLS)
+        require_choice("split", self.split, ("prefixes", "beliefs"))
+        require_int("seed", self.seed, 0)
+        if self.protocol == "in_sample" and self.split != "prefixes":
+            raise ProbekitError("The in_sample protocol holds nothing out. Leave split out.")
+        if self.is_by_position and (self.protocol, self.split) != ("held_out", "prefixes"):
+            raise ProbekitError(
+                "protocol and split are for a process's own targets. With labels, groups, a mask, "
+                "hidden states or no process, leave them out."
+            )
+        if self.process is None and "beliefs" in self.specs:
+            raise ProbekitError(
+                "There is nothing to read. Pass a process, such as pk.mess3(), or your own "
+                "labels=, or as target= a function of the tokens."
+            )
+
+    @cached_property
+    def specs(self) -> dict[str, TargetSpec]:
+        """Labels take the place of the default target."""
+        is_default = isinstance(self.target, str) and self.target == "beliefs"
+        return {} if is_default and self.labels is not None else named_specs(self.target)
+
+    @property
+    def is_by_position(self) -> bool:
+        """Whether each position is a row of its own, since its prefix does not say all about it."""
+        given = (self.labels, self.groups, self.mask)
+        has_states = HIDDEN_STATE in self.specs.values()
+        return self.process is None or has_states or any(value is not None for value in given)
+
+    def with_states_of(self, batch: Any) -> Request:
+        """A sampled batch knows its true hidden states, which are then the labels."""
+        names = [name for name, spec in self.specs.items() if spec == HIDDEN_STATE]
+        if len(names) == 1 and self.labels is not None and not isinstance(self.labels, Mapping):
+            return replace(self, labels={names[0]: self.labels})
+        if names and self.labels is None and getattr(batch, "states", None) is not None:
+            return replace(self, labels=dict.fromkeys(names, batch.states))
+        return self
+
+
+def require_process(process: Any) -> Process:
+    if not isinstance(process, Process):
+        raise ProbekitError(
+            f"Expected a process, such as pk.mess3(), but got {type(process).__name__}."
+        )
+    return process
+
+
+@dataclass(eq=False)
+class Dataset:
+    """Rows in folds, with their targets.
+
+    Attributes:
+        graph: The process's beliefs, where there are finitely many.
+        restarts: For a learned process, the beliefs under each other fit.
+        doubts: Warnings about the data that undercut any verdict.
+    """
+
+    request: Request
+    rows: Rows
+    targets: list[Target]
+    graph: BeliefGraph | None = None
+    restarts: list[Target] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.protocol == "in_sample" and any(target.is_classes for target in self.targets):
+            raise ProbekitError("Classes are always held out. Leave protocol out.")
+        self.target_sets = target_sets(self.rows, [*self.targets, *self.restarts], self.seed)
+
+    @property
+    def process(self) -> Process | None:
+        return self.request.process
+
+    @property
+    def protocol(self) -> str:
+        return self.request.protocol
+
+    @property
+    def seed(self) -> int:
+        return self.request.seed
+
+    @property
+    def has_several_targets(self) -> bool:
+        """Whether the result is indexed by target, as it is for a list of one."""
+        request = self.request
+        is_named = hasattr(request.labels, "keys") and not request.specs
+        return len(self.targets) > 1 or is_several(request.target) or is_named
+
+    @cached_property
+    def belief_ids(self) -> Ints | None:
+        """A number for each row's belief, where there are finitely many."""
+        return None if self.graph is None else distinct_beliefs(self.rows.beliefs)[1]
+
+    def set_of(self, target: str) -> TargetSet:
+        return next(targets for targets in self.target_sets if target in targets.baselines)
+
+
+def dataset_of_prefixes(request: Request, rows: Rows) -> Dataset:
+    """For distinct prefixes that have their beliefs and no folds yet."""
+    process = require_process(request.process)
+    graph = _finite_graph(process, rows)
+    is_users = rows.source == "data" and request.protocol == "held_out"
+    doubts = unlikely_data_warnings(process, rows) if is_users else []
+    if request.split == "beliefs":
+        rows = _split_by_belief(process, rows, graph, request.seed)
+    elif request.protocol == "held_out":
+        rows = rows.with_folds(request.seed)
+    return _finished(request, rows, {}, graph, doubts)
+
+
+def dataset_with_targets(dataset: Dataset, target: Any) -> Dataset:
+    """The same rows and folds, for targets that could only be chosen once those were known."""
+    request = replace(dataset.request, target=target)
+    return _finished(request, dataset.rows, {}, dataset.graph, dataset.doubts)
+
+
+def dataset_of_positions(
+    request: Request,
+    rows: Rows,
+    layout: Layout,
+    cells: tuple[Ints, Ints],
+    *,
+    per_row: bool = False,
+    default_groups: Ints | None = None,
+) -> Dataset:
+    """For a row at every position.
+
+    Args:
+        request: Its labels, groups and mask are laid out like the user's sequences.
+        rows: Without beliefs or folds.
+        layout: Of the user's sequences.
+        cells: Each row's sequence and position among those, not counting padding.
+        per_row: Whether the user's arrays have no axis of positions.
+        default_groups: For each row, where the request has none.
+    """
+    flat = layout.flat(*cells)
+
+    def at_rows(name: str, given: Any) -> Labels:
+        return read_labels(name, given, layout.padded, per_row)[flat]
+
+    named = {} if request.labels is None else named_labels(request.labels)
+    labels = {name: at_rows(name, given) for name, given in named.items()}
+    used = np.full(len(rows), True)
+    if labels and all(name in labels for name in request.specs):
+        used = np.any([label.present for label in labels.values()], axis=0)
+    if request.mask is not None:
+        mask = at_rows("mask", request.mask).values
+        if mask.ndim > 1 or not np.isin(mask, (0, 1)).all():
+            raise ProbekitError("mask must be true or false at each position, true to use it.")
+        used &= mask.astype(bool)
+    group = default_groups
+    if request.groups is not None:
+        group = _groups_at(request.groups, layout, cells, per_row)
+    kept, rows = split_labelled(rows, used, group, request.seed)
+    doubts = []
+    if (process := request.process) is not None:
+        rows = with_beliefs(rows, process)
+        unmasked = distinct_prefixes(np.split(rows.tokens, rows.offsets[1:-1]), rows.n_symbols)
+        doubts = unlikely_data_warnings(process, unmasked) if rows.source == "data" else []
+    labels = {name: label[kept] for name, label in labels.items()}
+    return _finished(request, rows, labels, None, doubts)
+
+
+def _groups_at(groups: Any, layout: Layout, cells: tuple[Ints, Ints], per_row: bool) -> Ints:
+    """Groups are given for each sequence, or for each position."""
+    is_nested = hasattr(groups, "__len__") and any(map(np.ndim, list(groups[:1])))
+    if is_nested and not per_row:
+        names = read_labels("groups", groups, layout.padded, per_row).values
+        return numbered_groups(names, len(names))[layout.flat(*cells)]
+    unit = "rows" if per_row else "sequences"
+    return numbered_groups(groups, len(layout.padded), unit)[layout.locate(*cells)[0]]
+
+
+def _finished(
+    request: Request,
+    rows: Rows,
+    labels: Mapping[str, Labels],
+    graph: BeliefGraph | None,
+    doubts: list[str],
+) -> Dataset:
+    process, specs = request.process, request.specs
+    targets = make_targets(specs, labels, request.classes, process, rows, request.seed)
+    others = process.restarts if process is not None and "beliefs" in specs else ()
+    restarts = [
+        Target.quantity(f"\0restart {number}", rows.gather(other.beliefs))  # no user's name has \0
+        for number, other in enumerate(others, 1)
+    ]
+    return Dataset(request, rows, targets, graph, restarts, doubts)
+
+
+def _split_by_belief(process: Process, rows: Rows, graph: BeliefGraph | None, seed: int) -> Rows:
+    first, same = distinct_beliefs(rows.beliefs)
+    if graph is None or len(first) < MIN_GROUPS:
+        raise ProbekitError(
+            f"Holding out whole beliefs needs a process with {MIN_GROUPS} to "
+            f"{_MAX_FINITE_BELIEFS} of them, and a geometry between them, such as RRXOR. "
+            f"{process.name} is not one; use split='prefixes'."
+        )
+    return rows.with_groups(same, "beliefs", seed)
+
+
+def _finite_graph(process: Process, rows: Rows) -> BeliefGraph | None:
+    if process.predicts == "state":  # one-hot beliefs have no geometry beyond their identity
+        return None
+    some = np.linspace(0, len(rows) - 1, min(len(rows), 2000)).astype(int)
+    if len(distinct_beliefs(rows.beliefs[some])[0]) > _MAX_FINITE_BELIEFS:
+        return None
+    graph = belief_graph(process, _MAX_FINITE_BELIEFS)
+    # Beliefs that only converge would pass for finitely many once they agree to the last digit.
+    return graph if graph is not None and _least_gap(graph) > 1e-6 else None
+
+
+def _least_gap(graph: BeliefGraph) -> float:
+    beliefs = graph.beliefs[1:]
+    gaps = (np.abs(beliefs[:i] - beliefs[i]).max(axis=1).min() for i in range(1, len(beliefs)))
+    return min(gaps, default=1.0)

@@ -1,0 +1,1 @@
+"""Readouts: features and targets in, held-out loss by group out."""

@@ -1,0 +1,85 @@
+"""What a readout reads: some sites at every row, held in memory or streamed from a network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from probekit.arrays import to_numpy
+from probekit.errors import ProbekitError
+
+CONCAT = "concat"  # the name of all sites side by side
+_BATCH_VALUES = 2**21
+
+Batches = Iterator[tuple[slice, dict[str, Any]]]  # some rows, and their features [m, d] by site
+Stream = Callable[[Sequence[str]], Batches]  # each call is one pass over a network, at those sites
+
+
+class NonFiniteActivations(ProbekitError):
+    @classmethod
+    def at(cls, site: str) -> NonFiniteActivations:
+        return cls(
+            f"The activations at {site} are not finite, so they cannot be scored. Check for "
+            "diverged weights, half-precision overflow, or a length that is too long."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Either `stream` or `matrices`: arrays, sparse matrices or `LazyRows`, each [R, d]."""
+
+    widths: Mapping[str, int]
+    concat: bool = False
+    stream: Stream | None = None
+    matrices: Mapping[str, Any] | None = None
+
+    @classmethod
+    def of(cls, matrices: Mapping[str, Any], concat: bool = False) -> Features:
+        return cls({site: x.shape[1] for site, x in matrices.items()}, concat, matrices=matrices)
+
+    @property
+    def sites(self) -> dict[str, int]:
+        """The width of each thing that is scored."""
+        return with_concat(self.widths, self.concat)
+
+    def batches(self, sites: Sequence[str]) -> Batches:
+        if self.stream is not None:
+            return self.stream(sites)
+        assert self.matrices is not None
+        chosen = {site: self.matrices[site] for site in sites}
+        n_rows = chosen[sites[0]].shape[0]
+        step = max(2048, _BATCH_VALUES // sum(self.widths[site] for site in sites))
+        parts = (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+        return ((part, {site: x[part] for site, x in chosen.items()}) for part in parts)
+
+    def whole(self, site: str) -> Any:
+        """One site at every row, as an array or a sparse matrix."""
+        assert self.matrices is not None
+        if site == CONCAT:
+            return np.hstack([self.whole(name) for name in self.widths])
+        x = self.matrices[site]
+        return x if sparse.issparse(x) else to_numpy(x[:])
+
+    def kept(self, n_rows: int) -> Features:
+        """The same features in memory, for the price of one pass."""
+        matrices: dict[str, np.ndarray] = {}
+        for part, found in self.batches(list(self.widths)):
+            for site, x in found.items():
+                x = to_numpy(x)
+                if site not in matrices:
+                    matrices[site] = np.empty((n_rows, x.shape[1]), x.dtype)
+                matrices[site][part] = x
+        return Features.of(matrices, self.concat)
+
+
+def with_concat(widths: Mapping[str, int], concat: bool) -> dict[str, int]:
+    return dict(widths) | ({CONCAT: sum(widths.values())} if concat else {})
+
+
+def has_few_rows(n_rows: int, width: int) -> bool:
+    """Whether a fit on four of five folds has fewer rows than features, and enough to matter."""
+    return width > 256 and 0.8 * n_rows < width

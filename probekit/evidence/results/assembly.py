@@ -1,0 +1,170 @@
+"""From the scores of a model and its controls to the result for each target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.arrays import Floats
+from probekit.evidence.controls import CONTROLS, HISTORY, NGRAM, UNTRAINED
+from probekit.evidence.evaluation import Evaluation
+from probekit.evidence.predictions import prediction_warnings
+from probekit.evidence.readouts.score import Score
+from probekit.evidence.results.classes_result import ClassesResult
+from probekit.evidence.results.geometry import Points, geometry_table, r2_by_direction
+from probekit.evidence.results.probe_result import ProbeResult
+from probekit.evidence.results.several_targets import TargetsResult, targets_result
+from probekit.evidence.results.summary import SiteSummary, caveats
+from probekit.evidence.results.table import headline_site, site_table
+from probekit.evidence.targets import Target
+from probekit.evidence.verdict import SiteTests, run_tests
+
+Remarks = Callable[[str | None], list[str]]  # further sentences for a summary, given its verdict
+
+
+def result_of(
+    evaluation: Evaluation, remarks: Remarks | None = None
+) -> ProbeResult | TargetsResult:
+    """A `TargetsResult` if the targets were given as a list or a mapping."""
+    dataset = evaluation.dataset
+    results = {t.name: target_result(evaluation, t, remarks) for t in dataset.targets}
+    if dataset.has_several_targets:
+        return targets_result(evaluation, results)
+    return next(iter(results.values()))
+
+
+def target_result(
+    evaluation: Evaluation, target: Target, remarks: Remarks | None = None
+) -> ProbeResult:
+    dataset, source = evaluation.dataset, evaluation.source
+    scores = evaluation.model[target.name]
+    baseline = dataset.set_of(target.name).baselines[target.name]
+    tests, table = _tested(evaluation, target)
+    site = headline_site(table, tests)
+    controls = {c.name: evaluation.draws(c, target.name, site) for c in (UNTRAINED, HISTORY)}
+
+    def by_position(draws: Mapping[str, list[Score]]) -> pd.DataFrame:
+        def r2(own: list[Score]) -> Floats:
+            return 1 - np.mean([draw.by_position for draw in own], axis=0) / baseline.by_position
+
+        curves = {name: r2(own) for name, own in draws.items() if own}
+        return pd.DataFrame(curves).rename_axis("position").dropna()
+
+    points, error = _points(evaluation, target), source.prediction_error()
+    restarts = _restarts(evaluation, table, site) if target.name == "beliefs" else None
+    doubts = [*_leaks(table, tests), *source.doubts, *dataset.doubts]
+    misfit = []
+    if error is not None and dataset.process is not None and not dataset.process.extracted:
+        misfit = prediction_warnings(error, dataset.process, dataset.rows)
+    words, verdict = SiteSummary(evaluation, target, table, site, tests[site]), tests[site].verdict
+    shared: dict[str, Any] = {
+        "summary": words.text(bool(doubts), remarks(verdict.value) if remarks else []),
+        "checks": words.checks(),
+        "table": table,
+        "warnings": (
+            *doubts, *misfit, *caveats(evaluation, site, restarts), *evaluation.notes,
+            *source.notes, *dataset.rows.notes,
+        ),
+        "settings": _settings(evaluation, target),
+        "site": site,
+        "verdict": verdict.value,
+        "memory": tests[site].memory,
+        "gain_by_window": _gain_by_window(tests),
+        "kl": None if error is None else error.mean,
+        "kl_by_position": None if error is None else error.by_position,
+        "r2_by_position": by_position({name: [score] for name, score in scores.items()}),
+        "controls_by_position": by_position(controls),
+        "restarts": restarts,
+        "points": points,
+        "graph": dataset.graph if target.name == "beliefs" else None,
+        "_readouts": {name: score.probe for name, score in scores.items()},
+        "_strength": tests[site].strength,
+        "_is_doubted": bool(doubts),
+    }  # fmt: skip
+    if baseline.scatter is None:
+        confusions = {name: score.confusion for name, score in scores.items()}
+        empty = pd.DataFrame()
+        return ClassesResult(
+            **shared, r2_by_direction=empty, geometry=empty, _confusions=confusions
+        )
+    return ProbeResult(
+        **shared,
+        r2_by_direction=r2_by_direction(baseline.scatter, scores, controls),
+        geometry=geometry_table(scores, points, baseline.by_group.sum()),
+    )
+
+
+def _tested(evaluation: Evaluation, target: Target) -> tuple[dict[str, SiteTests], pd.DataFrame]:
+    tests = {site: run_tests(evaluation, target, site) for site in evaluation.model[target.name]}
+    return tests, site_table(evaluation, target, tests)
+
+
+def _points(evaluation: Evaluation, target: Target) -> Points:
+    dataset, scores = evaluation.dataset, evaluation.model[target.name]
+    rows, process, chosen = dataset.rows, dataset.process, dataset.set_of(target.name).points
+    untrained = {site: evaluation.draws(UNTRAINED, target.name, site) for site in scores}
+    values = target.values[chosen]
+    return Points(
+        truth=np.eye(target.width)[values] if target.is_classes else values,
+        weight=rows.weight[chosen],
+        position=rows.position[chosen],
+        next_token=None if process is None else process.next_token_from(rows.beliefs[chosen]),
+        readout={site: score.points for site, score in scores.items()},
+        shuffled={site: score.shuffled.points for site, score in scores.items() if score.shuffled},
+        untrained={site: draws[0].points for site, draws in untrained.items() if draws},
+        labels=target.labels,
+    )
+
+
+def _gain_by_window(tests: Mapping[str, SiteTests]) -> pd.DataFrame:
+    gains = {site: {k: test.gain for k, test in own.windows.items()} for site, own in tests.items()}
+    return pd.DataFrame(gains, dtype=float).sort_index().rename_axis("window")
+
+
+def _leaks(table: pd.DataFrame, tests: Mapping[str, SiteTests]) -> list[str]:
+    leaking = [site for site, own in tests.items() if own.leaks]
+    if not leaking:
+        return []
+    accuracy, ideal = table.loc[leaking[0], ["accuracy", "ideal_accuracy"]]
+    return [
+        f"There is a leak at {', '.join(leaking)}: accuracy is {accuracy:.3f}, where the ideal "
+        f"observer gets {ideal:.3f}, and no causal model can beat that. The activations have seen "
+        "later tokens or the states themselves, or the data is not this process's."
+    ]
+
+
+def _restarts(evaluation: Evaluation, table: pd.DataFrame, site: str) -> pd.DataFrame | None:
+    if not evaluation.dataset.restarts:
+        return None
+    tables = [table, *(_tested(evaluation, other)[1] for other in evaluation.dataset.restarts)]
+    levels = [f"{c.name}_r2" for c in CONTROLS if c.must_beat or c in (UNTRAINED, NGRAM)]
+    lines = pd.concat(
+        [found.loc[[site], ["r2", *levels, "gain", "p_value", "supported"]] for found in tables]
+    )
+    return lines.set_axis(pd.RangeIndex(len(lines), name="restart"))
+
+
+def _settings(evaluation: Evaluation, target: Target) -> dict[str, Any]:
+    dataset, source = evaluation.dataset, evaluation.source
+    rows, best_size = dataset.rows, evaluation.scorer.best_size
+    return {
+        "model": source.name,
+        **source.settings,
+        "process": None if dataset.process is None else dataset.process.name,
+        "target": target.name,
+        "protocol": dataset.protocol,
+        "length": rows.length,
+        "rows": int(target.kept.sum()),
+        "row_source": rows.source,
+        "split": rows.split,
+        "groups": rows.n_groups,
+        "untrained_draws": {family: len(draws) for family, draws in evaluation.untrained.items()},
+        "ngram_order": {
+            site: best_size(NGRAM, target.name, width)[0]
+            for site, width in source.features.sites.items()
+        },
+        "seed": dataset.seed,
+    }

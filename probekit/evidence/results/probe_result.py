@@ -1,0 +1,242 @@
+"""What `probe` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from probekit.errors import require_choice
+from probekit.evidence.controls import control_columns
+from probekit.evidence.results.explorer import explorer_data
+from probekit.evidence.results.geometry import Points
+from probekit.evidence.results.table import glossary
+from probekit.evidence.statistics import LEAST_GAIN
+from probekit.plots import beliefs, curves, graph, scores
+from probekit.plots.projection import Projection
+from probekit.processes.enumeration import BeliefGraph
+from probekit.reporting.result import Plot, Result
+from probekit.reporting.tables import format_cell
+
+_MAX_DRAWN_BELIEFS = 60
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ProbeResult(Result):
+    """How well each site reads the target, beside its controls. `table` has a line for each site.
+
+    Attributes:
+        site: The site that the summary and figures are about: the one with the strongest verdict,
+            and among those the best-read single site.
+        verdict: That site's: `"not_learned"`, `"inconclusive"`, `"does_not_predict"`,
+            `"recent_tokens"`, `"next_token_only"` or `"held"`. None without an untrained control.
+        memory: The readout is shown to reach past this many tokens. None if that was not tested.
+        gain_by_window: What each site adds to an observer of the last 1, 2, ... tokens.
+        kl: Mean KL(ideal ‖ model) in nats; None without logits.
+        kl_by_position: The same at each position.
+        r2_by_position: R² at each scored position, for each site.
+        controls_by_position: The same for the untrained and history controls of `site`.
+        r2_by_direction: R² along each principal direction of the target, largest first.
+        geometry: By site: squared correlations of pairwise distances; the R² of a random vector
+            for each belief; how many principal components give 99% of the site's R².
+        restarts: For a learned process, the line of `site` under each restart of the fit.
+        points: Readouts of a sample of rows, for figures of your own.
+    """
+
+    key = "probe"
+    title = "Belief probe"
+
+    site: str
+    verdict: str | None
+    memory: int | None
+    gain_by_window: pd.DataFrame
+    kl: float | None
+    kl_by_position: pd.Series | None
+    r2_by_position: pd.DataFrame
+    controls_by_position: pd.DataFrame
+    r2_by_direction: pd.DataFrame
+    geometry: pd.DataFrame
+    restarts: pd.DataFrame | None
+    points: Points
+    graph: BeliefGraph | None
+    _readouts: Mapping[str, Any]
+    _strength: int
+    _is_doubted: bool
+
+    def readout(self, site: str | None = None) -> Any:
+        """A site's `RidgeProbe` or `LogisticProbe`, fitted on every row.
+
+        For "concat", join the sites in table order.
+        """
+        return self._readouts[self._known(site)]
+
+    @property
+    def score_name(self) -> str:
+        return "in-sample R²" if self.settings["protocol"] == "in_sample" else "held-out R²"
+
+    def shown_table(self) -> pd.DataFrame:
+        if self.settings["protocol"] == "in_sample":
+            own = {"r2": "in-sample r2", "mse": "in-sample mse"}
+            return self._with_controls(own, "r2", {})
+        return self._with_controls(
+            {"verdict": "verdict", "r2": "r2"}, "r2", {"gain": "gain", "p_value": "p"}
+        )
+
+    def _with_controls(
+        self, before: dict[str, str], measure: str, after: dict[str, str]
+    ) -> pd.DataFrame:
+        """Those columns of the table, renamed, around the controls that could be run."""
+        names = dict(before)
+        for column, label in control_columns(measure).items():
+            if self.table[column].notna().any() or column.startswith("untrained"):
+                names[column] = label
+            if column == "untrained_r2" and self.table["untrained_sd"].notna().any():
+                names["untrained_sd"] = "sd"
+        return self.table[[*names, *after]].rename(columns=names | after)
+
+    def plots(self) -> dict[str, Plot]:
+        plots = {
+            "beliefs": Plot(
+                f"The true target beside what the probe reads from {self.site}, from an untrained "
+                "network, and after shuffling the targets. Each point is a prefix, and keeps its "
+                "colour in every panel.",
+                self._draw_comparison,
+                several_panels=True,
+            ),
+            "sites": Plot(
+                "Each site beside its controls, with the standard deviation of the untrained "
+                "draws. The axis is stretched where scores crowd 1.",
+                partial(
+                    scores.site_scores,
+                    self.table,
+                    control_columns(),
+                    xlabel=_capital(self.score_name),
+                ),
+            ),
+            "distances": Plot(
+                f"Distances between readouts at {self.site}, against distances between the true "
+                "targets and between next-token distributions. Untrained networks correlate too.",
+                self._draw_distances,
+                several_panels=True,
+            ),
+            "readout": Plot("The readout alone.", self._draw_readout, in_report=False),
+        }
+        plots |= self._plots_along_the_sequence()
+        if len(self.r2_by_direction) > 2:
+            plots["directions"] = Plot(
+                "R² along each principal direction of the target, the largest variance first.",
+                self._draw_directions,
+            )
+        if self.graph is not None and len(self.graph) <= _MAX_DRAWN_BELIEFS:
+            plots["graph"] = Plot(
+                "The process's beliefs, and the tokens that lead from one to another.",
+                partial(graph.belief_graph, self.graph),
+            )
+        return plots
+
+    def _plots_along_the_sequence(self) -> dict[str, Plot]:
+        plots = {}
+        if self.gain_by_window[self.site].count() > 1:
+            plots["memory"] = Plot(
+                f"What {self.site} adds to an observer of the last few tokens, over what an "
+                "untrained network adds. The curve ends where that observer leaves nothing.",
+                self._draw_memory,
+            )
+        if len(self.r2_by_position) > 1:
+            plots["positions"] = Plot(
+                f"R² at each scored position, for {self.site} and its controls.",
+                self._draw_positions,
+            )
+        if self.kl_by_position is not None:
+            kl = self.kl_by_position
+            plots["kl"] = Plot(
+                "KL from the ideal observer's prediction to the model's. The optimum is 0.",
+                partial(curves.position_curves, kl.index, {"": kl}, ylabel="KL (nats)", log=True),
+            )
+        return plots
+
+    def details(self) -> dict[str, pd.DataFrame | str]:
+        details: dict[str, pd.DataFrame | str] = {
+            "How to read the table": glossary(for_classes=False),
+            f"Every column ({self.score_name})": self.table,
+            "Geometry": self.geometry,
+        }
+        return details | ({} if self.restarts is None else {"Restarts of the HMM": self.restarts})
+
+    def explorer(self) -> dict[str, Any] | None:
+        return explorer_data({None: self})
+
+    def record(self) -> dict[str, Any]:
+        kept = (
+            "site", "verdict", "untested", "memory", "gain_by_window", "kl", "kl_by_position",
+            "r2_by_position", "controls_by_position", "r2_by_direction", "geometry", "restarts",
+        )  # fmt: skip
+        return {"sites": self.table} | {name: getattr(self, name) for name in kept}
+
+    def projection(self) -> Projection:
+        return Projection(self.points.truth, self.points.labels, self.points.position)
+
+    def _known(self, site: str | None) -> str:
+        require_choice("site", self.site if site is None else site, self._readouts)
+        return self.site if site is None else site
+
+    def _title(self, name: str, site: str, column: str) -> str:
+        return f"{name}\n{self.score_name} {format_cell(self.table.at[site, column])}"
+
+    def _draw_comparison(self, site: str | None = None) -> Figure:
+        site, points = self._known(site), self.points
+        name = self.settings["target"]
+        clouds = {
+            "True beliefs\n" if name == "beliefs" else f"True {name}\n": points.truth,
+            self._title(site, site, "r2"): points.readout[site],
+        }
+        if site in points.untrained:
+            clouds[self._title("Untrained network", site, "untrained_r2")] = points.untrained[site]
+        clouds[self._title("Shuffled targets", site, "shuffled_r2")] = points.shuffled[site]
+        return beliefs.side_by_side(clouds, self.projection())
+
+    def _draw_readout(self, site: str | None = None, ax: Axes | None = None) -> Axes:
+        site = self._known(site)
+        control = format_cell(self.table.at[site, "untrained_r2"])
+        title = f"{self._title(site, site, 'r2')} (untrained {control})"
+        return beliefs.cloud(self.points.readout[site], self.projection(), title=title, ax=ax)
+
+    def _draw_distances(self, site: str | None = None) -> Figure:
+        site, (chosen, _) = self._known(site), self.points.subsample(250)
+        line = self.geometry.loc[site].astype(float)
+        titles = (
+            f"r² {line['distance_r2']:.2f} (untrained {line['untrained_distance_r2']:.2f})",
+            f"r² {line['next_token_distance_r2']:.2f}",
+        )
+        others = {"true targets": self.points.truth[chosen]}
+        if self.points.next_token is not None:
+            others["next-token distributions"] = self.points.next_token[chosen]
+        return scores.distance_scatter(self.points.readout[site][chosen], others, titles=titles)
+
+    def _draw_memory(self, site: str | None = None, ax: Axes | None = None) -> Axes:
+        site = self._known(site)
+        gains, memory = self.gain_by_window[site].dropna(), self.table.at[site, "memory"]
+        reach = None if pd.isna(memory) else int(memory)
+        return scores.gain_by_window(gains.index, gains, threshold=LEAST_GAIN, memory=reach, ax=ax)
+
+    def _draw_positions(self, ax: Axes | None = None) -> Axes:
+        lines = {self.site: self.r2_by_position[self.site], **self.controls_by_position}
+        ylabel = _capital(self.score_name)
+        return curves.position_curves(self.r2_by_position.index, lines, ylabel=ylabel, ax=ax)
+
+    def _draw_directions(self, ax: Axes | None = None) -> Axes:
+        table = self.r2_by_direction
+        names = [self.site, *(f"{name}_r2" for name in self.controls_by_position)]
+        lines = {name.removesuffix("_r2"): table[name] for name in names}
+        ax = curves.position_curves(table.index, lines, ylabel=_capital(self.score_name), ax=ax)
+        ax.set_xlabel("Principal direction of the target")
+        return ax
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]

@@ -1,0 +1,217 @@
+"""The set-up that every analysis of a model starts from. Building one checks the request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from probekit.arrays import Floats, Ints
+from probekit.data.folds import MIN_GROUPS
+from probekit.data.layout import strip_padding
+from probekit.data.rows import MAX_ROWS, Rows, every_position, pieces_within
+from probekit.data.tokens import as_sequences
+from probekit.divergence import kl_from_ideal
+from probekit.errors import ProbekitError, require_int
+from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
+from probekit.evidence.predictions import PredictionError
+from probekit.evidence.readouts.features import Batches, Features
+from probekit.evidence.sources import (
+    ActivationSource,
+    check_memory,
+    check_same_widths,
+    split_concat,
+    wants_concat,
+)
+from probekit.evidence.untrained import UNTRAINED_DRAWS, Families, read_like, untrained_families
+from probekit.models.causality import check_causal
+from probekit.models.checkpoints.loading import as_model
+from probekit.models.devices import on_device
+from probekit.models.model import Model
+from probekit.processes.process import Process
+from probekit.processes.rows import in_sample_rows, make_rows, readable_pieces, sampled_tokens
+
+_CHECKED_LENGTH = 1024  # how far along to look for dependence on later tokens
+_MAX_BATCH_VALUES = 2**24  # activations held at once
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """A model made ready, its rows and targets, and its activations there.
+
+    Attributes:
+        untrained: The untrained networks themselves. `source` has their activations.
+    """
+
+    model: Model
+    dataset: Dataset
+    source: ActivationSource
+    untrained: Families
+    has_logits: bool
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self.source.features.widths)
+
+    def require_logits(self, otherwise: str) -> None:
+        if not self.has_logits:
+            raise ProbekitError(f"{self.model.name} has no logits, so {otherwise}")
+
+
+def set_up(
+    model: Any,
+    request: Request | Dataset,
+    *,
+    sites: str | Sequence[str] | None = None,
+    concat: bool | None = False,
+    length: int | None = None,
+    data: Any = None,
+    max_rows: int = MAX_ROWS,
+    untrained: Any = None,
+    untrained_draws: int = UNTRAINED_DRAWS,
+    max_memory_gb: float | None = None,
+    device: str | None = None,
+) -> Setup:
+    """The arguments are those of `probe`. A `Dataset` puts several models on the same rows."""
+    process, seed = request.process, request.seed
+    model = ready_model(model, process, device)
+    asked, demanded = split_concat(sites)
+    names = model.resolve_sites(asked)
+    listed = untrained if isinstance(untrained, list | tuple) else [untrained]
+    given = [ready_model(read_like(t, model), process, device) for t in listed if t is not None]
+    families = untrained_families(model, given, untrained_draws, seed)
+    if isinstance(request, Request):
+        request = make_dataset(model, request, length, data, max_rows)
+    dataset, rows = request, request.rows
+    model.check_length(rows.length)
+
+    short = rows.tokens[None, rows.offsets[-2] :][:, :2]
+    logits, found = model.run(short, names)
+    widths = {site: found[site].shape[-1] for site in names}
+    if process is not None and logits is not None and logits.shape[-1] != process.n_outputs:
+        raise ProbekitError(
+            f"The model has {logits.shape[-1]} outputs, but a model of {process.name} needs "
+            f"{process.n_outputs}. Check the process, or pass token_ids=."
+        )
+    for twin in given:
+        check_same_widths(
+            {s: x.shape[-1] for s, x in twin.activations(short, names).items()}, widths
+        )
+    kl = None if logits is None or process is None else np.full(len(rows), np.nan)
+    features = Features(widths, wants_concat(widths, demanded, concat))
+    check_memory(features, dataset, max_memory_gb)
+    check_causal(model, _trial_tokens(process, rows, seed), names)
+
+    def prediction_error() -> PredictionError | None:
+        return None if kl is None or process is None else PredictionError.of(kl, process, rows)
+
+    def features_of(make: Any) -> Features:
+        return activations_at(make(), rows, features)
+
+    source = ActivationSource(
+        name=model.name,
+        features=replace(features, stream=partial(_read, model, rows, widths, process, kl)),
+        untrained={
+            name: [partial(features_of, m) for m in made] for name, made in families.items()
+        },
+        prediction_error=cache(prediction_error),
+        notes=model.assumptions,
+        settings={
+            "training_targets": model.training_objective or "unknown",
+            "dtype": str(found[names[0]].dtype).removeprefix("torch."),
+        },
+        memory_gb=max_memory_gb,
+    )
+    return Setup(model, dataset, source, families, logits is not None)
+
+
+def ready_model(model: Any, process: Process | None, device: str | None) -> Model:
+    """Whatever the user handed over, as a `Model` that reads the process's tokens."""
+    model = as_model(model)
+    return on_device(model if process is None else model.for_process(process), device)
+
+
+def activations_at(model: Model, rows: Rows, like: Features) -> Features:
+    """The sites of `like`, from another network or at other rows."""
+    return replace(like, stream=partial(_read, model, rows, like.widths, None, None))
+
+
+def make_dataset(
+    model: Model, request: Request, length: int | None, data: Any, max_rows: int
+) -> Dataset:
+    """The model only says how long a sequence may be."""
+    process = request.process
+    if length is not None:
+        model.check_length(require_int("length", length))
+    if process is None or request.is_by_position:
+        return _dataset_by_position(model, request, length, data, max_rows)
+    if data is not None:
+        data = as_sequences(data, process.symbols)
+        if length is None and not (model.training_length or model.context):
+            length = max(map(len, data))  # nothing says where to cut
+    length = length or model.default_length
+    if request.protocol == "in_sample" and data is None:
+        return dataset_of_prefixes(request, in_sample_rows(process, length))
+    rows = make_rows(process, length, data=data, max_rows=max_rows, seed=request.seed)
+    return dataset_of_prefixes(request, rows)
+
+
+def _dataset_by_position(
+    model: Model, request: Request, length: int | None, data: Any, max_rows: int
+) -> Dataset:
+    process, seed, max_rows = request.process, request.seed, require_int("max_rows", max_rows)
+    is_sampled = data is None
+    if is_sampled:
+        if process is None or any(
+            x is not None for x in (request.labels, request.groups, request.mask)
+        ):
+            raise ProbekitError("There are no sequences to read. Pass yours as data=.")
+        data = sampled_tokens(process, length or model.default_length, max_rows, seed)
+    sequences, layout = strip_padding(data, None if process is None else process.symbols)
+    # A label may depend on any earlier token, so sequences are cut only where they must be.
+    longest = int(layout.lengths.max())
+    length = length or min(longest, model.context or longest)
+    if process is None:
+        pieces = pieces_within(sequences, length, max_rows, seed, merged=False)
+        n_symbols = 1 + max(int(piece.max()) for piece in pieces.tokens)
+        model.run([[n_symbols - 1]])  # refuses an id that the model does not have
+    else:
+        pieces = readable_pieces(process, sequences, length, max_rows, seed, merged=False)
+        n_symbols = process.n_symbols
+    rows = every_position(pieces.tokens, n_symbols)
+    rows = replace(rows, notes=pieces.notes, source="sampled" if is_sampled else "data")
+    piece = rows.origin[rows.sequence]
+    cells = pieces.source[piece], pieces.start[piece] + rows.position
+    # The pieces of one sequence have much in common, so they stay together if enough are left.
+    stay_together = longest > length and len(np.unique(pieces.source)) >= MIN_GROUPS
+    groups = cells[0] if stay_together else None
+    return dataset_of_positions(
+        request.with_states_of(data), rows, layout, cells, default_groups=groups
+    )
+
+
+def _trial_tokens(process: Process | None, rows: Rows, seed: int) -> Ints:
+    length = min(rows.length, _CHECKED_LENGTH)
+    if process is not None:
+        return process.sample(4, length, seed).tokens
+    return np.resize(rows.tokens[-4 * length :], (4, length))
+
+
+def _read(
+    model: Model,
+    rows: Rows,
+    widths: Mapping[str, int],
+    process: Process | None,
+    kl: Floats | None,
+    sites: Sequence[str],
+) -> Batches:
+    """One pass over the network. The first one also fills in `kl` [R]."""
+    cells = min(model.batch_cells, max(1, _MAX_BATCH_VALUES // sum(widths[s] for s in sites)))
+    for batch in rows.batches(cells):
+        logits, found = model.read(batch, sites)
+        if kl is not None and process is not None and np.isnan(kl[batch.rows.start]):
+            kl[batch.rows] = kl_from_ideal(process.ideal_from(rows.beliefs[batch.rows]), logits)
+        yield batch.rows, found

@@ -1,0 +1,216 @@
+"""Multinomial logistic regression, with the penalty chosen across folds.
+
+The objective is the weighted mean log-loss plus penalty/2 times the squared coefficients. The fits
+of all folds are solved together, since they multiply the same features.
+
+Dimensions: R rows, d features, C classes, F fits solved together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import minimize
+from scipy.special import softmax
+
+from probekit.arrays import Floats, Ints
+from probekit.linear.moments import Moments
+from probekit.linear.ridge import AffineMap, principal_axes
+
+PENALTIES = tuple(10.0**power for power in range(1, -9, -1))  # in units of a typical variance
+_BATCH_VALUES = 2**19  # features or logits held at once, to stay in the cache
+_PATH_STEPS = 60  # at each penalty, starting from the fit at the one before
+_PATH_TOLERANCE = 1e-4
+_SEPARATED = 1e-4  # of the starting loss; a weaker penalty would change nothing
+
+
+class Design:
+    """Features made ready for the optimiser: dense ones are turned onto their principal axes.
+
+    A rotation leaves the penalty as it was, and makes the problem's curvature nearly diagonal.
+    """
+
+    def __init__(self, x: Any, weights: Floats, dtype: Any = np.float32) -> None:
+        self.width, self.dtype = x.shape[1], dtype
+        if sparse.issparse(x):
+            self.mean, self.axes, self.x = np.zeros(self.width), None, x.astype(dtype)
+            own = self.variances = x.multiply(x).T @ weights / weights.sum()
+        else:
+            moments, parts = Moments.empty(self.width), list(_batches(len(x), self.width // 8))
+            for part in parts:
+                moments.update(x[part], None, weights[part])
+            if not np.isfinite(moments.xx).all():
+                raise FloatingPointError
+            self.mean, (self.variances, self.axes) = moments.mean_x, principal_axes(moments)
+            self.x, turn = np.empty((len(x), len(self.variances)), dtype), self.axes.astype(dtype)
+            for part in parts:
+                self.x[part] = (x[part] - self.mean).astype(dtype) @ turn
+            own = np.diag(moments.covariance)
+        # The median, since a language model has a few coordinates that dwarf the rest.
+        varying = own[own > 1e-12 * own.max(initial=0)]
+        self.typical_variance = float(np.median(varying)) if len(varying) else 1.0
+
+    def on_features(self, fit: Floats, penalty: float) -> AffineMap:
+        """The map from the original features to the logits, for a fit [C, r + 1]."""
+        coef = fit[:, :-1].T if self.axes is None else self.axes @ fit[:, :-1].T
+        return AffineMap(coef, fit[:, -1] - self.mean @ coef, np.full(len(fit), penalty))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Several fits of one label, which differ in the weights of their rows.
+
+    Attributes:
+        classes: [R]
+        weights: [F, R], each line summing to 1.
+        offset: Logits that every fit starts from and only adds to. [R, C]
+    """
+
+    design: Design
+    classes: Ints
+    n_classes: int
+    weights: Floats
+    offset: Floats | None = None
+
+    def start(self) -> Floats:
+        """Fits [F, C, r + 1] that ignore the features. The last entry is the intercept."""
+        fits = np.zeros((len(self.weights), self.n_classes, self.design.x.shape[1] + 1))
+        if self.offset is None:
+            shares = [np.bincount(self.classes, line, self.n_classes) for line in self.weights]
+            fits[..., -1] = np.log(np.array(shares) + 0.1 / len(self.classes))
+        return fits
+
+    def logits(self, fits: Floats, rows: Any) -> np.ndarray:
+        """[F, C, rows]"""
+        flat = fits.reshape(-1, fits.shape[-1]).astype(self.design.dtype)
+        logits = np.ascontiguousarray(flat[:, :-1] @ self.design.x[rows].T) + flat[:, -1:]
+        logits = logits.reshape(*fits.shape[:2], -1)
+        return logits if self.offset is None else logits + self.offset[rows].T.astype(flat.dtype)
+
+    def loss(self, fits: Floats) -> tuple[float, Floats]:
+        """The sum of the fits' mean log-losses, and its gradient."""
+        total, gradient = 0.0, np.zeros_like(fits).reshape(-1, fits.shape[-1])
+        width = len(gradient) if self.design.axes is None else max(gradient.shape)
+        for rows in _batches(len(self.classes), width):
+            logits, classes = self.logits(fits, rows), self.classes[rows]
+            each, weights = np.arange(len(classes)), self.weights[:, rows]
+            logits -= logits.max(axis=1, keepdims=True)
+            of_truth = logits[:, classes, each]
+            # Clipped, since arithmetic on numbers too small to be normal is very slow.
+            chances = np.exp(np.maximum(logits, -40, out=logits), out=logits)
+            sums = chances.sum(axis=1)
+            total += float((weights * (np.log(sums) - of_truth)).sum())
+            chances *= (weights / sums).astype(chances.dtype)[:, None]
+            chances[:, classes, each] -= weights
+            errors = chances.reshape(len(gradient), -1)
+            gradient[:, :-1] += errors @ self.design.x[rows]
+            gradient[:, -1] += errors.sum(axis=1)
+        return total, gradient.reshape(fits.shape)
+
+    def solve(self, penalty: float, start: Floats, steps: int, tolerance: float) -> Floats:
+        """By L-BFGS, in coordinates scaled so that the curvature is about the same along each."""
+        first = max(self.loss(start)[0] / len(start), 1e-12)
+        curvature = min(first, 1.0) / self.n_classes
+        scale = np.append(curvature * self.design.variances + penalty, curvature) ** -0.5
+        scale *= first**0.5
+
+        def objective(flat: Floats) -> tuple[float, Floats]:
+            fits = flat.reshape(start.shape) * scale
+            loss, gradient = self.loss(fits)
+            gradient[..., :-1] += penalty * fits[..., :-1]
+            loss += penalty / 2 * float((fits[..., :-1] ** 2).sum())
+            return loss / first, (gradient * scale / first).ravel()
+
+        options = {"maxiter": steps, "ftol": tolerance, "gtol": 1e-12}
+        flat = (start / scale).ravel()
+        found = minimize(objective, flat, jac=True, method="L-BFGS-B", options=options)
+        return found.x.reshape(start.shape) * scale
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOutClasses:
+    """Each row's probabilities from the fit that left out its fold, and the penalty to refit at."""
+
+    probabilities: Floats  # [R, C]
+    penalty: float
+    mean_fit: Floats  # [1, C, r + 1], a good start for that
+
+
+def cross_validate_classes(
+    design: Design,
+    classes: Ints,
+    n_classes: int,
+    weights: Floats,
+    fold: Ints,
+    *,
+    offset: Floats | None = None,
+    own_penalties: bool = False,
+) -> HeldOutClasses:
+    """Weaken the penalty step by step, until the held-out log-loss stops falling.
+
+    With `own_penalties`, each fold takes the penalty that is best on the other folds. Without it
+    all take the best overall, which can only flatter the fit.
+    """
+    n_folds, each = int(fold.max()) + 1, np.arange(len(classes))
+    fitted = weights * (fold != np.arange(n_folds)[:, None])
+    problem = Problem(design, classes, n_classes, fitted / fitted.sum(axis=1)[:, None], offset)
+    members = [np.flatnonzero(np.maximum(fold, 0) == index) for index in range(n_folds)]
+
+    def held_out(fits: Any) -> Floats:
+        chances = np.empty((len(classes), n_classes))
+        for fit, rows in zip(fits, members, strict=True):
+            chances[rows] = softmax(problem.logits(fit[None], rows)[0].T.astype(float), axis=1)
+        return smoothed(chances)
+
+    path, losses = [problem.start()], []
+    for penalty in PENALTIES:
+        absolute = penalty * design.typical_variance
+        path.append(problem.solve(absolute, path[-1], _PATH_STEPS, _PATH_TOLERANCE))
+        surprise = -weights * (fold >= 0) * np.log(held_out(path[-1])[each, classes])
+        losses.append(np.bincount(np.maximum(fold, 0), surprise, n_folds))
+        totals = np.sum(losses, axis=1)
+        has_settled = absolute < 1e-2 * design.variances.min(initial=np.inf) and (
+            len(totals) > 1 and totals[-1] > 0.995 * totals[-2]
+        )
+        if totals[-1] > 1.005 * totals.min() or totals[-1] < _SEPARATED * totals[0] or has_settled:
+            break
+    best = int(totals.argmin())
+    chosen = (totals[:, None] - losses).argmin(axis=0) if own_penalties else [best] * n_folds
+    return HeldOutClasses(
+        held_out([path[1 + step][index] for index, step in enumerate(chosen)]),
+        PENALTIES[best] * design.typical_variance,
+        path[1 + best].mean(axis=0, keepdims=True),
+    )
+
+
+def fit_classes(
+    design: Design,
+    classes: Ints,
+    n_classes: int,
+    weights: Floats,
+    penalty: float,
+    start: Floats | None = None,
+) -> AffineMap:
+    """The map to the logits, fitted on every row. From a `start` it is only as exact as that."""
+    problem = Problem(design, classes, n_classes, weights[None] / weights.sum())
+    if start is not None:
+        fit = problem.solve(penalty, start, _PATH_STEPS, _PATH_TOLERANCE)
+    else:
+        rough = problem.solve(penalty, problem.start(), _PATH_STEPS, _PATH_TOLERANCE)
+        fit = problem.solve(penalty, rough, 2000, 1e-15)
+    return design.on_features(fit[0] - fit[0].mean(axis=0), penalty)
+
+
+def smoothed(chances: Floats) -> Floats:
+    """Mixed with one row's worth of a uniform guess, so that an unseen class has a finite loss."""
+    share = 1 / (len(chances) + 1)
+    return (1 - share) * chances + share / chances.shape[1]
+
+
+def _batches(n_rows: int, width: int) -> Iterator[slice]:
+    step = max(256, _BATCH_VALUES // max(width, 1))
+    return (slice(start, start + step) for start in range(0, n_rows, step))

@@ -1,1 +1,0 @@
-"""Reading beliefs out of activations, with the controls and the verdict."""

@@ -1,0 +1,51 @@
+"""The few figures of a section of results.json that stand for it on one line of a sweep."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Part = Mapping[str, Any]
+_NOT_FIGURES = ("summary", "warnings", "settings", "shown_table")
+
+
+def scalars(part: Part, prefix: str = "") -> dict[str, Any]:
+    return {
+        prefix + name: value
+        for name, value in part.items()
+        if name not in _NOT_FIGURES and not isinstance(value, dict | list)
+    }
+
+
+def at_site(part: Part) -> dict[str, Any]:
+    """Its single figures, and what its table `sites` has for its headline `site`, if it has one."""
+    line = part.get("sites", {}).get(part.get("site"), {})
+    return scalars(part) | scalars(line) | _lines(line)
+
+
+def probe(part: Part) -> dict[str, Any]:
+    """The whole line of the headline site, so that no score goes without its controls."""
+    figures = {"protocol": part["settings"]["protocol"]}
+    if "targets" not in part:
+        figures["target"] = part["settings"]["target"]
+    for target, found in part.get("targets", {"": part}).items():
+        line = {"site": found["site"], **found["sites"][found["site"]]}
+        figures |= scalars(line, f"{target}." if target else "")
+    return figures | {"kl": found["kl"]}
+
+
+def compare(part: Part) -> dict[str, Any]:
+    return scalars(part) | _lines(part.get("subspaces", {}))
+
+
+def train(part: Part) -> dict[str, Any]:
+    step = max(part["steps"], key=int)
+    last = {name: value for name, value in part["steps"][step].items() if name != "length"}
+    return {"last_step": int(step)} | last | scalars(part)
+
+
+def fit_hmm(part: Part) -> dict[str, Any]:
+    return scalars(part) | scalars(part["baselines"], "baseline.")
+
+
+def _lines(table: Part) -> dict[str, Any]:
+    lines = {row: line for row, line in table.items() if isinstance(line, dict)}
+    return {f"{row}.{name}": value for row, line in lines.items() for name, value in line.items()}

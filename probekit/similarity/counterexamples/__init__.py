@@ -1,0 +1,1 @@
+"""Cases in which similar predictions and similar states come apart."""

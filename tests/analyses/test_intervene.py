@@ -1,0 +1,250 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import probekit as pk
+from probekit.analyses.intervene.edits import fit_editors
+from probekit.analyses.intervene.trials import draw_rows, make_trials, other_beliefs
+from probekit.evidence.named_targets import unexplained_belief
+from probekit.processes.rows import make_rows
+
+QUICK = {"trials": 150, "progress": False, "device": "cpu"}
+BELIEFS, UNEXPLAINED = ("site", "beliefs"), ("site", "unexplained_belief")
+
+
+class Filter(nn.Module):
+    """The exact filter, which shows its belief at `site` among eight unrelated features.
+
+    `carries` and `predicts` say whether the next step and the output take the belief from there.
+    """
+
+    def __init__(self, process, *, carries, predicts, floor=1e-12):
+        super().__init__()
+        self.carries, self.predicts, self.floor = carries, predicts, floor
+        self.transitions = nn.Parameter(torch.tensor(process.transitions))
+        self.initial = nn.Parameter(torch.tensor(process.initial))
+        rng, width = np.random.default_rng(0), process.n_states + 8
+        self.rotation = torch.tensor(np.linalg.qr(rng.normal(size=(width, width)))[0])
+        self.other = torch.tensor(rng.normal(size=(process.n_symbols, 8)))
+        self.site = nn.Identity()
+
+    def forward(self, ids):
+        belief, outputs = self.initial.expand(len(ids), -1), []
+        other = torch.zeros(len(ids), 8, dtype=torch.float64)
+        for token in ids.T:
+            belief = torch.einsum("ni,nij->nj", belief, self.transitions[token]).clamp(min=1e-15)
+            belief = belief / belief.sum(-1, keepdim=True)
+            other = torch.sin(3 * other.roll(1, -1) + self.other[token])
+            shown = self.site(torch.cat([belief, 0.3 * other], -1) @ self.rotation)
+            read = (shown @ self.rotation.T)[:, : len(self.initial)]
+            outputs.append((read if self.predicts else belief) @ self.transitions.sum(-1).T)
+            belief = read if self.carries else belief
+        return torch.stack(outputs, 1).clamp(min=self.floor).log()
+
+
+def wrapped(process, **options):
+    module = Filter(process, **options)
+    return pk.wrap(module, sites=["site"], context=10, time_first=False, logits=True)
+
+
+def edited(process, length=10, **options):
+    return pk.intervene(wrapped(process, **options), process, "site", length=length, **QUICK)
+
+
+@pytest.fixture(scope="module")
+def using():
+    return edited(pk.rrxor(), carries=True, predicts=True)
+
+
+def test_a_network_that_predicts_from_the_site_uses_it_and_steers_to_the_ideal(using):
+    assert using.table["supported"].all()
+    assert using.table["used"].all()
+    assert list(using.table["prediction"]) == ["next", "later"]
+    assert list(using.table["rank"]) == [4, 3]
+    # By Pinsker's inequality, this keeps the probabilities within 1e-5 of the ideal on average.
+    assert using.by_lag["steered_kl"].max() < 1e-10
+    assert (using.table["random_closed"] < using.table["closed"]).all()
+    assert (using.table["erased_kl"] > 0.05).all()
+    assert "can be read" in using.summary
+    assert "is used" in using.summary
+
+
+def test_a_perfect_belief_that_nothing_reads_is_supported_and_not_used():
+    result = edited(pk.rrxor(), carries=False, predicts=False)
+    assert result.table.loc[BELIEFS, "r2"] == pytest.approx(1)
+    assert result.table["supported"].all()
+    assert result.table["used"].tolist() == [False, False]
+    np.testing.assert_allclose(result.table["closed"], 0, atol=1e-9)
+    np.testing.assert_allclose(result.table["erased_kl"], 0, atol=1e-9)
+    assert "is not shown to be used" in result.summary
+
+
+def test_steering_the_unexplained_part_leaves_the_next_prediction(using):
+    line = using.by_prediction.loc[(*UNEXPLAINED, "next")]
+    assert line["cases"] > 20
+    assert max(line["gap"], line["steered_kl"]) < 1e-9
+    # It is uncorrelated with the prediction over all rows, and only nearly so within the folds.
+    assert line["erased_kl"] < 0.01 * using.table.loc[BELIEFS, "erased_kl"]
+    assert line["used"] is pd.NA
+    assert using.by_prediction.loc[(*UNEXPLAINED, "later"), "gap"] > 0.1
+
+
+def test_a_site_that_only_feeds_the_output_does_not_use_the_unexplained_part():
+    result = edited(pk.rrxor(), carries=False, predicts=True)
+    assert result.table["used"].tolist() == [True, False]
+    assert result.by_prediction.loc[(*BELIEFS, "later"), "closed"] == pytest.approx(0, abs=1e-9)
+
+
+def test_a_site_that_only_feeds_the_next_step_is_used_later():
+    line = edited(pk.rrxor(), carries=True, predicts=False).table.loc[BELIEFS]
+    assert (line["used"], line["prediction"]) == (True, "later")
+
+
+def test_mess3_has_no_unexplained_part_and_says_so():
+    result = edited(pk.mess3(), length=6, carries=True, predicts=True)
+    assert list(result.table.index) == [BELIEFS]
+    assert result.table.loc[BELIEFS, "steered_kl"] < 1e-10
+    assert "cannot show" in result.summary
+
+
+def test_erasing_the_belief_leaves_the_prediction_without_context():
+    process = pk.mess3()
+    line = edited(process, length=6, carries=False, predicts=True).table.loc[BELIEFS]
+    assert line["erased_kl"] == pytest.approx(np.log(3) - process.optimal_loss(6)[3], rel=0.15)
+
+
+def test_the_verdict_is_missing_where_the_belief_changes_no_prediction():
+    # The state is the last token, and the tokens are independent.
+    coin = pk.HMM(np.array([[[0.5, 0], [0.5, 0]], [[0, 0.5], [0, 0.5]]]))
+    result = edited(coin, length=8, carries=True, predicts=True)
+    assert result.table["used"].isna().all()
+    assert "no verdict on use" in result.summary
+
+
+def test_logits_that_an_edit_makes_undefined_are_announced():
+    result = edited(pk.mess3(alpha=0.98), length=6, carries=False, predicts=True, floor=-np.inf)
+    assert result.table.loc[BELIEFS, "used"]
+    assert np.isfinite(result.table["random_steered_kl"]).all()
+    assert any("not numbers" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("process", [pk.rrxor(), pk.random_hmm(6, 2, sparsity=0.3)])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_trials_follow_the_ideal_observer_along_tokens_that_are_possible(process, hidden):
+    rows, rng = make_rows(process, 10).with_folds(0), np.random.default_rng(0)
+    chosen = draw_rows(rows, 100, rng)
+    part = unexplained_belief(process, rows)(rows.beliefs) if hidden else None
+    wanted = other_beliefs(process, rows, chosen, part, rng)
+    trials = make_trials(process, rows, chosen, wanted, 4, rng)
+    assert (rows.fold[chosen] >= 0).all()
+    assert trials.counted[:, 1].sum() > 30
+    assert wanted.min() >= 0
+    np.testing.assert_allclose(wanted.sum(axis=1), 1)
+    if hidden:
+        np.testing.assert_allclose(trials.ideal[:, 0], trials.own[:, 0], atol=1e-9)
+    for n in np.flatnonzero(trials.counted[:, 1]):
+        later, belief = trials.continuation[n, trials.counted[n, 1:]], wanted[n]
+        whole = np.concatenate([rows.prefix(chosen[n]), later])
+        assert len(whole) <= 10
+        np.testing.assert_allclose(process.next_token(whole)[-1], trials.own[n, len(later)])
+        for token in later:
+            belief = belief @ process.transitions[token]
+        expected = (belief @ process.transitions).sum(axis=1) / belief.sum()
+        np.testing.assert_allclose(trials.ideal[n, len(later)], expected, atol=1e-12)
+
+
+def test_a_folds_edits_are_fitted_without_it():
+    process = pk.mess3()
+    model, rows = pk.recurrent(process, "gru", d_model=8), make_rows(process, 6).with_folds(0)
+    site = "blocks.0.hook_resid_post"
+    editor = fit_editors(model, rows, [site], {"beliefs": rows.beliefs})[site][2]
+    kept = rows.fold != 2
+    x = rows.gather(lambda tokens: model.activations(tokens)[site])[kept]
+    beliefs, weight = rows.beliefs[kept], rows.weight[kept]
+    root = np.sqrt(weight)[:, None]
+    expected = np.linalg.lstsq(root * beliefs, root * x)[0]
+    move = np.array([1.0, -1.0, 0.0])
+    np.testing.assert_allclose(move @ editor.embedding, move @ expected, atol=1e-6)
+    erased = x + editor.erasers["beliefs"].shift(x)
+    np.testing.assert_allclose(np.cov(erased.T, beliefs.T, aweights=weight)[:8, 8:], 0, atol=1e-7)
+
+
+def test_a_recurrent_model_is_edited_in_its_state_and_left_as_it_was():
+    process = pk.mess3()
+    model = pk.recurrent(process, "gru", d_model=8, d_state=8)
+    pk.train(model, process, steps=150, length=6, learning_rate=0.03, progress=False)
+    tokens = process.sample(4, 6).tokens
+    before = model.logits(tokens)
+    result = pk.intervene(model, process, **QUICK)
+    assert result.site == "blocks.0.state"
+    assert result.by_prediction.loc[(result.site, "beliefs", "later"), "used"]
+    assert torch.equal(model.logits(tokens), before)
+    # The output is read for the next prediction alone, so the summary is about the state.
+    both = pk.intervene(model, process, model.sites[::-1], **QUICK)
+    assert both.table["used"].all()
+    assert both.site == "blocks.0.state"
+
+
+def test_an_edit_after_a_transformers_last_block_reaches_no_later_prediction():
+    process = pk.rrxor()
+    model = pk.transformer(process, n_layers=2, d_model=16, d_mlp=16, n_ctx=8)
+    result = pk.intervene(model, process, **QUICK | {"trials": 40})
+    later = result.by_prediction.xs(("beliefs", "later"), level=[1, 2])
+    change = (later["steered_kl"] - later["unsteered_kl"]).abs()
+    assert change["blocks.1.hook_resid_post"] < 1e-7 < change["blocks.0.hook_resid_post"]
+    assert not result.table["used"].any()
+    assert any("own error" in warning for warning in result.warnings)
+
+
+def test_a_groups_state_is_steered_to_another_element():
+    group = pk.group("C3")
+    result = pk.intervene(pk.exact_tracker(group), group, length=6, **QUICK)
+    assert list(result.table.index.unique("target")) == ["beliefs"]
+    assert result.by_prediction["used"].all()
+
+
+def test_the_report_keeps_reading_apart_from_use(using, tmp_path):
+    using.save(tmp_path)
+    record = json.loads((tmp_path / "results.json").read_text())["intervene"]
+    line = record["sites"]["site"]["beliefs"]
+    assert (line["supported"], line["used"]) == (True, True)
+    assert record["by_prediction"]["site/unexplained_belief/next"]["used"] is None
+    assert len(list((tmp_path / "figures").glob("*.png"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"site": "blocks.0.stat"}, "Did you mean 'blocks.0.state'"),
+        ({"trials": 3}, "trials must be"),
+        ({"trials": 10**9}, "past the limit"),
+        ({"horizon": 0}, "horizon must be"),
+    ],
+)
+def test_mistakes_are_refused(options, message):
+    with pytest.raises(pk.ProbekitError, match=message):
+        pk.intervene(pk.recurrent(pk.mess3(), d_model=4), pk.mess3(), **options)
+
+
+def test_a_wrapped_module_with_a_bos_token_is_edited_at_the_right_position():
+    class AfterBos(Filter):
+        def forward(self, ids):
+            self.site(torch.zeros(len(ids), 11, dtype=torch.float64))
+            return nn.functional.pad(super().forward(ids[:, 1:] % 3), (0, 0, 1, 0))
+
+    process = pk.mess3()
+    module = AfterBos(process, carries=True, predicts=True)
+    model = pk.wrap(module, ["site"], bos=3, context=7, time_first=False, logits=True)
+    ragged = [tokens[: 4 + n % 3] for n, tokens in enumerate(process.sample(300, 6).tokens)]
+    result = pk.intervene(model, process, data=ragged, **QUICK)
+    assert result.by_lag["steered_kl"].max() < 1e-10 < result.by_lag["unsteered_kl"].min()
+
+
+def test_a_module_without_logits_is_refused():
+    model = pk.wrap(nn.Sequential(nn.Embedding(3, 8), nn.Tanh()), logits=False)
+    with pytest.raises(pk.ProbekitError, match="no logits"):
+        pk.intervene(model, pk.mess3())
