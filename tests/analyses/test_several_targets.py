@@ -8,7 +8,9 @@ import probekit as pk
 
 def probe(features, tokens, process, target):
     rng = np.random.default_rng(0)
-    twins = [{"site": rng.normal(size=(process.n_symbols, features.shape[-1]))[tokens]} for _ in range(2)]
+    twins = [
+        {"site": rng.normal(size=(process.n_symbols, features.shape[-1]))[tokens]} for _ in range(2)
+    ]
     return pk.probe_activations(
         {"site": features}, tokens, process, target=target, untrained=twins, progress=False
     )
