@@ -102,7 +102,8 @@ class Network(nn.Module):
 
     def patterns(self, ids: Tensor) -> dict[str, Tensor]:
         """Each block's attention pattern. [n, heads, l, l]"""
-        batch, patterns = self.sequences(ids), {}
+        batch = self.sequences(ids)
+        patterns: dict[str, Tensor] = {}
         shortformer = self._shortformer(batch)
 
         def visit(site: str, x: Tensor) -> Tensor:
@@ -165,7 +166,12 @@ class MLP(nn.Module):
         self.ln = nn.LayerNorm(config.d_mlp, config.eps) if config.act_fn == "solu_ln" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.activation(self.fc_in(x))
+        hidden = self.fc_in(x)
+        # In place, the widest tensor stays in the cache. That pays on a prefix tree's [m, d] alone,
+        # and would overwrite what a user's hook had kept.
+        is_hooked = self.fc_in._forward_hooks or self.fc_in._backward_hooks
+        in_place = self.activation is F.relu and x.ndim == 2 and not is_hooked
+        hidden = hidden.relu_() if in_place else self.activation(hidden)
         return self.fc_out(hidden if self.ln is None else self.ln(hidden))
 
 
