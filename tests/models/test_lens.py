@@ -73,7 +73,7 @@ def test_ours_the_exported_model_and_its_wrapper_agree(options):
         return
     lens = ours.to_transformer_lens()
     live = pk.wrap(lens)
-    assert live.sites == ours.sites
+    assert set(live.sites) == set(ours.sites)
     assert live.missing_components is None
     logits, cache = cached(lens)
     for model in (ours, live):
@@ -116,9 +116,10 @@ def test_the_users_hooks_run_and_the_sum_that_they_break_is_refused(lens):
     lens.add_hook("blocks.1.hook_attn_out", lambda x, hook: x.tanh(), is_permanent=True)
     logits, cache = cached(lens)
     model = pk.wrap(lens)
+    sites = [site for site in model.sites if site != model.final_site]
     for adapter in (model, model.copy()):
-        outputs = adapter.run(TOKENS, model.sites[:-1])
-        close(tuple(outputs), (logits, {site: cache[site] for site in model.sites[:-1]}))
+        outputs = adapter.run(TOKENS, sites)
+        close(tuple(outputs), (logits, {site: cache[site] for site in sites}))
     assert {"blocks.0.head.3", "blocks.1.attn"} <= model.components.keys()
     assert "heads of blocks.1 " in model.missing_components
     with pytest.raises(pk.ProbekitError, match="not the sum"):

@@ -4,7 +4,7 @@ They are read at their public hook points, with torch hooks that last for one ca
 theirs is switched on: a head's output comes from `hook_z` and `W_O`, without `use_attn_result`.
 """
 
-from collections.abc import Sequence
+import copy
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
 from probekit.models.components import head_site, short_names, written_before
-from probekit.models.model import Edit, Outputs
+from probekit.models.model import Edit
+from probekit.models.wrapping.stream.search import sum_error
+from probekit.models.wrapping.stream.summands import Summands
 from probekit.models.wrapping.tapped import ROOT, Tapped
-from probekit.models.wrapping.taps import Tap, Visitor
+from probekit.models.wrapping.taps import Tap
 
 _FINAL_SITE = "ln_final.hook_out"
 
@@ -44,12 +46,6 @@ class LensModel(Tapped):
         self._is_hooked = is_instance(module, "transformer_lens", "HookedTransformer")
         self._is_native = is_instance(module, "transformer_lens", "NativeModel")
         self._points = {} if self._is_native else _hook_points(module)
-        self._heads = {
-            head_site(block, head): (block, head)
-            for block in range(config.n_layers)
-            if f"blocks.{block}.attn.hook_z" in self._points
-            for head in range(config.n_heads)
-        }
         taps = _native_taps(module) if self._is_native else self._hook_taps()
         parts = [Tap(path) for path, _ in module.named_modules() if path]
         self.output = self.survey([*taps.values(), *parts])[ROOT][0]
@@ -63,66 +59,23 @@ class LensModel(Tapped):
             self._not_found = "A NativeModel has no hook points. Pass its TransformerBridge."
             return
         with self.evaluating():
-            self._check_heads()
+            self._add_heads(middles)
             self._check_stream()
 
     def to_transformer_lens(self) -> Any:
         return super().to_transformer_lens() if self._is_native else self.network
 
     def _hook_taps(self) -> dict[str, Tap]:
-        """In the order of a pass. Each head's tap is its block's `hook_z`."""
-        points = self._points | {
-            site: self._points[f"blocks.{block}.attn.hook_z"]
-            for site, (block, _) in self._heads.items()
-        }
+        points = dict(self._points)
         if self._is_hooked:
             points[_FINAL_SITE] = Tap("unembed", before=True)
         sites = ["hook_embed"]
         if self.network.cfg.positional_embedding_type != "shortformer":  # never in the stream
             sites.append("hook_pos_embed")
         for block in range(self.network.cfg.n_layers):
-            hook = f"blocks.{block}.hook_"
-            sites += [hook + "resid_pre", *self._heads_of(block)]
-            sites += [hook + name for name in ("attn_out", "resid_mid", "mlp_out", "resid_post")]
+            names = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
+            sites += [f"blocks.{block}.hook_{name}" for name in names]
         return {site: points[site] for site in (*sites, _FINAL_SITE) if site in points}
-
-    def _heads_of(self, block: int) -> list[str]:
-        return [site for site, (owner, _) in self._heads.items() if owner == block]
-
-    def _run(
-        self,
-        ids: Tensor,
-        sites: Sequence[str],
-        edits: Sequence[Edit],
-        afterwards: Sequence[Visitor],
-    ) -> Outputs:
-        """What an edit changes in a head's output is added to its attention layer's output."""
-        found: dict[str, Tensor] = {}
-        changes: dict[str, Tensor] = {}
-
-        def visit(site: str, z: Tensor) -> None:
-            block, head = self._heads[site]
-            w_o = self.network.blocks[block].attn.W_O  # [heads, d_head, d_model]
-            mixed = z.reshape(*ids.shape, *w_o.shape[:2])[:, :, head]
-            found[site] = written = (mixed.to(w_o) @ w_o[head]).to(ids.device)
-            for edit in edits:
-                if edit.site == site:
-                    found[site] = edit.apply(found[site])
-                    changes[site] = found[site] - written
-
-        def passed_on(site: str) -> Edit:
-            return Edit(f"blocks.{self._heads[site][0]}.hook_attn_out", lambda x: x + changes[site])
-
-        edited = [site for site in self._heads if any(edit.site == site for edit in edits)]
-        heads = [site for site in self._heads if site in sites or site in edited]
-        logits, others = super()._run(
-            ids,
-            [site for site in sites if site not in heads],
-            [*map(passed_on, edited), *(edit for edit in edits if edit.site not in heads)],
-            [*afterwards, *((self.taps[site], partial(visit, site)) for site in heads)],
-        )
-        found |= others
-        return Outputs(logits, {site: found[site] for site in sites})
 
     def _attention(self, ids: Tensor) -> dict[str, Tensor]:
         patterns: dict[str, Tensor] = {}
@@ -148,41 +101,46 @@ class LensModel(Tapped):
             return self.network.W_U.T, self.network.b_U
         return super()._unembedding()
 
-    def _check_heads(self) -> None:
-        """Keep a block's heads only if they add up to its attention's output."""
-        unsplit = []
-        for block in range(self.network.cfg.n_layers):
-            heads, output = self._heads_of(block), f"blocks.{block}.hook_attn_out"
-            if not (heads and {*heads, output} <= {*self.sites} and self._adds_up(heads, output)):
-                self._drop(heads)
-                unsplit += [f"blocks.{block}"] if output in self.sites else []
+    def _add_heads(self, read_only: list[str]) -> None:
+        """Offer a block's heads only if they add up to its attention's output."""
+        config, kept, unsplit = self.network.cfg, [], []
+        for block in range(config.n_layers):
+            total = f"blocks.{block}.hook_attn_out"
+            if total not in self.sites:
+                continue
+            sites = tuple(head_site(block, head) for head in range(config.n_heads))
+            tap = self._points.get(f"blocks.{block}.attn.hook_z")
+            heads = Summands(sites, total, tap, partial(_head_outputs, block))
+            if tap is not None and self._adds_up(heads):
+                kept.append(heads)
+            else:
+                unsplit.append(f"blocks.{block}")
+        self.summands = tuple(kept)
+        self.name_sites(self.taps, read_only)
         if unsplit:
             self._not_found = (
                 f"The heads of {', '.join(unsplit)} are not offered, since they do not add up to "
                 "the attention's output. A norm, a gate or a hook may come between."
             )
 
-    def _adds_up(self, heads: list[str], output: str) -> bool:
+    def _adds_up(self, heads: Summands) -> bool:
+        trial = copy.copy(self)
+        trial.summands = (heads,)
         try:
-            found = self._forward(self.trial_ids(), [*heads, output], ()).activations
+            found = trial._forward(self.trial_ids(), [*heads.sites, heads.total], ()).activations
         except ProbekitError:  # its W_O is missing, or does not fit its hook_z
             return False
-        return _is_sum(found[output], [found[head] for head in heads])
-
-    def _drop(self, heads: list[str]) -> None:
-        self._heads = {site: place for site, place in self._heads.items() if site not in heads}
-        read_only = [site for site in self.sites if site not in self.editable_sites]
-        self.name_sites({s: tap for s, tap in self.taps.items() if s not in heads}, read_only)
+        return sum_error(found[heads.total], [found[site] for site in heads.sites]) <= 1
 
     def _check_stream(self) -> None:
         """Find whether the components add up to the stream, and whether edits to them reach it."""
-        parts = [site for site in short_names(self.sites).values() if site not in self._heads]
+        parts = [site for site in short_names(self.sites).values() if site in self.taps]
         streams = [site for site in self.sites if written_before({}, site) is not None]
 
         def holds(edits: list[Edit]) -> bool:
             found = self._forward(self.trial_ids(), [*parts, *streams], edits).activations
             before = {site: written_before({p: p for p in parts}, site) or {} for site in streams}
-            return all(_is_sum(found[site], [found[p] for p in before[site]]) for site in streams)
+            return all(sum_error(found[s], [found[p] for p in before[s]]) <= 1 for s in streams)
 
         if not holds([]):
             self._not_a_sum = (
@@ -190,18 +148,16 @@ class LensModel(Tapped):
                 "a hook may come between."
             )
         elif not holds([Edit(part, torch.neg, 1) for part in parts]):
-            fixed = {*parts, *self._heads}
+            fixed = short_names(self.sites).values()
             self.editable_sites = tuple(s for s in self.editable_sites if s not in fixed)
 
 
-def _is_sum(total: Tensor, parts: list[Tensor]) -> bool:
-    """Whether activations [n, l, d] are the sum of others and of one vector, up to rounding."""
-    if any(part.shape != total.shape for part in parts):
-        return False
-    rest = total.float() - sum(part.float() for part in parts)
-    error = (rest - rest[:, -1].mean(dim=0)).norm(dim=-1)
-    tolerance = max(1e-4, 8 * torch.finfo(total.dtype).eps)
-    return bool((error <= tolerance * total.float().norm(dim=-1)).all())
+def _head_outputs(
+    block: int, model: LensModel, ids: Tensor, z: Tensor, heads: list[int]
+) -> list[Tensor]:
+    w_o = model.network.blocks[block].attn.W_O  # [heads, d_head, d_model]
+    mixed = z.reshape(*ids.shape, *w_o.shape[:2]).to(w_o)
+    return [mixed[:, :, head] @ w_o[head] for head in heads]
 
 
 def _hook_points(model: Any) -> dict[str, Tap]:
