@@ -32,4 +32,5 @@ def test_the_run_goes_on_to_the_same_figures_without_training_again(tmp_path):
     assert again["train"]["steps"] == stored["train"]["steps"]
     assert (folder / "report.html").exists()
     line = stored["probe"]["sites"]["blocks.0.hook_resid_post"]
-    assert again["probe"]["sites"]["blocks.0.hook_resid_post"] == pytest.approx(line, abs=1e-3)
+    found = again["probe"]["sites"]["blocks.0.hook_resid_post"]
+    assert {column: found[column] for column in line} == pytest.approx(line, abs=1e-3)

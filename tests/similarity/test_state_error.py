@@ -69,3 +69,12 @@ def test_what_cannot_be_measured_is_said():
     assert all(result.plot(kind).axes for kind in result.plots())
     with pytest.raises(pk.ProbekitError, match="rare must be"):
         sim.state_cost(model, process, rare=2)
+
+
+def test_a_generalised_state_has_no_total_variation():
+    walk = pk.bloch_walk()
+    model = pk.recurrent(walk, "gru", d_model=8, d_state=8)
+    cost = sim.state_cost(model, walk, training_length=5, n_sequences=50, progress=False)
+    assert cost.table[["gap", "untrained_gap", "sensitivity"]].isna().all().all()
+    assert (cost.table["kl"] > 0).all() and "total variation" not in cost.summary
+    assert cost.plot().axes
