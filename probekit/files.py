@@ -118,11 +118,12 @@ def _encoding(content: bytes) -> str:
 
 def write_csv(path: PathLike, table: "pd.DataFrame") -> Path:
     """Write a table so that a spreadsheet shows its text as text and runs none as a formula."""
-
-    def as_text(cell: object) -> object:
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
-
-    flat = table.reset_index(drop=table.index.names == [None])
-    flat = flat.astype(object).apply(lambda column: column.map(as_text)).rename(columns=as_text)
+    flat = table.reset_index(drop=table.index.names == [None]).astype(object)
+    flat = flat.apply(lambda column: column.map(spreadsheet_text)).rename(columns=spreadsheet_text)
     return write_file(path, flat.to_csv(index=False, lineterminator="\n"))
+
+
+def spreadsheet_text(cell: object) -> object:
+    """A cell, with a quote before any text that a spreadsheet would run as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

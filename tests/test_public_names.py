@@ -15,7 +15,7 @@ MEMBERS = {
     "HMM": "from_matrices",
     "Model": "logits activations unembedding untrained copy save run attention components_before "
     "to_transformer_lens",
-    "Result": "plot save",
+    "Result": "plot save to_latex to_csv",
     "LinearProbe": "fit predict",
     "RidgeProbe": "fit predict",
     "LogisticProbe": "fit predict predict_proba decision_function",

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,9 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError, require_choice
-from probekit.files import PathLike
+from probekit.files import PathLike, refuse_to_overwrite, write_file
 from probekit.plots.style import figure_of
 from probekit.reporting.checks import Check
+from probekit.reporting.export import as_csv, as_latex
 from probekit.reporting.folder import output_folder
 from probekit.reporting.record import table_record
 from probekit.reporting.report import render_fragment
@@ -23,12 +24,17 @@ from probekit.reporting.tables import described
 
 @dataclass(frozen=True)
 class Plot:
-    """One figure of a result. `draw` takes `ax=` unless the figure has several panels."""
+    """One figure of a result. `draw` takes `ax=` unless the figure has several panels.
+
+    `question` is the reader's question that it answers, such as "Where is it read best?". In the
+    report it is the heading over every figure that shares it.
+    """
 
     caption: str
     draw: Callable[..., Axes | Figure]
     several_panels: bool = False
     in_report: bool = True
+    question: str | None = None
 
     def figure(self, **options: Any) -> Figure:
         drawn = self.draw(**options)
@@ -113,8 +119,73 @@ class Result(ABC):
         with output_folder(folder, overwrite, self.extra_files) as output:
             return output.save([self])
 
+    def to_latex(
+        self,
+        path: PathLike | None = None,
+        *,
+        table: str | pd.DataFrame | None = None,
+        columns: Sequence[str] | Mapping[str, str] | None = None,
+        digits: int | None = None,
+        caption: str | None = None,
+        label: str | None = None,
+        overwrite: bool = False,
+    ) -> str:
+        """The printed table as LaTeX, which needs only the package booktabs.
+
+        Args:
+            path: A file to write it to as well.
+            table: Another table: the name of an attribute, such as `"table"`, or a DataFrame.
+            columns: The columns to keep, or a mapping from them to their headings.
+            digits: Decimals for every number. By default each column has those that it needs.
+            caption: Plain text. With this or `label`, the tabular is put in a `table` float.
+            label: The key for `\\ref`.
+            overwrite: Replace a file that exists.
+        """
+        chosen = self._chosen(self.shown_table() if table is None else table, columns)
+        return _written(as_latex(chosen, digits, caption, label), path, overwrite)
+
+    def to_csv(
+        self,
+        path: PathLike | None = None,
+        *,
+        table: str | pd.DataFrame | None = None,
+        columns: Sequence[str] | Mapping[str, str] | None = None,
+        digits: int | None = None,
+        overwrite: bool = False,
+    ) -> str:
+        """Every column of `table` as CSV. The arguments are those of `to_latex`."""
+        chosen = self._chosen(self.table if table is None else table, columns)
+        return _written(as_csv(chosen, digits), path, overwrite)
+
+    def _chosen(
+        self, table: str | pd.DataFrame, columns: Sequence[str] | Mapping[str, str] | None
+    ) -> pd.DataFrame:
+        if not isinstance(table, pd.DataFrame):
+            tables = [name for name, value in vars(self).items() if isinstance(value, pd.DataFrame)]
+            if not isinstance(getattr(self, str(table), None), pd.DataFrame):
+                require_choice("table", table, tables)
+            table = getattr(self, table)
+        assert isinstance(table, pd.DataFrame)
+        if columns is None:
+            return table
+        # A column may be named as it prints, or as it is in `self.table`.
+        for other in (self.table, self.shown_table()):
+            if other.index.equals(table.index):
+                table = pd.concat([table, other.loc[:, ~other.columns.isin(table.columns)]], axis=1)
+        names = [columns] if isinstance(columns, str) else list(columns)
+        for name in names:
+            require_choice("column", name, list(table.columns))
+        return table[names].rename(columns=columns if isinstance(columns, Mapping) else {})
+
     def __repr__(self) -> str:
         return described(self.summary, self.shown_table(), self.warnings)
 
     def _repr_html_(self) -> str:
         return render_fragment(self)
+
+
+def _written(text: str, path: PathLike | None, overwrite: bool) -> str:
+    if path is not None:
+        refuse_to_overwrite(path, overwrite)
+        write_file(path, text)
+    return text

@@ -16,7 +16,7 @@ def format_cell(value: Any) -> str:
         return "yes" if value else "no"
     if value is None or value is pd.NA:
         return "n/a"
-    if not isinstance(value, float | np.floating):
+    if not is_float(value):
         return str(value)
     value = float(value)
     if math.isnan(value):
@@ -29,8 +29,47 @@ def format_cell(value: Any) -> str:
     return f"{value:.6f}" if 0.9999 < value < 1 - 5e-7 else f"{value:.4f}"
 
 
-def formatted(table: pd.DataFrame) -> pd.DataFrame:
-    return table.astype(object).apply(lambda column: column.map(format_cell))
+def format_column(cells: Sequence[Any], digits: int | None = None) -> list[str]:
+    """A column with one number of decimals: `digits`, or the most that any of its numbers needs.
+
+    A number that those decimals cannot show takes an exponent, as does a column of tiny ones.
+    """
+    numbers = [float(cell) for cell in cells if is_float(cell) and math.isfinite(cell)]
+    sizes = [abs(number) for number in numbers if number]
+    # Where the signs are mixed, a tiny number is noise about 0. Elsewhere it is a small p or KL.
+    is_signed = min(numbers, default=0) < 0
+    are_tiny = digits is None and max(sizes, default=1) < 1e-3
+    if digits is None:
+        digits = max((_decimals(size, is_signed) for size in sizes), default=4)
+
+    def shown(number: float) -> str:
+        vanishes = number != 0 and round(number, digits) == 0
+        if are_tiny or abs(number) >= 1e6 or (vanishes and not is_signed):
+            return f"{number:.1e}"
+        return f"{number:z.{digits}f}"
+
+    return [
+        shown(float(cell)) if is_float(cell) and math.isfinite(cell) else format_cell(cell)
+        for cell in cells
+    ]
+
+
+def _decimals(size: float, is_signed: bool) -> int:
+    if 0.9999 < size < 1 - 5e-7:
+        return 6
+    if 1e-5 <= size < 1e-3 and not is_signed:
+        return 1 - math.floor(math.log10(size))  # two significant figures
+    return 0 if size >= 100 else 4
+
+
+def is_float(cell: Any) -> bool:
+    return isinstance(cell, float | np.floating)
+
+
+def formatted(table: pd.DataFrame, digits: int | None = None) -> pd.DataFrame:
+    columns = [format_column(list(cells), digits) for _, cells in table.astype(object).items()]
+    shown = pd.DataFrame(dict(enumerate(columns)), table.index, dtype=object)
+    return shown.set_axis(table.columns, axis="columns")
 
 
 def as_text(table: pd.DataFrame) -> str:

@@ -1,0 +1,129 @@
+"""Tables as LaTeX and as CSV. In both, text stays text."""
+
+import csv
+import io
+import re
+import unicodedata
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+
+from probekit.errors import ProbekitError, require_int
+from probekit.files import spreadsheet_text
+from probekit.reporting.tables import format_column, is_float
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    # After \\ or a rule, [ and * would start an argument. The others would join a neighbour.
+    **{character: f"{{{character}}}" for character in "[]*`'"},
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r'\texttt{"}',
+    "²": "$^2$", "±": r"$\pm$", "×": r"$\times$", "−": "$-$", "·": r"$\cdot$", "‖": r"$\|$",
+    "≤": r"$\leq$", "≥": r"$\geq$", "≈": r"$\approx$", "→": r"$\to$", "∞": r"$\infty$",
+    "…": r"\ldots{}", "–": "{--}", "—": "{---}", "‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}",
+    "ß": r"\ss{}", "ø": r"\o{}", "Ø": r"\O{}", "æ": r"\ae{}", "Æ": r"\AE{}", "ł": r"\l{}",
+    "Ł": r"\L{}", "λ": r"$\lambda$", "Λ": r"$\Lambda$",
+    **{
+        unicodedata.lookup(f"GREEK {'CAPITAL' if name.istitle() else 'SMALL'} LETTER {name}"):
+            f"$\\{name}$"
+        for name in (
+            "alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "iota", "kappa",
+            "mu", "nu", "xi", "pi", "rho", "sigma", "tau", "upsilon", "phi", "chi", "psi", "omega",
+            "Gamma", "Delta", "Theta", "Xi", "Pi", "Sigma", "Phi", "Psi", "Omega",
+        )
+    },
+}  # fmt: skip
+# Unicode's combining accents, and LaTeX's commands for them.
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
+
+
+def as_csv(table: pd.DataFrame, digits: int | None = None) -> str:
+    """A missing value is an empty cell, and true and false are as pandas reads them."""
+    columns = [
+        [spreadsheet_text(heading), *(_csv_cell(cell, shown) for cell, shown in cells)]
+        for heading, cells in _columns(table, digits)
+    ]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
+    return text.getvalue()
+
+
+def as_latex(
+    table: pd.DataFrame,
+    digits: int | None = None,
+    caption: str | None = None,
+    label: str | None = None,
+) -> str:
+    if label is not None and not re.fullmatch(r"[\w:./-]+", str(label), re.ASCII):
+        raise ProbekitError(f"label={label!r} cannot be a LaTeX key. Use one like 'tab:sites'.")
+    columns, alignment = [], ""
+    for heading, cells in _columns(table, digits):
+        texts = [latex_text(heading), *(_latex_cell(cell, shown) for cell, shown in cells)]
+        columns.append([text.ljust(max(map(len, texts))) for text in texts])
+        alignment += "r" if all(_is_number(c) or _is_missing(c) for c, _ in cells) else "l"
+    head, *body = (" & ".join(line) + r" \\" for line in zip(*columns, strict=True))
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body]
+    lines += [r"\bottomrule", r"\end{tabular}"]
+    if caption is not None or label is not None:
+        opening = [r"\begin{table}", r"\centering", rf"\caption{{{latex_text(caption or '')}}}"]
+        opening += [] if label is None else [rf"\label{{{label}}}"]
+        lines = [*opening, *lines, r"\end{table}"]
+    return "\n".join(lines) + "\n"
+
+
+def latex_text(text: object) -> str:
+    """Text in ASCII that LaTeX prints as it is. A character that it lacks becomes U+4E2D."""
+    escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", str(text))))
+    return escaped if "--" not in str(text) else re.sub(r"(?<!\{)(?<!\{-)-(?=-)", "-{}", escaped)
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX:
+        return _LATEX[character]
+    if character.isspace():
+        return " "
+    if character.isascii() and character.isprintable():
+        return character
+    letter, *accents = unicodedata.normalize("NFD", character)
+    if letter.isascii() and len(accents) == 1 and accents[0] in _ACCENTS:
+        return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
+    return f"{{[}}U+{ord(character):04X}{{]}}"
+
+
+def _csv_cell(cell: Any, shown: str) -> object:
+    if _is_missing(cell):
+        return ""
+    return shown if is_float(cell) else spreadsheet_text(cell)
+
+
+def _latex_cell(cell: Any, shown: str) -> str:
+    if not _is_number(cell) or _is_missing(cell):
+        return latex_text(shown)
+    mantissa, _, exponent = shown.replace("inf", r"\infty").partition("e")
+    return rf"${mantissa} \times 10^{{{int(exponent)}}}$" if exponent else f"${mantissa}$"
+
+
+def _columns(table: pd.DataFrame, digits: int | None) -> list[tuple[str, list[tuple[Any, str]]]]:
+    """Each heading, with its cells beside their text. The index leads, unless it only counts."""
+    if digits is not None:
+        require_int("digits", digits, 0, 17)
+    columns = []
+    if table.index.names != [None] or not isinstance(table.index, pd.RangeIndex):
+        for level, name in enumerate(table.index.names):
+            keys = table.index.get_level_values(level).astype(object)
+            # A key names its line, so it is never rounded.
+            shown = [(key, "n/a" if _is_missing(key) else str(key)) for key in keys]
+            columns.append(("" if name is None else str(name), shown))
+    for name, cells in table.astype(object).items():
+        heading = " ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name)
+        columns.append((heading, list(zip(cells, format_column(list(cells), digits), strict=True))))
+    return columns
+
+
+def _is_number(cell: Any) -> bool:
+    return isinstance(cell, Real) and not isinstance(cell, bool)
+
+
+def _is_missing(cell: Any) -> bool:
+    return pd.api.types.is_scalar(cell) and bool(pd.isna(cell))
