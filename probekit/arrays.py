@@ -16,12 +16,12 @@ _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23}
 
 @dataclass(frozen=True, eq=False)
 class LazyRows:
-    """A matrix [n, d] whose rows are only made or read when a slice of them is asked for."""
+    """A matrix [n, d] whose rows are only made or read when some are asked for."""
 
     shape: tuple[int, int]
-    read: Callable[[slice], Any]
+    read: Callable[[Any], Any]
 
-    def __getitem__(self, rows: slice) -> Any:
+    def __getitem__(self, rows: slice | Ints) -> Any:
         return self.read(rows)
 
 

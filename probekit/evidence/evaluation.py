@@ -20,6 +20,7 @@ from probekit.evidence.rivals import MAX_GIVEN_WIDTH, make_rivals
 from probekit.evidence.sources import GIVEN, ActivationSource, within_budget
 from probekit.evidence.statistics import GroupBootstrap
 from probekit.progress import progress_bar
+from probekit.threads import sharing_cores
 
 Made = TypeVar("Made")
 Found = TypeVar("Found")
@@ -33,6 +34,7 @@ class Scorer:
         self._controls: dict[tuple[Control, int], Scores | None] = {}
         self._readouts: dict[frozenset[int], list[Readout]] = {}
 
+    @sharing_cores()
     def score(
         self,
         features: Features,
@@ -43,10 +45,10 @@ class Scorer:
     ) -> Scores:
         """Every target at every site. `conditional` adds the losses given each rival."""
         widths = features.sites.values() if conditional else ()
-        readouts = self._made(frozenset(ngram_order(self.dataset.rows, w) for w in widths))
+        windows = frozenset(ngram_order(self.dataset.rows, width) for width in widths)
         scores: Scores = {}
         for some in within_budget(features, self.dataset, memory_gb):
-            for readout in readouts:
+            for readout in self._made(windows):
                 for target, by_site in readout.score(some, wanted).items():
                     scores.setdefault(target, {}).update(by_site)
             del some  # so that the next sites are not read while these are still held
@@ -133,6 +135,7 @@ def mean_r2(draws: Sequence[Score]) -> float:
     return float(np.mean([draw.r2 for draw in draws])) if draws else np.nan
 
 
+@sharing_cores()
 def evaluate(
     scorer: Scorer, source: ActivationSource, progress: bool, *, scores_only: bool = False
 ) -> Evaluation:

@@ -12,7 +12,7 @@ import numpy as np
 from probekit.arrays import Floats, Ints
 from probekit.data.folds import MIN_GROUPS
 from probekit.data.layout import strip_padding
-from probekit.data.rows import MAX_ROWS, Rows, every_position, pieces_within
+from probekit.data.rows import MAX_ROWS, RowBatch, Rows, every_position, pieces_within
 from probekit.data.tokens import as_sequences
 from probekit.divergence import kl_from_ideal
 from probekit.errors import ProbekitError, require_int
@@ -31,10 +31,13 @@ from probekit.models.causality import check_causal
 from probekit.models.checkpoints.loading import as_model
 from probekit.models.devices import on_device
 from probekit.models.model import Model
+from probekit.models.torch_state import one_thread
 from probekit.processes.process import Process
 from probekit.processes.rows import in_sample_rows, make_rows, readable_pieces, sampled_tokens
+from probekit.threads import parallel_map, sharing_cores
 
 _CHECKED_LENGTH = 1024  # how far along to look for dependence on later tokens
+_SMALL_MODEL = 10**6  # parameters; a larger one is worth all of torch's threads
 _MAX_BATCH_VALUES = 2**24  # activations held at once
 
 
@@ -61,6 +64,7 @@ class Setup:
             raise ProbekitError(f"{self.model.name} has no logits, so {otherwise}")
 
 
+@sharing_cores()
 def set_up(
     model: Any,
     request: Request | Dataset,
@@ -210,8 +214,14 @@ def _read(
 ) -> Batches:
     """One pass over the network. The first one also fills in `kl` [R]."""
     cells = min(model.batch_cells, max(1, _MAX_BATCH_VALUES // sum(widths[s] for s in sites)))
-    for batch in rows.batches(cells):
+    is_small = model.device.type == "cpu" and model.n_parameters < _SMALL_MODEL
+
+    def read(batch: RowBatch) -> tuple[slice, dict[str, Any]]:
         logits, found = model.read(batch, sites)
         if kl is not None and process is not None and np.isnan(kl[batch.rows.start]):
             kl[batch.rows] = kl_from_ideal(process.ideal_from(rows.beliefs[batch.rows]), logits)
-        yield batch.rows, found
+        return batch.rows, found
+
+    each = parallel_map if is_small and model.is_thread_safe else map
+    with one_thread(is_small):
+        yield from each(read, rows.batches(cells))

@@ -20,6 +20,7 @@ import numpy as np
 from probekit.arrays import Floats, Ints
 from probekit.linear.cross_validation import FoldMoments
 from probekit.linear.ridge import HeldOut, RidgePath
+from probekit.threads import parallel_map
 
 PENALTIES = tuple(10.0**power for power in (-9, -7, -5, -4, -3, -2, -1, 0, 2))
 _JITTER = 1e-10  # given columns have variance 1, and one-hots among them add up to a constant
@@ -60,23 +61,28 @@ def conditional_residuals(
         n_common: How many leading columns of u every fit is given.
         fits: What to predict from what.
     """
-    solved, errors = [], []
-    for index, (path, on) in enumerate(zip(paths, tests, strict=True)):
+
+    def solve(index: int) -> tuple[Floats, ...]:
+        path, on = paths[index], tests[index]
         cross, inverse = path.cross[:, columns], path.inverse(PENALTIES).T[..., None]
         left = u.merged({index}).covariance - cross.T @ (inverse * cross)  # [p, z, z]
         mix = _mixes(left, n_common, fits)  # [p, z, m]
-        coef = path.axes @ (inverse * (cross @ mix))  # [p, d, m]
+        along = np.hstack(list(inverse * (cross @ mix)))  # [r, p m], for one large product
+        flat = path.axes @ along
+        coef = flat.reshape(len(flat), len(mix), -1).swapaxes(0, 1)  # [p, d, m]
         intercept = path.mean_y[columns] @ mix - path.mean_x @ coef
         bias = on.mean_y[columns] @ mix - on.mean_x @ coef - intercept
         own = (mix * (u.parts[index].xx @ mix - 2 * on.xy[:, columns].T @ coef)).sum(axis=1)
-        errors.append(own + np.array(list(map(on.squares_along, coef))) + on.weight * bias**2)
-        solved.append((mix, coef, intercept))
+        errors = own + on.squares_along(flat).reshape(own.shape) + on.weight * bias**2
+        return mix, coef, intercept, errors
+
+    solved = list(parallel_map(solve, range(len(paths))))
     sizes = [len(fit.target) for fit in fits]
-    by_fit = np.add.reduceat(np.sum(errors, axis=0), np.cumsum([0, *sizes[:-1]]), axis=1)
+    by_fit = np.add.reduceat(sum(fold[-1] for fold in solved), np.cumsum([0, *sizes[:-1]]), axis=1)
     best, each = np.repeat(by_fit.argmin(axis=0), sizes), np.arange(sum(sizes))
     return [
         Residuals(mix[best, :, each].T, coef[best, :, each].T, intercept[best, each])
-        for mix, coef, intercept in solved
+        for mix, coef, intercept, _ in solved
     ]
 
 

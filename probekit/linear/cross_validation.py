@@ -15,6 +15,7 @@ import numpy as np
 from probekit.arrays import Floats, Ints
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import PENALTIES, AffineMap, HeldOut, RidgePath
+from probekit.threads import parallel_map
 
 
 class Folds(Protocol):
@@ -23,6 +24,8 @@ class Folds(Protocol):
     @property
     def held_out(self) -> Sequence[HeldOut]: ...
     def path(self, without: Collection[int] = ()) -> RidgePath: ...
+    def covariance_with(self, targets: slice) -> Floats:
+        """Of the features with some targets, over every row. [d, k]"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,10 @@ class FoldMoments:
     def path(self, without: Collection[int] = ()) -> RidgePath:
         return RidgePath.of(self.merged(without))
 
+    def covariance_with(self, targets: slice) -> Floats:
+        whole = self.select(y=targets).merged()
+        return whole.xy / whole.weight
+
 
 def members_by_fold(fold: Ints) -> Iterator[tuple[int, Any]]:
     """Each fold with its rows: a slice where they are contiguous, so that nothing is copied."""
@@ -73,12 +80,14 @@ class CrossValidation:
         maps: The same at its chosen penalty.
         errors: The held-out squared error of `maps`, over all folds. [k]
         penalty: The best over all folds, for a last fit on every row. [k]
+        last: That fit's path, if `refit` asked for it.
     """
 
     paths: list[RidgePath]
     maps: list[AffineMap]
     errors: Floats
     penalty: Floats
+    last: RidgePath | None
 
 
 def cross_validate(
@@ -86,6 +95,7 @@ def cross_validate(
     blocks: Sequence[slice] = (slice(None),),
     *,
     nested: bool = True,
+    refit: bool = False,
     penalties: Sequence[float] = PENALTIES,
 ) -> CrossValidation:
     """Fit the targets in `blocks`: the leading columns, in runs that each share a penalty.
@@ -94,19 +104,30 @@ def cross_validate(
     the held-out folds, which takes a third of the work and can only flatter the fit.
     """
     tests, targets, grid = folds.held_out, slice(blocks[-1].stop), np.asarray(penalties)
-    paths = [folds.path({index}) for index in range(len(tests))]
-    outer = np.array([p.errors(on, penalties, targets) for p, on in zip(paths, tests, strict=True)])
+
+    def fit_without(held: tuple[int, ...]) -> tuple[RidgePath | None, list[Floats]]:
+        path = folds.path(held)
+        errors = [path.errors(tests[index], penalties, targets) for index in held]
+        return (path if len(held) < 2 else None), errors
+
+    # A fit without two folds serves the inner loops of both.
+    pairs = list(combinations(range(len(tests)), 2)) if nested else []
+    singles = [(index,) for index in range(len(tests))]
+    fits = list(parallel_map(fit_without, [*[()] * refit, *singles, *pairs]))
+    last = fits.pop(0)[0] if refit else None
+    paths = [path for path, _ in fits if path is not None]
+    outer = np.array([errors[0] for _, errors in fits[: len(tests)]])
     inner = np.zeros_like(outer) if nested else np.broadcast_to(outer.sum(axis=0), outer.shape)
-    for a, b in combinations(range(len(tests)), 2) if nested else ():
-        path = folds.path({a, b})  # serves both folds' inner loops
-        inner[a] += path.errors(tests[b], penalties, targets)
-        inner[b] += path.errors(tests[a], penalties, targets)
+    for (a, b), (_, (on_a, on_b)) in zip(pairs, fits[len(tests) :], strict=True):
+        inner[a] += on_b
+        inner[b] += on_a
     chosen = np.array([_best(errors, blocks) for errors in inner])
     return CrossValidation(
         paths,
         [path.fit(grid[best], targets) for path, best in zip(paths, chosen, strict=True)],
         np.take_along_axis(outer, chosen[:, None], axis=1).sum(axis=(0, 1)),
         grid[_best(outer.sum(axis=0), blocks)],
+        last,
     )
 
 

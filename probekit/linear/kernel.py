@@ -44,6 +44,9 @@ class FoldKernel:
         cross = deviations[:, None] * (vectors.T @ (self.y[rows] - mean_y))
         return RidgePath(mean_x, mean_y, variances[real], axes, cross, mean_variance)
 
+    def covariance_with(self, targets: slice) -> Floats:
+        return self.centred.T @ (self.weights[:, None] * self.y[:, targets]) / self.weights.sum()
+
     def on_features(self, fitted: AffineMap) -> AffineMap:
         """The same map, acting on the features themselves."""
         coef = self.centred.T @ fitted.coef

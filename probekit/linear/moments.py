@@ -81,9 +81,15 @@ class Moments:
     @classmethod
     def merged(cls, parts: Iterable[Moments]) -> Moments:
         parts = list(parts)
-        whole = cls.empty(*parts[0].xy.shape)
+        weights = np.array([part.weight for part in parts])
+        # The scatter between the parts is that of their means, taken as rows.
+        means = (np.array([getattr(part, name) for part in parts]) for name in ("mean_x", "mean_y"))
+        whole = cls.of(next(means), next(means), weights)
         for part in parts:
-            whole.add(part)
+            whole.xx += part.xx
+            whole.xy += part.xy
+            whole.yy += part.yy
+        whole.epsilon = max(part.epsilon for part in parts)
         return whole
 
     def update(self, x: Any, y: Any = None, weights: Floats | None = None) -> None:

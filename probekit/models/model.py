@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -125,6 +126,7 @@ class Model(ABC):
 
     spare_vocabulary: bool = False  # ids beyond the process's are expected, so they only warn
     causal: bool = True  # False runs each prefix alone and reads its last position
+    is_thread_safe: bool = False  # whether several threads may `read` it at once
     batch_cells: int = 16_384  # how many tokens to run at once
 
     # Sentences that an adapter with components sets where they apply.
@@ -167,8 +169,12 @@ class Model(ABC):
         return self.training_length or min(self.context or 16, 128)
 
     @property
+    def n_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.network.parameters())
+
+    @property
     def device(self) -> torch.device:
-        tensor = next(self.network.parameters(), next(self.network.buffers(), None))
+        tensor = next(chain(self.network.parameters(), self.network.buffers()), None)
         return torch.device("cpu") if tensor is None else tensor.device
 
     @property
@@ -501,8 +507,8 @@ class Model(ABC):
         return Outputs(outputs.logits[..., kept], outputs.activations)
 
     def __repr__(self) -> str:
-        size = sum(parameter.numel() for parameter in self.network.parameters())
-        return f"<{self.name}: {size:,} parameters, context {self.context or 'unlimited'}>"
+        context = self.context or "unlimited"
+        return f"<{self.name}: {self.n_parameters:,} parameters, context {context}>"
 
 
 def _map(outputs: Outputs, function: Callable[[Tensor], Tensor]) -> Outputs:

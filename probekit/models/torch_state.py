@@ -67,6 +67,20 @@ def _at_risk(network: nn.Module) -> set[Tensor]:
     }
 
 
+@contextmanager
+def one_thread(wanted: bool = True) -> Iterator[None]:
+    """For small operations, where torch's threads gain little and stall beside other programs."""
+    before = torch.get_num_threads()
+    if not wanted or before == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def uncompiled() -> AbstractContextManager[Any]:
     """Run compiled modules as written: compiled code skips hooks that were added after it."""
     if "torch._dynamo" not in sys.modules:  # nothing is compiled, and it is slow to import

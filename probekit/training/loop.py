@@ -13,6 +13,7 @@ from probekit.errors import ProbekitError, require_choice, require_int, require_
 from probekit.files import PathLike, as_path
 from probekit.models.devices import on_device, seeded
 from probekit.models.model import Model
+from probekit.models.torch_state import one_thread
 from probekit.processes.groups import Group
 from probekit.processes.process import Process
 from probekit.training.checks import check_cannot_see_ahead
@@ -38,6 +39,7 @@ _DEFAULTS = {
     "next_token": _Defaults(1000, 64, 5e-3, "one_cycle"),
     "state": _Defaults(5000, 128, 3e-3, "constant"),
 }
+_SMALL_STEP = 5e8  # parameters × tokens; a larger step is worth more than one thread
 
 
 def train(
@@ -184,8 +186,9 @@ def train(
     working = on_device(matched, device)
     working.training_objective = targets
     trainer = Trainer(working, lesson, exam, recipe, path)
+    is_small = working.n_parameters * recipe.batch_size * lesson.length < _SMALL_STEP
     try:
-        with seeded(seed, working.device):
+        with seeded(seed, working.device), one_thread(is_small):
             check_cannot_see_ahead(working, process, lesson.length)
             trainer.run(progress, callback)
             # Again, since weights that start at zero can hide the path from a later token.

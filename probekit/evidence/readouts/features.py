@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from probekit.arrays import to_numpy
+from probekit.arrays import Ints, to_numpy
 from probekit.errors import ProbekitError
+from probekit.linear.cross_validation import members_by_fold
 
 CONCAT = "concat"  # the name of all sites side by side
 _BATCH_VALUES = 2**21
+_LEAST_BATCH_ROWS = 2048
 
 Batches = Iterator[tuple[slice, dict[str, Any]]]  # some rows, and their features [m, d] by site
 Stream = Callable[[Sequence[str]], Batches]  # each call is one pass over a network, at those sites
@@ -52,17 +54,43 @@ class Features:
         assert self.matrices is not None
         chosen = {site: self.matrices[site] for site in sites}
         n_rows = chosen[sites[0]].shape[0]
-        step = max(2048, _BATCH_VALUES // sum(self.widths[site] for site in sites))
+        step = max(_LEAST_BATCH_ROWS, _BATCH_VALUES // sum(self.widths[site] for site in sites))
         parts = (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
         return ((part, {site: x[part] for site, x in chosen.items()}) for part in parts)
+
+    def by_fold(self, sites: Sequence[str], fold: Ints) -> Iterator[tuple[int, Ints, list[Any]]]:
+        """Batches that each lie in one fold: its number, their rows, and each site's features.
+
+        They are large enough that work on their covariance does not outweigh work on their rows.
+        """
+        size = max(_LEAST_BATCH_ROWS, 2 * max(self.widths[site] for site in sites))
+        if self.matrices is not None:
+            size *= 16 if sparse.issparse(self.matrices[sites[0]]) else 1
+            for index in np.unique(fold).tolist():
+                members = np.flatnonzero(fold == index)
+                for rows in np.array_split(members, -(-len(members) // size)):
+                    yield index, rows, [_on_host(self.matrices[site][rows]) for site in sites]
+            return
+        waiting: dict[int, list[list[np.ndarray]]] = {}  # by fold: rows, then each site's features
+
+        def taken(index: int) -> tuple[int, Ints, list[Any]]:
+            rows, *found = map(np.concatenate, zip(*waiting.pop(index), strict=True))
+            return index, rows, found
+
+        for part, found in self.batches(sites):
+            columns = [np.arange(part.start, part.stop), *(to_numpy(found[s]) for s in sites)]
+            for index, members in members_by_fold(fold[part]):
+                waiting.setdefault(index, []).append([column[members] for column in columns])
+                if sum(len(piece[0]) for piece in waiting[index]) >= size:
+                    yield taken(index)
+        yield from map(taken, list(waiting))
 
     def whole(self, site: str) -> Any:
         """One site at every row, as an array or a sparse matrix."""
         assert self.matrices is not None
         if site == CONCAT:
             return np.hstack([self.whole(name) for name in self.widths])
-        x = self.matrices[site]
-        return x if sparse.issparse(x) else to_numpy(x[:])
+        return _on_host(self.matrices[site][:])
 
     def kept(self, n_rows: int) -> Features:
         """The same features in memory, for the price of one pass."""
@@ -74,6 +102,10 @@ class Features:
                     matrices[site] = np.empty((n_rows, x.shape[1]), x.dtype)
                 matrices[site][part] = x
         return Features.of(matrices, self.concat)
+
+
+def _on_host(x: Any) -> Any:
+    return x if sparse.issparse(x) else to_numpy(x)
 
 
 def with_concat(widths: Mapping[str, int], concat: bool) -> dict[str, int]:

@@ -7,13 +7,12 @@ each row with the fit that never saw its fold, which gives the loss by group and
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from probekit.arrays import Floats, Ints, side_by_side
+from probekit.arrays import Ints, side_by_side
 from probekit.data.folds import N_FOLDS
 from probekit.evidence.readouts.features import (
     CONCAT,
@@ -22,28 +21,20 @@ from probekit.evidence.readouts.features import (
     has_few_rows,
 )
 from probekit.evidence.readouts.ridge_columns import (
-    Block,
     ConditionalColumns,
     blocks_of,
     consecutive,
 )
-from probekit.evidence.readouts.score import Rivals, Score, Scores, Wanted
+from probekit.evidence.readouts.ridge_fit import NARROW, RidgeProblem, SiteFit
+from probekit.evidence.readouts.score import Rivals, Scores, Wanted
 from probekit.evidence.readouts.target_set import TargetSet
-from probekit.linear.conditional import Residuals, conditional_residuals
 from probekit.linear.cross_validation import (
-    CrossValidation,
     FoldMoments,
-    Folds,
-    cross_validate,
-    members_by_fold,
 )
-from probekit.linear.estimators import RidgeProbe
 from probekit.linear.kernel import FoldKernel
-from probekit.linear.ridge import AffineMap
+from probekit.linear.moments import Moments
 from probekit.linear.sparse_ridge import held_out_predictions
-
-# Past this width a control's penalty is chosen on the held-out folds, which can only favour it.
-_ALWAYS_NESTED = 256
+from probekit.threads import parallel_map
 
 
 class RidgeReadout:
@@ -58,7 +49,7 @@ class RidgeReadout:
 
     def score(self, features: Features, wanted: Wanted) -> Scores:
         problems = [
-            _Problem(
+            RidgeProblem(
                 targets, blocks_of(targets, Wanted.EXTRAS in wanted, self.belief_ids), c, wanted
             )
             for targets, c in zip(self.sets, self.conditional, strict=True)
@@ -91,29 +82,11 @@ class RidgeReadout:
         return _by_kernel if has_few_rows(len(first.rows), width) else None
 
 
-@dataclass(frozen=True, eq=False)
-class _Problem:
-    """The columns that one set of targets asks of any site."""
-
-    targets: TargetSet
-    blocks: list[Block]
-    conditional: ConditionalColumns | None
-    wanted: Wanted
-
-    @property
-    def n_folds(self) -> int:
-        return 0 if self.targets.in_sample else N_FOLDS
-
-    def values(self, part: slice) -> Floats:
-        rivals = [] if self.conditional is None else [self.conditional.values[part]]
-        return np.hstack([block.values(part) for block in self.blocks] + rivals)
-
-
 def _by_moments(
     features: Features,
     panels: list[list[str]],
     scored: Sequence[str],
-    problems: Sequence[_Problem],
+    problems: Sequence[RidgeProblem],
     scores: Scores,
 ) -> None:
     sites = [site for panel in panels for site in panel]
@@ -125,29 +98,47 @@ def _by_moments(
         for number, place in enumerate(places)
         for problem in problems
     }
-    for part, found in features.batches(sites):
-        values = {problem: problem.values(part) for problem in problems}
+    fold = problems[0].targets.rows.fold
+
+    def moments_of(batch: Any) -> tuple[int, dict[Any, Moments]]:
+        index, rows, found = batch[0], batch[1], dict(zip(sites, batch[2], strict=True))
         joined = [side_by_side([found[site] for site in panel]) for panel in panels]
-        for (number, problem), moments in folds.items():
-            weight, fold = problem.targets.weight[part], problem.targets.rows.fold[part]
-            with np.errstate(invalid="ignore", over="ignore"):
-                moments.update(joined[number], values[problem], weight, fold)
-    fits = []
-    for number, problem in list(folds):
-        moments = folds.pop((number, problem))  # freed as soon as it is solved
-        for site, columns in places[number].items():
-            if site in scored:
-                own = moments.select(columns)
-                if not own.is_finite:
-                    raise NonFiniteActivations.at(site)
-                whole = own.merged()
-                covariance = whole.xy / whole.weight
-                fits.append(_Fit(problem, site, own, len(whole.xx), covariance, scores))
-    for part, found in features.batches(sites):
+        values = {problem: problem.values(rows) for problem in problems}
+        with np.errstate(invalid="ignore", over="ignore"):
+            return index, {
+                (number, problem): Moments.of(
+                    joined[number], values[problem], problem.targets.weight[rows]
+                )
+                for number, problem in folds
+            }
+
+    for index, batch in parallel_map(moments_of, features.by_fold(sites, fold)):
+        for key, moments in batch.items():
+            folds[key].parts[index].add(moments)
+
+    def solved(job: tuple[int, RidgeProblem, str]) -> SiteFit:
+        number, problem, site = job
+        own = folds[number, problem].select(places[number][site])
+        if not own.is_finite:
+            raise NonFiniteActivations.at(site)
+        return SiteFit(problem, site, own, len(own.parts[0].xx), scores)
+
+    jobs = [(n, problem, site) for n, problem in folds for site in places[n] if site in scored]
+    # Narrow sites are solved side by side. A wide one has its folds solved side by side instead.
+    narrow = [job for job in jobs if features.sites[job[2]] <= NARROW]
+    fits = [*parallel_map(solved, narrow), *(solved(job) for job in jobs if job not in narrow)]
+    folds.clear()
+
+    def predicted(batch: Any) -> tuple[Ints, list[Any]]:
+        index, rows = max(batch[0], 0), batch[1]
+        found = {site: x.astype(float) for site, x in zip(sites, batch[2], strict=True)}
         if CONCAT in scored:
-            found[CONCAT] = side_by_side([found[site] for site in sites])
-        for fit in fits:
-            fit.record(part, found[fit.site])
+            found[CONCAT] = side_by_side(list(found.values()))
+        return rows, [fit.predict(index, rows, found[fit.site]) for fit in fits]
+
+    for rows, predictions in parallel_map(predicted, features.by_fold(sites, fold)):
+        for fit, prediction in zip(fits, predictions, strict=True):
+            fit.record(rows, *prediction)
 
 
 def _places(widths: Mapping[str, int]) -> dict[str, slice]:
@@ -155,18 +146,19 @@ def _places(widths: Mapping[str, int]) -> dict[str, slice]:
     return places | {CONCAT: slice(0, sum(widths.values()))}
 
 
-def _by_kernel(problem: _Problem, site: str, x: np.ndarray, scores: Scores) -> None:
+def _by_kernel(problem: RidgeProblem, site: str, x: np.ndarray, scores: Scores) -> None:
     if not np.isfinite(x).all():
         raise NonFiniteActivations.at(site)
     targets, every_row = problem.targets, slice(0, len(x))
     values = problem.values(every_row)
     folds = FoldKernel(x, values, targets.weight, targets.rows.fold, N_FOLDS)
-    real = values[:, : sum(target.width for target in targets.targets)]
-    covariance = folds.centred.T @ (targets.weight[:, None] * real) / targets.weight.sum()
-    _Fit(problem, site, folds, x.shape[1], covariance, scores).record(every_row, folds.kernel)
+    fit = SiteFit(problem, site, folds, x.shape[1], scores)
+    for index in range(N_FOLDS):
+        rows = np.flatnonzero(np.maximum(targets.rows.fold, 0) == index)
+        fit.record(rows, *fit.predict(index, rows, folds.kernel[rows]))
 
 
-def _by_iteration(problem: _Problem, site: str, x: Any, scores: Scores) -> None:
+def _by_iteration(problem: RidgeProblem, site: str, x: Any, scores: Scores) -> None:
     """Only a control is ever sparse, so there is nothing to give but its predictions."""
     targets = problem.targets
     for target in targets.targets:
@@ -174,118 +166,3 @@ def _by_iteration(problem: _Problem, site: str, x: Any, scores: Scores) -> None:
         score = targets.empty_score(target, Wanted.PREDICTIONS in problem.wanted)
         targets.record(score, target, slice(0, len(found)), found)
         scores[target.name][site] = score
-
-
-class _Fit:
-    """One site's fits for one set of targets. It fills in their scores as the rows go by."""
-
-    def __init__(
-        self,
-        problem: _Problem,
-        site: str,
-        folds: Folds,
-        width: int,
-        covariance: Floats,
-        scores: Scores,
-    ) -> None:
-        self.problem, self.site = problem, site
-        targets, wanted = problem.targets, problem.wanted
-        columns = [block.columns for block in problem.blocks]
-        nested = Wanted.NESTED in wanted or width <= _ALWAYS_NESTED
-        found = (
-            _in_sample(folds)
-            if targets.in_sample
-            else cross_validate(folds, columns, nested=nested)
-        )
-        last = folds.path() if Wanted.REFIT in wanted else None
-
-        self.shown: list[tuple[Block, Score]] = []  # each target, and its first shuffled copy
-        self.scores: dict[str, Score] = {}
-        for block in problem.blocks[: len(targets.targets)]:
-            score = targets.empty_score(block.target, Wanted.PREDICTIONS in wanted)
-            score.covariance = covariance[:, block.columns]
-            if last is not None:
-                fitted = last.fit(found.penalty[block.columns], block.columns)
-                score.fitted = (
-                    folds.on_features(fitted) if isinstance(folds, FoldKernel) else fitted
-                )
-                score.probe = RidgeProbe._fitted(score.fitted, last.mean_variance)
-            self.shown.append((block, score))
-            self.scores[block.target.name] = scores[block.target.name][site] = score
-            if Wanted.EXTRAS in wanted:
-                self._add_extras(score, block, folds, found)
-
-        self.residuals: list[Residuals] = []
-        if (conditional := problem.conditional) is not None:
-            self.residuals = conditional_residuals(
-                found.paths, folds.held_out, slice(columns[-1].stop, None), conditional.moments,
-                conditional.n_common, list(conditional.fits.values()),
-            )  # fmt: skip
-            for name, rival in conditional.fits:
-                self.scores[name].given[rival] = np.zeros(targets.n_groups)
-        self.maps = [self._joined(index, fitted) for index, fitted in enumerate(found.maps)]
-
-    def _add_extras(self, score: Score, real: Block, folds: Folds, found: CrossValidation) -> None:
-        targets = self.problem.targets
-
-        def decoys(role: str) -> list[Block]:
-            return [b for b in self.problem.blocks if b.target is real.target and b.role == role]
-
-        def mean_r2(blocks: list[Block]) -> float:
-            shares = [found.errors[b.columns].sum() / spread[b.columns].sum() for b in blocks]
-            return float(1 - np.mean(shares)) if shares else np.nan
-
-        spread = _sum_of_squares(_tested(folds))
-        score.identity_r2 = mean_r2(decoys("identity"))
-        score.shuffled = Score(mean_r2(decoys("shuffled")), points=np.zeros_like(score.points))
-        self.shown.append((decoys("shuffled")[0], score.shuffled))
-        if not targets.in_sample:
-            score.by_dimensions = sum(  # type: ignore[assignment]
-                path.errors_by_dimensions(on, fitted.penalty[real.columns.start], real.columns)
-                for path, on, fitted in zip(found.paths, folds.held_out, found.maps, strict=True)
-            )
-
-    def _joined(self, fold: int, fitted: AffineMap) -> AffineMap:
-        """All that is asked of a fold's rows, as one map."""
-        parts: list[Any] = [fitted.select(block.columns) for block, _ in self.shown]
-        parts += self.residuals[fold : fold + 1]
-        coef = np.hstack([part.coef for part in parts])
-        return replace(fitted, coef=coef, intercept=np.hstack([part.intercept for part in parts]))
-
-    def record(self, part: slice, x: Any) -> None:
-        targets, conditional = self.problem.targets, self.problem.conditional
-        places = consecutive([block.target.width for block, _ in self.shown])
-        rest = slice(places[-1].stop, None)
-        predicted = np.empty((x.shape[0], len(self.maps[0].intercept)))
-        for fold, members in members_by_fold(np.maximum(targets.rows.fold[part], 0)):
-            found = self.maps[fold].predict(x[members])
-            if conditional is not None:  # these columns become errors
-                found[:, rest] -= conditional.values[part][members] @ self.residuals[fold].mix
-            predicted[members] = found
-        for (block, score), columns in zip(self.shown, places, strict=True):
-            if block.role == "real":
-                targets.record(score, block.target, part, predicted[:, columns])
-            else:
-                targets.keep_points(score, part, predicted[:, columns])
-        if conditional is not None:
-            squares = targets.sum_by_group(part, predicted[:, rest] ** 2)
-            places = consecutive([len(fit.target) for fit in conditional.fits.values()])
-            for (name, rival), columns in zip(conditional.fits, places, strict=True):
-                self.scores[name].given[rival] += squares[:, columns].sum(axis=1)
-
-
-def _in_sample(folds: Folds) -> CrossValidation:
-    """Least squares on every row, scored on the same rows."""
-    path = folds.path()
-    errors = path.errors(_tested(folds)[0], [0.0])[0]
-    return CrossValidation([path], [path.fit(0.0)], errors, np.zeros(len(errors)))
-
-
-def _tested(folds: Any) -> Sequence[Any]:
-    return folds.held_out or folds.parts
-
-
-def _sum_of_squares(parts: Sequence[Any]) -> Floats:
-    """Of each column over some parts together, about their common mean."""
-    mean = np.average([part.mean_y for part in parts], 0, [part.weight for part in parts])
-    return np.sum([part.yy + part.weight * (part.mean_y - mean) ** 2 for part in parts], axis=0)

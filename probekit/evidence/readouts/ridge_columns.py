@@ -32,7 +32,7 @@ class Block:
     table: Floats
     index: Ints | None = None
 
-    def values(self, part: slice) -> Floats:
+    def values(self, part: slice | Ints) -> Floats:
         return self.table[part] if self.index is None else self.table.take(self.index[part], 0)
 
 

@@ -80,7 +80,7 @@ class TargetSet:
             predictions=np.zeros((len(self.rows), k), np.float32) if with_predictions else None,
         )
 
-    def record(self, score: Score, target: Target, part: slice, predicted: Floats) -> None:
+    def record(self, score: Score, target: Target, part: slice | Ints, predicted: Floats) -> None:
         """Add some rows' held-out readouts [m, k], which for classes are probabilities."""
         truth, weight = target.values[part], self.scored_weight[part]
         if target.is_classes:
@@ -103,13 +103,21 @@ class TargetSet:
             score.predictions[part] = predicted
         self.keep_points(score, part, predicted)
 
-    def keep_points(self, score: Score, part: slice, predicted: Floats) -> None:
-        plotted = slice(*np.searchsorted(self.points, [part.start, part.stop]))
-        score.points[plotted] = predicted[self.points[plotted] - part.start]
+    def keep_points(self, score: Score, part: slice | Ints, predicted: Floats) -> None:
+        place = self._place_among_points[part]
+        score.points[place[place >= 0]] = predicted[place >= 0]
 
-    def sum_by_group(self, part: slice, values: np.ndarray) -> Floats:
+    @cached_property
+    def _place_among_points(self) -> Ints:
+        place = np.full(len(self.rows), -1)
+        place[self.points] = np.arange(len(self.points))
+        return place
+
+    def sum_by_group(self, part: slice | Ints, values: np.ndarray) -> Floats:
         """The weighted sum of values [m, ...] over the scored ones of some rows. [G, ...]"""
         weight = self.scored_weight[part]
+        if values.ndim == 1:
+            return np.bincount(self.group[part], weight * values, self.n_groups).astype(float)
         cells = weight, self.group[part], np.arange(len(weight) + 1)
         return sparse.csc_array(cells, (self.n_groups, len(weight))) @ values
 

@@ -21,10 +21,12 @@ from probekit.evidence.results.summary import SiteSummary, caveats
 from probekit.evidence.results.table import headline_site, site_table
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import SiteTests, run_tests
+from probekit.threads import sharing_cores
 
 Remarks = Callable[[str | None], list[str]]  # further sentences for a summary, given its verdict
 
 
+@sharing_cores()
 def result_of(
     evaluation: Evaluation, remarks: Remarks | None = None
 ) -> ProbeResult | TargetsResult:
@@ -36,6 +38,7 @@ def result_of(
     return next(iter(results.values()))
 
 
+@sharing_cores()
 def target_result(
     evaluation: Evaluation, target: Target, remarks: Remarks | None = None
 ) -> ProbeResult:

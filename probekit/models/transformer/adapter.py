@@ -46,6 +46,7 @@ class Transformer(Model):
     kind = "transformer"
     name = "transformer"
     final_site = FINAL_SITE
+    is_thread_safe = True
     network: Network
 
     def __init__(self, config: TransformerConfig, seed: int = 0) -> None:
@@ -74,6 +75,10 @@ class Transformer(Model):
     @classmethod
     def from_architecture(cls, architecture: dict[str, Any]) -> Transformer:
         return cls(TransformerConfig.checked(architecture))
+
+    def evaluating(self) -> Any:
+        """It has no dropout, so on a CPU nothing that threads share needs changing."""
+        return torch.no_grad() if self.device.type == "cpu" else super().evaluating()
 
     def to_transformer_lens(self) -> Any:
         return to_transformer_lens(self.network)
