@@ -9,19 +9,38 @@ import os
 import platform
 import sys
 import time
+from functools import partial
 
 import torch
 
-from benchmarks import contests, scaling
+from benchmarks import busy, contests, scaling
 
 CONTESTS = {  # name: (the work, the peer, the least speed-up wanted, the contest)
     "activations": ("Activations of every Mess3 prefix", "run_with_cache", 5, contests.activations),
-    "probe": ("Default probe, with controls", "cache and LinearRegression", 1, contests.probe),
+    "probe": ("Default probe, with controls", "cache and LinearRegression", 3, contests.probe),
     "ridge": ("RidgeProbe, 100,000 x 256", "RidgeCV", 10, contests.ridge),
+    "few-rows": (
+        "1,200 x 2,048, four untrained",
+        "5 RidgeCV",
+        1 / 1.5,
+        partial(contests.wide, 1200, 2048),
+    ),
+    "many-rows": (
+        "10,000 x 1,024, four untrained",
+        "5 RidgeCV",
+        1 / 0.4,
+        partial(contests.wide, 10_000, 1024),
+    ),
     "sample": ("Sampling Mess3, 10,000 x 100", "hmmlearn", 150, contests.sampling),
     "product": ("Sampling five Mess3, 256 x 32", "hmmlearn", 150, contests.sampling_a_product),
     "baum-welch": ("Baum-Welch iteration, 64 states", "hmmlearn", 10, contests.baum_welch),
     "train": ("300 training steps", "a loop over the bridge", 1 / 0.85, contests.training),
+}
+TABLES = {
+    "busy": busy.main,
+    "scaling": scaling.growth,
+    "large": scaling.large_inputs,
+    "gpt2": scaling.gpt2,
 }
 _SECONDS_EACH = 25
 
@@ -57,12 +76,13 @@ def main(names):
                 f"| {target:.3g}x{missed} |",
                 flush=True,
             )
-    if "scaling" in names:
-        scaling.main()
+    for name, table in TABLES.items():
+        if name in names:
+            table()
 
 
 if __name__ == "__main__":
-    known = [*CONTESTS, "scaling"]
+    known = [*CONTESTS, *TABLES]
     if not set(sys.argv[1:]) <= set(known):
         sys.exit(f"Choose from: {', '.join(known)}.")
     main(sys.argv[1:] or known)

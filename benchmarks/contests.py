@@ -85,6 +85,36 @@ def ridge():
     return ours, theirs
 
 
+def stored_activations(n_rows, width, n_sites=1, length=20):
+    """Tokens, and the sites of five networks. Only the first holds more than recent tokens."""
+    rng, batch = np.random.default_rng(0), MESS3.sample(n_rows // length, length)
+    recent = [np.eye(3)[np.pad(batch.tokens, ((0, 0), (k, 0)))[:, :length]] for k in range(8)]
+
+    def site(belief_scale):
+        inputs = np.concatenate([belief_scale * batch.beliefs, *recent], axis=-1)
+        mixing = rng.normal(size=(inputs.shape[-1], width)) / 2
+        return np.tanh(inputs.astype(np.float32) @ mixing.astype(np.float32))
+
+    return batch, [{f"site.{i}": site(scale) for i in range(n_sites)} for scale in (3, 0, 0, 0, 0)]
+
+
+def wide(n_rows, width):
+    batch, (model, *untrained) = stored_activations(n_rows, width)
+    beliefs, alphas = batch.beliefs.reshape(-1, 3), [p * n_rows for p in PENALTIES if p]
+
+    def ours():
+        return pk.probe_activations(model, batch.tokens, MESS3, untrained=untrained, progress=False)
+
+    def fit(network):  # in float64, as ours is
+        return RidgeCV(alphas=alphas).fit(
+            network["site.0"].reshape(-1, width).astype(float), beliefs
+        )
+
+    x = model["site.0"].reshape(-1, width)
+    np.testing.assert_allclose(ours().readout().predict(x), fit(model).predict(x), atol=0.02)
+    return ours, lambda: [fit(network) for network in (model, *untrained)]
+
+
 def sampling():
     return _sampling(MESS3, 10_000, 100)
 

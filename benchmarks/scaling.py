@@ -1,41 +1,96 @@
-"""How the probe's time and memory grow. Each size runs in a process of its own."""
+"""The time and memory of large probes. Each runs in a process of its own."""
 
 import multiprocessing
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import probekit as pk
 
+MESS3 = pk.mess3()
 
-def measure(process, max_rows, **sizes):
-    """Rows, seconds, and the process's peak resident memory in MB (on Linux)."""
+
+def of_a_transformer(process, max_rows, **sizes):
     model = pk.transformer(process, **sizes)
+    return partial(pk.probe, model, process, max_rows=max_rows, length=model.context)
+
+
+def of_arrays(n_rows, n_sites):
+    from benchmarks.contests import stored_activations
+
+    batch, (model, *untrained) = stored_activations(n_rows, 128, n_sites, length=40)
+    arguments = model, batch.tokens, MESS3
+    return partial(pk.probe_activations, *arguments, untrained=untrained, concat=False)
+
+
+def of_many_symbols():
+    return of_a_transformer(pk.random_hmm(8, 1000), 2000, n_ctx=20, n_layers=2)
+
+
+def of_a_long_text():
+    model, folder = pk.transformer(MESS3, n_layers=2), tempfile.TemporaryDirectory()
+    line = (MESS3.sample(1, 500_000).tokens[0] + ord("0")).astype(np.uint8).tobytes()
+    Path(folder.name, "text.txt").write_bytes(b"\n".join([line] * 99))
+
+    def read_and_probe():
+        data = pk.read_sequences(Path(folder.name, "text.txt"), symbols=MESS3.symbols)
+        return pk.probe(model, MESS3, data=data, max_rows=5000)
+
+    return read_and_probe
+
+
+def of_many_sites():
+    sizes = {"n_layers": 24, "d_model": 2048, "n_heads": 1, "attn_only": True}
+    return partial(of_a_transformer(MESS3, 1000, n_ctx=20, **sizes), max_memory_gb=0.5)
+
+
+def of_gpt2():
+    model = pk.load("openai-community/gpt2", token_ids=[" A", " B", " C"])
+    return partial(pk.probe, model, MESS3, length=50, max_rows=4400)
+
+
+def measure(prepare):
+    """Rows, seconds, and the process's peak resident memory in MB (on Linux)."""
+    probe = prepare()
     began = time.perf_counter()
-    rows = pk.probe(model, process, max_rows=max_rows, length=model.context).settings["rows"]
+    rows = probe().settings["rows"]
     seconds = time.perf_counter() - began
     # getrusage would report the parent's peak, which a child inherits.
     status = Path("/proc/self/status").read_text()
     return rows, seconds, int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
-def apart(*arguments, **sizes):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments, **sizes).result()
-
-
-def main():
-    sizes = (40_000, 470_000)  # repeats are merged, which leaves about ten times the rows
-    small, large = (apart(pk.mess3(), rows, n_ctx=32, n_heads=1) for rows in sizes)
-    many = apart(pk.random_hmm(64, 128), 100_000, n_ctx=256)
+def table(cases):
     print("\n| Probe | Rows | Seconds | Peak memory (MB) |\n|---|--:|--:|--:|")
-    for name, (rows, seconds, memory) in {
-        "Mess3, length 32": small,
-        "Mess3, ten times the rows": large,
-        "64 states, 128 symbols, length 256": many,
-    }.items():
-        print(f"| {name} | {rows:,} | {seconds:.1f} | {memory:,.0f} |")
-    print(
-        f"\n{large[0] / small[0]:.1f}x the rows take {large[1] / small[1]:.1f}x the time "
-        f"(target 12x) and {large[2] / small[2]:.2f}x the memory (target 1.3x)."
+    for name, prepare in cases.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            rows, seconds, memory = pool.submit(measure, prepare).result()
+        print(f"| {name} | {rows:,} | {seconds:.1f} | {memory:,.0f} |", flush=True)
+
+
+def growth():
+    table(
+        {
+            "Arrays, 2 sites of 128": partial(of_arrays, 10_000, 2),
+            "Ten times the rows": partial(of_arrays, 100_000, 2),
+            "Ten times the sites": partial(of_arrays, 10_000, 20),
+        }
     )
+
+
+def large_inputs():
+    table(
+        {
+            "1,000 symbols": of_many_symbols,
+            "50 MB of text, read and probed": of_a_long_text,
+            "24 sites of width 2,048, in 0.5 GB": of_many_sites,
+        }
+    )
+
+
+def gpt2():
+    table({"All 12 blocks of GPT-2": of_gpt2})

@@ -12,7 +12,14 @@ import numpy as np
 from probekit.arrays import Floats, Ints
 from probekit.data.folds import MIN_GROUPS
 from probekit.data.layout import strip_padding
-from probekit.data.rows import MAX_ROWS, RowBatch, Rows, every_position, pieces_within
+from probekit.data.rows import (
+    MAX_ROWS,
+    MIN_SEQUENCES,
+    RowBatch,
+    Rows,
+    every_position,
+    pieces_within,
+)
 from probekit.data.tokens import as_sequences
 from probekit.divergence import kl_from_ideal
 from probekit.errors import ProbekitError, require_int
@@ -155,7 +162,7 @@ def make_dataset(
     if data is not None:
         data = as_sequences(data, process.symbols)
         if length is None and not (model.training_length or model.context):
-            length = max(map(len, data))  # nothing says where to cut
+            length = _uncut(max(map(len, data)), max_rows)
     length = length or model.default_length
     if request.protocol == "in_sample" and data is None:
         return dataset_of_prefixes(request, in_sample_rows(process, length))
@@ -177,7 +184,7 @@ def _dataset_by_position(
     sequences, layout = strip_padding(data, None if process is None else process.symbols)
     # A label may depend on any earlier token, so sequences are cut only where they must be.
     longest = int(layout.lengths.max())
-    length = length or min(longest, model.context or longest)
+    length = length or min(_uncut(longest, max_rows), model.context or longest)
     if process is None:
         pieces = pieces_within(sequences, length, max_rows, seed, merged=False)
         n_symbols = 1 + max(int(piece.max()) for piece in pieces.tokens)
@@ -194,6 +201,15 @@ def _dataset_by_position(
     groups = cells[0] if stay_together else None
     return dataset_of_positions(
         request.with_states_of(data), rows, layout, cells, default_groups=groups
+    )
+
+
+def _uncut(longest: int, max_rows: int) -> int:
+    """The length where nothing says where to cut, unless one sequence would pass the budget."""
+    return (
+        longest
+        if longest <= require_int("max_rows", max_rows)
+        else max(max_rows // MIN_SEQUENCES, 1)
     )
 
 

@@ -25,6 +25,7 @@ from probekit.seeds import Draws, generator
 
 MAX_BELIEF_VALUES = 2**28  # rows × states, 2 GB
 MAX_IN_SAMPLE_ROWS = 1_000_000
+_CHECKED_TOKENS = 2**18
 
 
 def make_rows(
@@ -102,9 +103,14 @@ def readable_pieces(
     merged: bool,
 ) -> Pieces:
     """Pieces of the user's sequences that the process can filter from its own start."""
+    # A cut could hide an impossible step. Of a large corpus only the start is read for that.
+    left = 0 if process.estimated else max(_CHECKED_TOKENS, max_rows)
     for number, sequence in enumerate(sequences):
-        if len(sequence) > length and not process.estimated:
-            check_possible(process, sequence, number)  # a cut could hide the impossible step
+        if left <= 0:
+            break
+        if len(sequence) > length:
+            check_possible(process, sequence[:left], number)
+        left -= len(sequence)
     notes: tuple[str, ...] = ()
     if not process.shift_invariant and max(map(len, sequences)) > length:
         sequences = [sequence[:length] for sequence in sequences]
