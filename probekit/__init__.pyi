@@ -17,7 +17,7 @@ from .linear.estimators import LogisticProbe as LogisticProbe
 from .linear.estimators import RidgeProbe as RidgeProbe
 from .models.belief_net import BeliefNet as BeliefNet
 from .models.checkpoints.loading import load as load
-from .models.model import Edit as Edit
+from .models.edit import Edit as Edit
 from .models.model import Model as Model
 from .models.recurrent import RecurrentLayer as RecurrentLayer
 from .models.recurrent import recurrent as recurrent

@@ -58,7 +58,11 @@ def encode_document(document: dict[str, Any], path: Path) -> bytes:
         return archive.getvalue()
     n_numbers = sum(np.size(value) for _, value in _flatten(document))
     if 4 * n_numbers <= MAX_TEXT_BYTES[suffix]:
-        text = _json(document) + "\n" if suffix == ".json" else _toml(document)
+        text = (
+            _json(document) + "\n"
+            if suffix == ".json"
+            else tomli_w.dumps(json.loads(_json(document)))
+        )
         if len(content := text.encode()) <= MAX_TEXT_BYTES[suffix]:
             return content
     raise ProbekitError(f"This process is too large to read back from {suffix}. Save it as .npz.")
@@ -101,7 +105,7 @@ def _unflatten(arrays: dict[str, np.ndarray], depth: int = 0) -> dict[str, Any]:
 
 
 def _json(value: Any, indent: str = "") -> str:
-    """One row of a matrix to a line. For arrays of numbers, this is valid TOML too."""
+    """One row of a matrix to a line."""
     inner = indent + "  "
     if isinstance(value, dict):
         lines = [f'{inner}"{key}": {_json(item, inner)}' for key, item in value.items()]
@@ -110,15 +114,3 @@ def _json(value: Any, indent: str = "") -> str:
     if _is_tables(value) or (is_array and value.ndim > 1):
         return "[\n" + ",\n".join(inner + _json(item, inner) for item in value) + f"\n{indent}]"
     return json.dumps(value.tolist() if is_array else value, ensure_ascii=False)
-
-
-def _toml(table: dict[str, Any], prefix: str = "") -> str:
-    entries, sections = [], []
-    for key, value in table.items():
-        if _is_tables(value):
-            sections += [f"\n[[{prefix}{key}]]\n{_toml(part, f'{prefix}{key}.')}" for part in value]
-        elif isinstance(value, np.ndarray):
-            entries.append(f"{key} = {_json(value)}\n")
-        else:
-            entries.append(tomli_w.dumps({key: value}))
-    return "".join(entries + sections)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from probekit.arrays import to_numpy
 from probekit.errors import ProbekitError, require_int
-from probekit.models.model import Edit, Model, Outputs
+from probekit.models.edit import Edit
+from probekit.models.model import Model, Outputs
 from probekit.processes.hmm import HMM
 from probekit.processes.operators import check_size
 from probekit.processes.state_emitting import state_emitting

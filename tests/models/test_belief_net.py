@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import probekit as pk
-from probekit.models.model import Edit
+from probekit.models.edit import Edit
 
 MESS3 = pk.mess3()
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import probekit as pk
 from probekit.models.checkpoints.folders import checkpoint_files
-from probekit.models.model import Edit
+from probekit.models.edit import Edit
 from tests.models.hooked_reference import tokens_for
 from tests.models.modules import built
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import probekit as pk
-from probekit.models.model import Edit
+from probekit.models.edit import Edit
 from tests.models.hooked_reference import tokens_for
 from tests.models.modules import Encoder, Lstm, Mixed, NanoGpt, Stepped, built
 

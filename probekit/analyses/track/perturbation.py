@@ -16,7 +16,8 @@ from torch import Tensor
 
 from probekit.analyses.track.rollouts import MIN_COUNT, Rollouts, state_subspace
 from probekit.arrays import Floats, Ints, precision, to_numpy
-from probekit.models.model import Edit, Model
+from probekit.models.edit import Edit
+from probekit.models.model import Model
 from probekit.processes.groups import Group
 
 NOISE, PERTURBED_AT, FOLLOWED_TO = 0.01, 20, 200

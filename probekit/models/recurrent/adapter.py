@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from probekit.errors import ProbekitError, require_int
 from probekit.models.devices import seeded
-from probekit.models.model import Edit, Model, Outputs
+from probekit.models.edit import Edit
+from probekit.models.model import Model, Outputs
 from probekit.models.recurrent import layer_names
 from probekit.models.recurrent.dense import PAIRWISE
 from probekit.models.recurrent.layer import Carry, RecurrentLayer, flat_state, state_like

@@ -12,7 +12,8 @@ from torch import Tensor
 from probekit.data.rows import RowBatch
 from probekit.errors import ProbekitError
 from probekit.models.devices import seeded
-from probekit.models.model import Edit, Model, Outputs
+from probekit.models.edit import Edit
+from probekit.models.model import Model, Outputs
 from probekit.models.transformer.attention import Batch
 from probekit.models.transformer.config import TransformerConfig
 from probekit.models.transformer.export import to_transformer_lens

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
-from probekit.models.model import Edit, Model, Outputs
+from probekit.models.edit import Edit
+from probekit.models.model import Model, Outputs
 from probekit.models.wrapping.stream.search import find_components
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
 from probekit.models.wrapping.taps import Layout, Tap, Visitor, tensors_in

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
 from probekit.models.components import head_site, short_names, written_before
-from probekit.models.model import Edit
+from probekit.models.edit import Edit
 from probekit.models.wrapping.stream.search import sum_error
 from probekit.models.wrapping.stream.summands import Summands
 from probekit.models.wrapping.tapped import ROOT, Tapped

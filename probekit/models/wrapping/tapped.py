@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from probekit.errors import ProbekitError
 from probekit.models.components import written_before
 from probekit.models.copying import operands
-from probekit.models.model import Edit, Model, Outputs
+from probekit.models.edit import Edit
+from probekit.models.model import Model, Outputs
 from probekit.models.torch_state import uncompiled
 from probekit.models.wrapping.stream.summands import SummandPass, Summands
 from probekit.models.wrapping.taps import (

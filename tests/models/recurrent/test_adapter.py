@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import probekit as pk
-from probekit.models.model import Edit
+from probekit.models.edit import Edit
 from probekit.models.recurrent import Recurrent
 from probekit.models.recurrent.layer_names import LAYERS
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from probekit.models.model import Edit, Model
+from probekit.models.edit import Edit
+from probekit.models.model import Model
 from probekit.models.wrapping.taps import Tap, Visitor
 
 
