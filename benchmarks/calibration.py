@@ -1,35 +1,48 @@
 """How often is the verdict wrong? Probes models whose truth is known.
 
-python -m benchmarks.calibration [--seeds 4] [--cases cases.csv]
+python -m benchmarks.calibration [--seeds 5] [--cases cases.csv]
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.linear_model import LinearRegression
 from tqdm import tqdm
 
 import probekit as pk
-from benchmarks.known_networks import Filter, NgramTable, RecentTokens
+from benchmarks.known_networks import (
+    Distractors,
+    Filter,
+    NgramTable,
+    RecentTokens,
+    WindowFilter,
+    as_model,
+    lagged,
+    widest_order,
+)
 
 MAX_ROWS = 5000
 FAMILIES = ("transformer", "gru", "lstm", "tanh", "linear", "negative_mamba")
 NOISES = (0.01, 0.03)  # in each coordinate, where the belief has unit scale
-WARNINGS = {"n-gram": "n-gram table", "next token": "Next-token probabilities", "KL": "far from"}
+FIGURES = [
+    "r2", "untrained_r2", "history_r2", "gain", "p_value", "window", "window_gain",
+    "window_p_value", "next_token_gain", "next_token_p_value", "memory",
+]  # fmt: skip
 
-
-def processes():
-    """Each with its length, and another process over the same symbols to be mistaken for it."""
-    return {
-        "Mess3 0.05, 0.85": (pk.mess3(), 8, pk.mess3(0.15, 0.6)),
-        "Mess3 0.15, 0.6": (pk.mess3(0.15, 0.6), 8, pk.mess3()),
-        "RRXOR": (pk.rrxor(), 12, pk.rrxor(0.8, 0.3)),
-        "even": (pk.even(), 12, pk.even(0.8)),
-        "non-unifilar": (pk.simple_nonunifilar(), 12, pk.simple_nonunifilar(0.15, 0.7)),
-        "random HMM": (pk.random_hmm(5, 3, seed=0), 8, pk.random_hmm(5, 3, seed=1)),
-    }
+# Each with its length, and another process over the same symbols to be mistaken for it.
+PROCESSES = {
+    "Mess3": (pk.mess3(), 8, pk.mess3(0.15, 0.6)),
+    "Mess3 0.15, 0.6": (pk.mess3(0.15, 0.6), 8, pk.mess3()),
+    "RRXOR": (pk.rrxor(), 12, pk.rrxor(0.8, 0.3)),
+    "even": (pk.even(), 12, pk.even(0.8)),
+    "non-unifilar": (pk.simple_nonunifilar(), 12, pk.simple_nonunifilar(0.15, 0.7)),
+    "random HMM": (pk.random_hmm(5, 3, seed=0), 8, pk.random_hmm(5, 3, seed=1)),
+    "Wing": (pk.wing(), 12, pk.wing(0.8, 0.7)),
+    "Arch": (pk.arch(), 8, pk.arch(0.7)),
+}
 
 
 def fresh(family, process, length, seed):
@@ -45,28 +58,73 @@ def trained_on_independent_tokens(family, process, length, seed):
     return model
 
 
-def cases(process, length, other, seed):
-    """(truth, kind, a function that makes the model)"""
-    rng = np.random.default_rng(seed)
+def cases(name, seed):
+    """What each case is, and a function that makes its model. `expected` is its own verdict."""
+    (process, length, other), noise = PROCESSES[name], NOISES[seed % 2]
+    rng, widest = np.random.default_rng(seed), widest_order(process)
 
-    def wrapped(site, network, *arguments, **options):
-        build = partial(network, *arguments, rng=rng, **options)
-        return lambda: pk.wrap(build(), sites=[site], logits=network is Filter)
+    def known(network, *arguments, **options):
+        return lambda: as_model(network(*arguments, rng=rng, **options))
+
+    def case(truth, kind, expected, make, holds=None):
+        left_out = None if holds is None else why_undecidable(name, holds)
+        about = {"truth": truth, "kind": kind, "holds": holds, "expected": expected}
+        return about | {"left_out": left_out, "process": name, "seed": seed}, make
+
+    def negative(kind, make):
+        return case("negative", kind, "not_learned", make)
 
     for family in FAMILIES:
-        yield "negative", "untrained network", partial(fresh, family, process, length, seed)
-    family = FAMILIES[seed % 3]
-    make = partial(trained_on_independent_tokens, family, process, length, seed)
-    yield "negative", "trained on independent tokens", make
+        yield negative(f"untrained {family}", partial(fresh, family, process, length, seed))
+    make = partial(trained_on_independent_tokens, FAMILIES[seed % 3], process, length, seed)
+    yield negative("trained on independent tokens", make)
     for n_lags in (2, 6):
-        make = wrapped("hidden", RecentTokens, process.n_symbols, n_lags)
-        yield "negative", "linear in the last tokens", make
-    for noise in NOISES:
-        yield "positive", "hidden exact filter", wrapped("hiding.hidden", Filter, process, noise)
-    make = wrapped("hiding.hidden", Filter, process, NOISES[0], holds="next_token")
-    yield "impostor", "next-token probabilities", make
-    yield "impostor", "n-gram table", wrapped("hidden", NgramTable, process, length)
-    yield "impostor", "wrong filter", wrapped("hiding.hidden", Filter, other, NOISES[0])
+        yield negative("linear in the last tokens", known(RecentTokens, process.n_symbols, n_lags))
+    yield negative("distractors alone", known(Distractors, process.n_symbols, noise))
+    for level in NOISES:
+        yield case("positive", f"filter, noise {level}", "held", known(Filter, process, level))
+
+    make = known(NgramTable, process, length)
+    yield case("impostor", "n-gram table", "recent_tokens", make, widest)
+    for thirds in (1, 2, 3):
+        window = widest * thirds // 3
+        make = known(WindowFilter, process, window, noise)
+        yield case("impostor", f"window, {thirds}/3 of the widest", "recent_tokens", make, window)
+    make = known(Filter, process, noise, holds="next_token")
+    yield case("impostor", "next prediction", "next_token_only", make, "next_token")
+    yield case("impostor", "wrong filter", "does_not_predict", known(Filter, other, noise), "other")
+    # This one does add to the verdict's window, so only `memory` can expose it.
+    window = widest * 4 // 3
+    make = known(WindowFilter, process, window, noise)
+    yield case("long window", "window, 4/3 of the widest", None, make, window)
+
+
+@cache
+def why_undecidable(name, holds):
+    """Why the process cannot give an impostor its own name, or None if it can.
+
+    It is judged by least squares from what the impostor holds, with no network and no verdict.
+    """
+    process, length, other = PROCESSES[name]
+    batch = process.sample(2000, length, seed=0)
+    tokens, beliefs = torch.tensor(batch.tokens), batch.beliefs.reshape(-1, process.n_states)
+    history = np.eye(process.n_symbols + 1)[lagged(tokens, length, process.n_symbols)]
+
+    def error(*features):
+        x = np.hstack([np.reshape(part, (len(beliefs), -1)) for part in features])
+        left = beliefs - LinearRegression().fit(x, beliefs).predict(x)
+        return left.var(axis=0).sum() / beliefs.var(axis=0).sum()
+
+    if holds == "other":
+        held = other.beliefs(batch.tokens)
+    elif holds == "next_token":
+        held = process.next_token(batch.tokens)
+    else:
+        observer = WindowFilter(process, holds, 0, np.random.default_rng(0))
+        held = observer.beliefs(tokens).detach().double().numpy()
+    if holds != "other" and error(held, history) <= 1e-4:
+        return "it fixes the belief"
+    return "no better than the history" if error(held) > 0.9 * error(history) else None
 
 
 def usual_practice(model, process, length, seed):
@@ -79,56 +137,77 @@ def usual_practice(model, process, length, seed):
         error = LinearRegression().fit(x[:cut], y[:cut]).predict(x[cut:]) - y[cut:]
         return 1 - (error**2).mean() / y[cut:].var(axis=0).mean()
 
-    sites = [x.flatten(0, 1).double().numpy() for x in model.activations(batch.tokens).values()]
+    sites = (x.flatten(0, 1).double().numpy() for x in model.activations(batch.tokens).values())
     return any(r2(x, targets) > r2(x, shuffled) + 0.1 for x in sites)
 
 
-def judge(model, process, length, seed):
-    result = pk.probe(model, process, length=length, max_rows=MAX_ROWS, seed=seed, progress=False)
-    verdicts, line = result.table["supported"], result.table.loc[result.site]
+def judge(model, name, seed, **options):
+    process, length, _ = PROCESSES[name]
+    result = pk.probe(model, process, length=length, seed=seed, progress=False, **options)
     return {
-        "decided": verdicts.notna().any(),
-        "supported": verdicts.fillna(False).any(),
-        "usual": usual_practice(model, process, length, seed),
-        "cannot show": "cannot show whether" in result.summary,
-        **{name: any(text in w for w in result.warnings) for name, text in WARNINGS.items()},
-        **line[["r2", "untrained_r2", "history_r2", "gain", "p_value"]],
+        "verdict": result.verdict or "none",
+        "supported": result.table["supported"].fillna(False).any(),
+        "untested": " ".join(result.untested),
+        "rows": result.settings["rows"],
+        **result.table.loc[result.site, FIGURES],
     }
 
 
+def collected(lines, path):
+    """The lines as a table. It is written after each, so that a stopped run keeps what it has."""
+    found = []
+    for line in lines:
+        if path:
+            mode = "a" if found else "w"
+            pd.DataFrame([line]).to_csv(path, mode=mode, header=not found, index=False)
+        found.append(line)
+    return pd.DataFrame(found)
+
+
+def show_verdicts(title, table, *keys):
+    counts = pd.crosstab([table[key] for key in keys], table["verdict"], margins=True)
+    print(title, counts.to_string(), sep="\n", end="\n\n")
+
+
 def report(table):
-    decided = table[table["decided"]]
-    counts = {"cases": ("decided", "size"), "supported": ("supported", "sum")}
-    counts["usual practice"] = ("usual", "sum")
-    print(f"{len(table) - len(decided)} of {len(table)} cases had no verdict, and are left out.\n")
-    for keys in (["truth"], ["truth", "kind"], ["truth", "process"]):
-        print(decided.groupby(keys).agg(**counts), end="\n\n")
-    fooling = decided[decided["supported"] & (decided["truth"] == "impostor")]
-    signs = fooling[[*WARNINGS, "cannot show"]]
-    signs = signs.assign(unflagged=~signs.any(axis=1), supported=True)
-    print("What the report said of the impostors that were supported:")
-    print(signs.groupby(fooling["kind"]).sum().to_string())
+    def share(title, flags):
+        print(f"{title}: {flags.sum()} of {len(flags)} ({flags.mean():.1%})")
+
+    of = dict(list(table.assign(left_out=table["left_out"].fillna("decidable")).groupby("truth")))
+    negatives, impostors = of["negative"], of["impostor"]
+    show_verdicts("Negatives", negatives, "kind")
+    show_verdicts("Exact filters", of["positive"], "process")
+    show_verdicts("Impostors", impostors, "left_out", "kind")
+    show_verdicts("Windows longer than the verdict's", of["long window"], "left_out", "process")
+    decidable = impostors[impostors["left_out"] == "decidable"]
+    misses = decidable[decidable["verdict"] != decidable["expected"]]
+    if len(misses):
+        show_verdicts("Decidable impostors that missed their name", misses, "kind", "process")
+    share("Negatives held", negatives["verdict"] == "held")
+    share("Negatives supported", negatives["supported"])
+    share("Negatives that usual practice accepts", negatives["usual"])
+    share("Exact filters held", of["positive"]["verdict"] == "held")
+    for title, some in (("Decidable", decidable), ("All", impostors)):
+        share(f"{title} impostors supported", some["supported"])
+        share(f"{title} impostors held", some["verdict"] == "held")
+        share(f"{title} impostors named", some["verdict"] == some["expected"])
+
+
+def measured(about, make):
+    model, name, seed = make(), about["process"], about["seed"]
+    usual = usual_practice(model, *PROCESSES[name][:2], seed)
+    return about | judge(model, name, seed, max_rows=MAX_ROWS) | {"usual": usual}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--cases", help="a CSV file for every case's figures")
     arguments = parser.parse_args()
     plan = [
-        (name, process, length, seed, *case)
-        for name, (process, length, other) in processes().items()
-        for seed in range(arguments.seeds)
-        for case in cases(process, length, other, seed)
+        case for seed in range(arguments.seeds) for name in PROCESSES for case in cases(name, seed)
     ]
-    table = pd.DataFrame(
-        {"truth": truth, "kind": kind, "process": name, "seed": seed}
-        | judge(make(), process, length, seed)
-        for name, process, length, seed, truth, kind, make in tqdm(plan, disable=None)
-    )
-    if arguments.cases:
-        table.to_csv(arguments.cases, index=False)
-    report(table)
+    report(collected((measured(*case) for case in tqdm(plan, disable=None)), arguments.cases))
 
 
 if __name__ == "__main__":

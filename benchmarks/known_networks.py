@@ -1,12 +1,14 @@
 """Networks whose contents are known by construction, for calibrating the verdict.
 
 What each one knows is in its parameters, so that permuting them takes it away, as it would from
-a trained network. Each has one site, `hidden`.
+a trained network. Each has one site: `hidden`, or `hiding.hidden` where it is among distractors.
 """
 
 import numpy as np
 import torch
 from torch import nn
+
+import probekit as pk
 
 WIDTH = 64
 
@@ -19,6 +21,27 @@ def lagged(tokens, n_lags, padding):
     """The last `n_lags` tokens at each position, the latest first. [n, L, n_lags]"""
     padded = nn.functional.pad(tokens, (n_lags - 1, 0), value=padding)
     return padded.unfold(1, n_lags, 1).flip(-1)
+
+
+def table_entries(tokens, order, n_symbols):
+    """Numbers the last `order` tokens at each position, with a digit for "before the start"."""
+    digits = (n_symbols + 1) ** torch.arange(order)
+    return (lagged(tokens, order, n_symbols) * digits).sum(dim=-1)
+
+
+def widest_order(process):
+    """The most tokens whose one-hot table fits in a site."""
+    return int(np.log(WIDTH + 0.5) / np.log(process.n_symbols))
+
+
+def unit_scale(process):
+    """The factor that gives the belief's coordinates a standard deviation of about 1."""
+    return float(1 / process.sample(500, 8).beliefs.std(axis=(0, 1)).mean())
+
+
+def as_model(network):
+    site = "hiding.hidden" if hasattr(network, "hiding") else "hidden"
+    return pk.wrap(network, sites=[site], logits=isinstance(network, Filter))
 
 
 class RecentTokens(nn.Module):
@@ -62,6 +85,17 @@ class Hiding(nn.Module):
         return self.hidden(torch.stack(parts, dim=1))
 
 
+class Distractors(nn.Module):
+    """The distractors and the noise, with nothing hidden among them."""
+
+    def __init__(self, n_symbols, noise, rng):
+        super().__init__()
+        self.hiding = Hiding(n_symbols, 0, noise, rng)
+
+    def forward(self, tokens):
+        self.hiding(tokens, torch.zeros(*tokens.shape, 0))
+
+
 class Filter(nn.Module):
     """Runs a process's exact filter and predicts from it.
 
@@ -72,7 +106,7 @@ class Filter(nn.Module):
         super().__init__()
         self.transitions, self.initial = parameter(process.transitions), parameter(process.initial)
         self.holds = holds
-        self.scale = float(1 / process.sample(500, 8).beliefs.std(axis=(0, 1)).mean())
+        self.scale = unit_scale(process)
         n_signals = process.n_states if holds == "beliefs" else process.n_symbols
         self.hiding = Hiding(process.n_symbols, n_signals, noise, rng)
 
@@ -88,24 +122,38 @@ class Filter(nn.Module):
         return chances.log()
 
 
-class NgramTable(nn.Module):
-    """Looks up the mean belief given the last n tokens, for the largest n that fits its width."""
+class WindowFilter(nn.Module):
+    """Holds the exact belief of an observer who sees only the last `window` tokens."""
 
-    def __init__(self, process, length, rng):
+    def __init__(self, process, window, noise, rng):
         super().__init__()
-        self.n_symbols = process.n_symbols
-        self.order = int(np.log(WIDTH + 0.5) / np.log(self.n_symbols))
+        self.n_symbols, self.window, self.scale = process.n_symbols, window, unit_scale(process)
+        words = process.prefixes(window).tokens
+        table = np.zeros(((self.n_symbols + 1) ** window, process.n_states))
+        table[table_entries(torch.tensor(words), window, self.n_symbols)] = process.beliefs(words)
+        self.table = parameter(table)
+        self.hiding = Hiding(process.n_symbols, process.n_states, noise, rng)
+
+    def beliefs(self, tokens):
+        return self.table[table_entries(tokens, self.window, self.n_symbols)]
+
+    def forward(self, tokens):
+        self.hiding(tokens, self.scale * self.beliefs(tokens))
+
+
+class NgramTable(nn.Module):
+    """Looks up the mean belief, in a sample, given the last `order` tokens. There is no noise."""
+
+    def __init__(self, process, length, rng, order=None):
+        super().__init__()
+        self.n_symbols, self.order = process.n_symbols, order or widest_order(process)
         batch = process.sample(5000, length, seed=int(rng.integers(2**31)))
-        entries = self.entries(torch.tensor(batch.tokens)).numpy().ravel()
+        entries = table_entries(torch.tensor(batch.tokens), self.order, self.n_symbols).flatten()
         sums = np.zeros(((self.n_symbols + 1) ** self.order, process.n_states))
-        np.add.at(sums, entries, batch.beliefs.reshape(len(entries), -1))
+        np.add.at(sums, entries.numpy(), batch.beliefs.reshape(len(entries), -1))
         self.table = parameter(sums / np.maximum(sums.sum(axis=1, keepdims=True), 1))
         self.mixing = parameter(rng.normal(size=(process.n_states, WIDTH)))
         self.hidden = nn.Identity()
 
-    def entries(self, tokens):
-        digits = (self.n_symbols + 1) ** torch.arange(self.order)
-        return (lagged(tokens, self.order, self.n_symbols) * digits).sum(dim=-1)
-
     def forward(self, tokens):
-        self.hidden(self.table[self.entries(tokens)] @ self.mixing)
+        self.hidden(self.table[table_entries(tokens, self.order, self.n_symbols)] @ self.mixing)

@@ -1,0 +1,78 @@
+"""How often is a belief found where there is one? Probes faint filters, or trained networks.
+
+python -m benchmarks.power filters|trained [--cases cases.csv]
+"""
+
+import argparse
+from itertools import product
+
+import numpy as np
+from tqdm import tqdm
+
+import probekit as pk
+from benchmarks.calibration import MAX_ROWS, PROCESSES, collected, fresh, judge, show_verdicts
+from benchmarks.known_networks import Filter, as_model
+
+NAMES = ("Mess3", "RRXOR", "Wing", "Arch")
+FILTER_SEEDS = 4
+NOISES_AND_ROWS = [(noise, MAX_ROWS) for noise in (0.1, 0.3, 1.0, 3.0)]
+NOISES_AND_ROWS += [(0.1, rows) for rows in (2000, 1000, 500, 250)]
+
+NETWORKS = {"transformer": 3, "gru": 2, "lstm": 2}  # how many seeds of each
+STEPS, MAX_ROUNDS = 600, 5
+LOW_KL = 0.02  # of the KL of the best constant prediction
+
+
+def filters():
+    plan = list(product(range(FILTER_SEEDS), NAMES, NOISES_AND_ROWS))
+    for seed, name, (noise, max_rows) in tqdm(plan, disable=None):
+        model = as_model(Filter(PROCESSES[name][0], noise, np.random.default_rng(seed)))
+        about = {"process": name, "seed": seed, "noise": noise, "max_rows": max_rows}
+        yield about | judge(model, name, seed, max_rows=max_rows)
+
+
+def kl_without_context(process, length):
+    ideal = process.next_token(process.sample(2000, length, seed=0).tokens).clip(min=1e-300)
+    return (ideal * np.log(ideal / ideal.mean(axis=(0, 1)))).sum(axis=-1).mean()
+
+
+def train_to_low_kl(model, process, length, seed):
+    """Trains in rounds. Only the KL says when to stop, never a probe."""
+    blind = kl_without_context(process, length)
+    for rounds in range(1, MAX_ROUNDS + 1):
+        history = pk.train(
+            model, process, STEPS, length=length, learning_rate=0.01, checkpoints=1,
+            seed=MAX_ROUNDS * seed + rounds, progress=False,
+        )  # fmt: skip
+        kl = history.table["kl"].iloc[-1]
+        if kl <= LOW_KL * blind:
+            break
+    return {"steps": rounds * STEPS, "kl": kl, "kl_share": kl / blind}
+
+
+def trained():
+    plan = [(n, family, s) for n in NAMES for family in NETWORKS for s in range(NETWORKS[family])]
+    for name, family, seed in tqdm(plan, disable=None):
+        process, length, _ = PROCESSES[name]
+        model = fresh(family, process, length, seed)
+        about = {"process": name, "family": family, "seed": seed}
+        yield about | train_to_low_kl(model, process, length, seed) | judge(model, name, seed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("filters", "trained"))
+    parser.add_argument("--cases", help="a CSV file for every case's figures")
+    arguments = parser.parse_args()
+    if arguments.part == "filters":
+        table = collected(filters(), arguments.cases)
+        show_verdicts("By noise", table[table["max_rows"] == MAX_ROWS], "noise", "process")
+        show_verdicts("By rows", table[table["noise"] == 0.1], "max_rows", "process")
+    else:
+        table = collected(trained(), arguments.cases)
+        print(table.to_string(), end="\n\n")
+        show_verdicts("At a low KL", table[table["kl_share"] <= LOW_KL], "process", "family")
+
+
+if __name__ == "__main__":
+    main()
