@@ -103,7 +103,7 @@ def cases(name, seed):
 def why_undecidable(name, holds):
     """Why the process cannot give an impostor its own name, or None if it can.
 
-    It is judged by least squares from what the impostor holds, with no network and no verdict.
+    It is judged by least squares from what the impostor holds, with no noise and no verdict.
     """
     process, length, other = PROCESSES[name]
     batch = process.sample(2000, length, seed=0)
@@ -115,13 +115,14 @@ def why_undecidable(name, holds):
         left = beliefs - LinearRegression().fit(x, beliefs).predict(x)
         return left.var(axis=0).sum() / beliefs.var(axis=0).sum()
 
-    if holds == "other":
-        held = other.beliefs(batch.tokens)
-    elif holds == "next_token":
+    if holds == "next_token":
         held = process.next_token(batch.tokens)
     else:
-        observer = WindowFilter(process, holds, 0, np.random.default_rng(0))
-        held = observer.beliefs(tokens).detach().double().numpy()
+        rng = np.random.default_rng(0)
+        network = (
+            Filter(other, 0, rng) if holds == "other" else WindowFilter(process, holds, 0, rng)
+        )
+        held = network.beliefs(tokens).detach().double().numpy()
     if holds != "other" and error(held, history) <= 1e-4:
         return "it fixes the belief"
     return "no better than the history" if error(held) > 0.9 * error(history) else None

@@ -110,13 +110,16 @@ class Filter(nn.Module):
         n_signals = process.n_states if holds == "beliefs" else process.n_symbols
         self.hiding = Hiding(process.n_symbols, n_signals, noise, rng)
 
-    def forward(self, tokens):
+    def beliefs(self, tokens):
         belief, beliefs = self.initial.expand(len(tokens), -1), []
         for t in range(tokens.shape[1]):
             belief = torch.einsum("ni,nij->nj", belief, self.transitions[tokens[:, t]]) + 1e-12
             belief = belief / belief.sum(dim=-1, keepdim=True)
             beliefs.append(belief)
-        held = torch.stack(beliefs, dim=1)
+        return torch.stack(beliefs, dim=1)
+
+    def forward(self, tokens):
+        held = self.beliefs(tokens)
         chances = held @ self.transitions.sum(dim=-1).T + 1e-12
         self.hiding(tokens, self.scale * (held if self.holds == "beliefs" else chances))
         return chances.log()

@@ -44,7 +44,7 @@ def train_to_low_kl(model, process, length, seed):
             model, process, STEPS, length=length, learning_rate=0.01, checkpoints=1,
             seed=MAX_ROUNDS * seed + rounds, progress=False,
         )  # fmt: skip
-        kl = history.table["kl"].iloc[-1]
+        kl = history.kl
         if kl <= LOW_KL * blind:
             break
     return {"steps": rounds * STEPS, "kl": kl, "kl_share": kl / blind}
