@@ -17,6 +17,7 @@ from probekit.arrays import Floats
 from probekit.errors import ProbekitError, require_int
 from probekit.plots.similarity import canonical_correlations
 from probekit.processes.operators import as_numbers
+from probekit.reporting.checks import Check, summary_of
 from probekit.reporting.result import Plot, Result
 from probekit.similarity.pivots import (
     Models,
@@ -161,10 +162,13 @@ def identify(
         "conditions_hold": all(conditions.values()),
         "bound_is_informative": all(conditions.values()) and bound < 1,
     }  # fmt: skip
+    finding = (
+        f"{_fixed(models, unembeddings)}; there, a linear map from the second model to the first "
+        f"leaves {residual:.2g} of the variance unexplained."
+    )
+    checks = (_guarantee(distance, fg, rank, conditions),)
     return Identifiability(
-        summary=f"{_fixed(models, unembeddings)} There, a linear map from the second model to the "
-        f"first leaves {residual:.2g} of the variance unexplained. "
-        + _guarantee(distance, fg, rank, conditions),
+        summary=summary_of(finding, checks), checks=checks,
         table=pd.Series(figures, dtype=object).to_frame("value"),
         settings={"seed": seed, "labels": pivots.labels.tolist(), "inputs": len(a.weights)},
         rank=rank, ranks=(a.rank, b.rank), subspaces=(basis_a, basis_b),
@@ -207,20 +211,20 @@ def _fixed(models: Models, unembeddings: Sequence[Floats | None]) -> str:
     )
     noun = "direction" if a == "1" else "directions"
     if a == b:
-        return f"The outputs fix {a} {noun} of each final embedding."
-    return f"The outputs fix {a} {noun} of the first final embedding, and {b} of the second."
+        return f"The outputs fix {a} {noun} of each final embedding"
+    return f"The outputs fix {a} {noun} of the first final embedding, and {b} of the second"
 
 
-def _guarantee(distance: float, fg: float, rank: int, conditions: Mapping[str, bool]) -> str:
+def _guarantee(distance: float, fg: float, rank: int, conditions: Mapping[str, bool]) -> Check:
     failed = [_FAILURES[name] for name, holds in conditions.items() if not holds]
+    passed, bound = None, 2 * rank * distance
     if failed:
-        return f"d_LLV is {distance:.2g}, but its bound does not apply: {'; '.join(failed)}."
-    if 2 * rank * distance >= 1:
-        return (
-            f"d_LLV is {distance:.2g}, and guarantees nothing unless it is under "
-            f"{1 / (2 * rank):.2g}; d_fg is {fg:.2g}."
+        figures = f"but its bound does not apply: {'; '.join(failed)}"
+    elif passed := bool(bound < 1):
+        figures = f"which guarantees a d_fg of at most {bound:.2g}; it is {fg:.2g}"
+    else:
+        figures = (
+            f"and guarantees nothing unless it is under {0.5 / rank:.2g}; d_fg is {fg:.2g}"
         )
-    return (
-        f"d_LLV is {distance:.2g}, which guarantees a d_fg of at most {2 * rank * distance:.2g}; "
-        f"it is {fg:.2g}."
-    )
+    claim = "The outputs force agreement in the directions that they fix"
+    return Check("bound", claim, passed, f"d_LLV is {distance:.2g}, {figures}")

@@ -70,7 +70,8 @@ def test_a_change_of_basis_lowers_cka_and_is_called_equivalent():
     b.head.weight.data = a.head.weight.data @ matrix.inverse().T
     result = compare(a, b)
     assert result.verdict == "equivalent"
-    assert "are equivalent" in result.summary
+    assert result.summary.startswith("Equivalent: ") and "change of basis" in result.summary
+    assert False not in [check.passed for check in result.checks if check.name != "beliefs"]
     assert result.identified_rank == 2
     assert max(result.kl) < 1e-10
     assert result.llv < 1e-4
@@ -133,7 +134,11 @@ def test_every_figure_matches_a_direct_computation_on_all_words(trained):
 def test_two_families_predict_alike_and_hold_the_same_beliefs(trained, tmp_path):
     result = pk.compare(*trained[:2], MESS3, measures="cka")
     assert result.verdict == "similar_predictions"
-    assert "same beliefs" in result.summary
+    finding, *lines = result.summary.splitlines()
+    assert finding == "Similar predictions: the two models make nearly the same predictions."
+    assert lines[:-1] == list(map(str, result.checks))
+    passed = {check.name: check.passed for check in result.checks}
+    assert passed["predictions"] and passed["beliefs"] and passed["elsewhere"] is False
     beliefs = result.subspaces.loc["beliefs"]
     assert beliefs.cka > beliefs.untrained_cka > 0.5 > 0.1 > beliefs.shuffled_cka
     assert result.subspaces.at["elsewhere", "cka"] < result.subspaces.at["identified", "cka"]
@@ -146,6 +151,7 @@ def test_two_families_predict_alike_and_hold_the_same_beliefs(trained, tmp_path)
 def test_an_untrained_model_differs_and_is_warned_about(trained):
     result = pk.compare(trained[0], pk.recurrent(MESS3, "gru", d_model=8), MESS3)
     assert result.verdict == "different_predictions"
+    assert result.checks[0].passed is False and result.summary.startswith("Different predictions")
     assert "Model B: The model's predictions are far" in result.warnings[0]
     assert result.settings["length"] == LENGTH
 
@@ -157,6 +163,8 @@ def test_a_list_gives_the_matrix_of_its_pairs(trained):
     assert result.matrix("kl").loc["2", "0"] == pytest.approx(alone.kl[1])
     assert list(result.pairs) == [("0", "1"), ("0", "2"), ("1", "2")]
     assert all(result.plot(kind).axes for kind in result.plots())
+    assert result.summary.startswith("Similar predictions: among 3 models")
+    assert result.checks[0].passed and result.checks[0].figures.startswith("3 of 3 pairs")
 
 
 @pytest.mark.parametrize(("process", "rank"), [(pk.rrxor(), 1), (pk.group("S4"), 8)])

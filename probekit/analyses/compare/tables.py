@@ -67,8 +67,10 @@ def compare_pair(
     models = _models(found, chosen, identified)
     verdict = _verdict(found, a, b, identified)
     rows = found.dataset.rows
+    checks = summary.pair_checks(verdict, models, subspaces, identified)
     return Comparison(
-        summary=summary.summary(verdict, models, subspaces, identified),
+        summary=summary.pair_summary(verdict, checks, identified),
+        checks=checks,
         table=table,
         warnings=_warnings(found, chosen, table),
         settings={
@@ -93,8 +95,10 @@ def gather_pairs(pairs: Mapping[tuple[str, str], Comparison]) -> ComparisonMatri
     models = pd.concat([pair.models.drop(columns="kl_to_other") for pair in pairs.values()])
     models = models[~models.index.duplicated()]
     settings = next(iter(pairs.values())).settings
+    checks = summary.matrix_checks(table, pairs.values())
     return ComparisonMatrix(
-        summary=summary.matrix_summary(table, len(models)),
+        summary=summary.matrix_summary(table, checks, len(models)),
+        checks=checks,
         table=table,
         warnings=tuple(dict.fromkeys(text for pair in pairs.values() for text in pair.warnings)),
         settings={**settings, "models": models["model"].to_dict()},
