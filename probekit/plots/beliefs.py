@@ -8,11 +8,21 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 from numpy.typing import ArrayLike
 
+from probekit.arrays import Floats, to_numpy
 from probekit.errors import ProbekitError
+from probekit.plots.clouds_3d import MARGIN, cloud_3d, page_guides
+from probekit.plots.explorer import Frame, View3D, page_data, shown_rows
 from probekit.plots.projection import Projection
-from probekit.plots.style import axes_or_new, literal, panels
-
-_MAX_CORNER_LABELS = 12
+from probekit.plots.projection_3d import Projection3D
+from probekit.plots.style import (
+    axes_or_new,
+    figure_of,
+    label_box,
+    literal,
+    marker_for,
+    panels,
+    set_title,
+)
 
 
 def simplex(
@@ -28,16 +38,45 @@ def simplex(
         beliefs: Such as `process.sample(...).beliefs`.
         labels: A name for each state.
         title: Goes above the plot.
-        ax: Where to draw.
+        ax: Where to draw. On 3-D axes, four states fill a tetrahedron, and more are shown by
+            three principal components.
     """
-    values = np.asarray(beliefs, dtype=float)
+    values = _checked(beliefs, labels)
+    position = np.indices(values.shape[:-1])[-1].ravel()
+    values = values.reshape(-1, values.shape[-1])
+    if ax is not None and ax.name == "3d":
+        return cloud_3d(values, Projection3D(values, labels), title=title, ax=ax)
+    return cloud(values, Projection(values, labels, position), title=title, ax=ax)
+
+
+def view_3d(beliefs: ArrayLike, *, labels: Sequence[str] | None = None, title: str = "") -> View3D:
+    """Beliefs [..., S], or any vectors, in a view that rotates. `.save("view.html")` keeps it.
+
+    Args:
+        beliefs: Four states fill a tetrahedron. Anything else is shown by three principal
+            components. Of more than 4,000 points, a sample is shown.
+        labels: A name for each state.
+        title: Goes above the view.
+    """
+    values = _checked(beliefs, labels)
+    values = values.reshape(-1, values.shape[-1])
+    projection, rows = Projection3D(values, labels), shown_rows(len(values), 1)
+    data = page_data(
+        {None: {"": Frame([projection(values[rows]) / MARGIN])}},
+        titles=[title],
+        colours=projection.colours[rows],
+        **page_guides(projection.lines, projection.labels),
+    )
+    return View3D(data, lambda: figure_of(cloud_3d(values, projection, title=title)))
+
+
+def _checked(beliefs: ArrayLike, labels: Sequence[str] | None) -> Floats:
+    values = np.asarray(to_numpy(beliefs), dtype=float)
     if values.ndim < 2 or values.size == 0 or not np.isfinite(values).all():
         raise ProbekitError(f"beliefs must be finite, [..., states]; got shape {values.shape}.")
     if labels is not None and len(labels) != values.shape[-1]:
         raise ProbekitError(f"Give one label for each of the {values.shape[-1]} states.")
-    position = np.indices(values.shape[:-1])[-1].ravel()
-    values = values.reshape(-1, values.shape[-1])
-    return cloud(values, Projection(values, labels, position), title=title, ax=ax)
+    return values
 
 
 def cloud(
@@ -46,14 +85,12 @@ def cloud(
     """Values [n, k] in a projection, each in the colour of its row's true value."""
     ax = axes_or_new(ax, size=(4.0, 3.9))
     xy = projection(values)
-    places = len(np.unique(xy.round(3), axis=0))
-    size = float(np.clip(6000 / places, 0.6, 28))
     order = np.random.default_rng(0).permutation(len(xy))  # so that no colour is always on top
-    x, y = xy[order].T
-    ax.scatter(x, y, s=size, c=projection.colours[order], linewidths=0, rasterized=True, zorder=2)
+    ax.scatter(*xy[order].T, c=projection.colours[order], zorder=2, **marker_for(xy))
     (left, bottom), (right, top) = projection.limits
-    ax.set(xlim=(left, right), ylim=(bottom, top))
-    ax.set_title("\n".join(literal(line, 60) for line in title.split("\n")), fontsize="medium")
+    headroom = 0.12 * bool(projection.corner_labels)  # keeps the top label clear of the title
+    ax.set(xlim=(left, right), ylim=(bottom, top + headroom))
+    set_title(ax, title)
     if projection.is_to_scale:
         ax.set_aspect("equal")
     if projection.corners is None:
@@ -62,11 +99,16 @@ def cloud(
         return ax
     ax.set_axis_off()
     ax.add_patch(Polygon(projection.corners, fill=False, edgecolor="#999999", linewidth=0.7))
-    if len(projection.corners) <= _MAX_CORNER_LABELS:
-        for corner, label in zip(projection.corners, projection.labels, strict=True):
-            side = "bottom" if corner[1] > 0 else "top"
-            place = corner + np.array([0.03 * corner[0], 0.04 if corner[1] > 0 else -0.06])
-            ax.text(place[0], place[1], literal(label, 10), ha="center", va=side)
+    for (x, y), label in zip(projection.corners, projection.corner_labels, strict=False):
+        text, up = literal(label, 10), 1 if y > 1e-9 else -1
+        # A triangle's long labels run inwards, away from the next panel's.
+        is_inward = len(projection.corners) == 3 and up < 0 and len(text) > 3
+        across = "center" if not is_inward else "left" if x < 0 else "right"
+        ax.annotate(
+            text, (x, y), (4 * np.sign(x) if is_inward else 6 * x, 3 * up),
+            textcoords="offset points", ha=across, va="bottom" if up > 0 else "top",
+            fontsize="small" if is_inward else None, bbox=label_box(), zorder=4,
+        )  # fmt: skip
     return ax
 
 
@@ -74,9 +116,9 @@ def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Fig
     """Several readouts of the same rows, by title."""
     figure, axes = panels(1, len(clouds), size=(2.8, 3.0))
     figure.set_layout_engine("compressed")  # leaves room for titles round axes of fixed aspect
-    for index, (ax, (title, values)) in enumerate(zip(axes, clouds.items(), strict=True)):
+    for ax, (title, values) in zip(axes, clouds.items(), strict=True):
         cloud(values, projection, title=title, ax=ax)
-        if index:
+        if not ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             ax.set_ylabel("")
             ax.tick_params(labelleft=False)
     return figure

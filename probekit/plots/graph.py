@@ -60,7 +60,9 @@ def belief_graph(
     keys = [Line2D([], [], label=f"token {literal(n)}", **_style(z)) for z, n in enumerate(names)]
     for face, label in (("white", "transient"), (_INK, "recurrent")):
         keys.append(Line2D([], [], ls="", marker="o", mfc=face, mec=_INK, label=label))
-    ax.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+    ax.legend(
+        handles=keys, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
+    )
     return ax
 
 
@@ -75,7 +77,13 @@ def _ring(ax: Axes, beliefs: NDArray[np.float64]) -> NDArray[np.float64]:
         text = "prior\n" * (number == 0) + f"({', '.join(f'{p:.2g}' for p in belief)})"
         side = "left" if x > 0.2 else "right" if x < -0.2 else "center"
         ax.annotate(
-            text, (x, y), (14 * x, 16 * y), textcoords="offset points", ha=side, va="center", size=9
+            text,
+            (x, y),
+            (14 * x, 16 * y),
+            textcoords="offset points",
+            ha=side,
+            va="center",
+            size="small",
         )
     ax.set(xlim=(-2, 2), ylim=(-1.3, 1.3), aspect="equal")
     ax.set_axis_off()

@@ -140,7 +140,7 @@ def emission_map(
     is_crowded, longest = len(shown) > 24, max(len(symbols[z]) for z in shown)
     is_wide = longest > 1 and longest * len(shown) > 40
     ax.set_xticks(
-        range(len(shown)), labels, fontsize=6.5 if is_crowded else None, rotation=90 * is_wide
+        range(len(shown)), labels, fontsize="x-small" if is_crowded else None, rotation=90 * is_wide
     )
     return ax
 
@@ -181,8 +181,10 @@ def coloured_stretch(
         line, x = divmod(place, per_line)
         ax.add_patch(Rectangle((x, line), 1, 0.55, facecolor=colours[state % 20], alpha=0.45))
         centred = {"ha": "center", "va": "center"}
-        ax.text(x + 0.5, line + 0.29, _visible(symbol, 10), centred, family="monospace", size=9)
-        ax.text(x + 0.5, line + 0.73, str(state), centred, size=6.5, color="#333333")
+        ax.text(
+            x + 0.5, line + 0.29, _visible(symbol, 10), centred, family="monospace", size="small"
+        )
+        ax.text(x + 0.5, line + 0.73, str(state), centred, size="x-small", color="#333333")
     ax.set(xlim=(0, per_line), ylim=(n_lines, 0), xticks=[], yticks=[])
     ax.set_xlabel("Symbols in reading order, each above the number of its state")
     ax.spines[:].set_visible(False)

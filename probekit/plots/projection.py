@@ -6,7 +6,10 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from numpy.typing import ArrayLike, NDArray
 
-_CORNER_COLOURS = np.array([to_rgb(colour) for colour in ("#0050C8", "#E03C00", "#E8C800")])
+from probekit.plots.style import users_colours
+
+_CORNER_COLOURS = ("#0050C8", "#E03C00", "#E8C800")
+_MAX_CORNER_LABELS = 12
 _MARGIN = 0.13
 
 
@@ -48,7 +51,15 @@ class Projection:
             u, v = ((xy - low) / span).T
             v = v * self.is_to_scale
             mix = np.column_stack([(1 - u) * (1 - v), u * (1 - v), v])
-        self.colours = (mix @ _CORNER_COLOURS).clip(0, 1)
+        theirs = list(dict.fromkeys(users_colours() or ()))[:3]
+        pure = [to_rgb(colour) for colour in (theirs if len(theirs) == 3 else _CORNER_COLOURS)]
+        self.colours = (mix @ pure).clip(0, 1)
+
+    @property
+    def corner_labels(self) -> list[str]:
+        """Empty where there are no corners, or too many to name."""
+        has_room = self.corners is not None and len(self.corners) <= _MAX_CORNER_LABELS
+        return self.labels if has_room else []
 
     def _fit_components(
         self, values: NDArray[np.float64], is_distribution: bool, position: ArrayLike | None

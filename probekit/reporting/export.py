@@ -4,14 +4,13 @@ import csv
 import io
 import re
 import unicodedata
-from numbers import Real
 from typing import Any
 
 import pandas as pd
 
-from probekit.errors import ProbekitError, require_int
+from probekit.errors import ProbekitError
 from probekit.files import spreadsheet_text
-from probekit.reporting.tables import format_column, is_float
+from probekit.reporting.tables import columns_of, is_float, is_missing, is_number
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -41,8 +40,8 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 def as_csv(table: pd.DataFrame, digits: int | None = None) -> str:
     """A missing value is an empty cell, and true and false are as pandas reads them."""
     columns = [
-        [spreadsheet_text(heading), *(_csv_cell(cell, shown) for cell, shown in cells)]
-        for heading, cells in _columns(table, digits)
+        [spreadsheet_text(column.heading), *map(_csv_cell, column.cells, column.texts)]
+        for column in columns_of(table, digits)
     ]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
@@ -58,10 +57,10 @@ def as_latex(
     if label is not None and not re.fullmatch(r"[\w:./-]+", str(label), re.ASCII):
         raise ProbekitError(f"label={label!r} cannot be a LaTeX key. Use one like 'tab:sites'.")
     columns, alignment = [], ""
-    for heading, cells in _columns(table, digits):
-        texts = [latex_text(heading), *(_latex_cell(cell, shown) for cell, shown in cells)]
+    for column in columns_of(table, digits):
+        texts = [latex_text(column.heading), *map(_latex_cell, column.cells, column.texts)]
         columns.append([text.ljust(max(map(len, texts))) for text in texts])
-        alignment += "r" if all(_is_number(c) or _is_missing(c) for c, _ in cells) else "l"
+        alignment += "r" if column.is_numeric else "l"
     head, *body = (" & ".join(line) + r" \\" for line in zip(*columns, strict=True))
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body]
     lines += [r"\bottomrule", r"\end{tabular}"]
@@ -92,38 +91,13 @@ def _latex_character(character: str) -> str:
 
 
 def _csv_cell(cell: Any, shown: str) -> object:
-    if _is_missing(cell):
+    if is_missing(cell):
         return ""
     return shown if is_float(cell) else spreadsheet_text(cell)
 
 
 def _latex_cell(cell: Any, shown: str) -> str:
-    if not _is_number(cell) or _is_missing(cell):
+    if not is_number(cell) or is_missing(cell):
         return latex_text(shown)
     mantissa, _, exponent = shown.replace("inf", r"\infty").partition("e")
     return rf"${mantissa} \times 10^{{{int(exponent)}}}$" if exponent else f"${mantissa}$"
-
-
-def _columns(table: pd.DataFrame, digits: int | None) -> list[tuple[str, list[tuple[Any, str]]]]:
-    """Each heading, with its cells beside their text. The index leads, unless it only counts."""
-    if digits is not None:
-        require_int("digits", digits, 0, 17)
-    columns = []
-    if table.index.names != [None] or not isinstance(table.index, pd.RangeIndex):
-        for level, name in enumerate(table.index.names):
-            keys = table.index.get_level_values(level).astype(object)
-            # A key names its line, so it is never rounded.
-            shown = [(key, "n/a" if _is_missing(key) else str(key)) for key in keys]
-            columns.append(("" if name is None else str(name), shown))
-    for name, cells in table.astype(object).items():
-        heading = " ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name)
-        columns.append((heading, list(zip(cells, format_column(list(cells), digits), strict=True))))
-    return columns
-
-
-def _is_number(cell: Any) -> bool:
-    return isinstance(cell, Real) and not isinstance(cell, bool)
-
-
-def _is_missing(cell: Any) -> bool:
-    return pd.api.types.is_scalar(cell) and bool(pd.isna(cell))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
-import io
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -13,12 +13,14 @@ from typing import Any, ClassVar, Protocol
 import jinja2
 
 from probekit.files import write_file
-from probekit.plots.style import png_bytes
+from probekit.plots.explorer import explorer_html
+from probekit.plots.figure import png_and_pdf
 from probekit.reporting.checks import prose_of
+from probekit.reporting.html_tables import as_html
 from probekit.reporting.record import RESULTS_FILE, plain, results_json
-from probekit.reporting.tables import as_html
 
 REPORT_FILE = "report.html"
+_OTHER_QUESTION = "What else was found?"
 
 
 class Reportable(Protocol):
@@ -28,6 +30,8 @@ class Reportable(Protocol):
     title: ClassVar[str]
     extra_files: ClassVar[tuple[str, ...]]
 
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
     def plots(self) -> Mapping[str, Any]: ...
     def explorer(self) -> dict[str, Any] | None: ...
     def full_record(self) -> dict[str, Any]: ...
@@ -36,15 +40,22 @@ class Reportable(Protocol):
 
 def write_report(folder: Path, results: Mapping[str, Reportable], title: str | None) -> None:
     """Write results, by the keys of their sections, into an empty folder."""
-    sections = [
-        {
+    sections: list[dict[str, Any]] = []
+    stated: set[str] = set()  # results on one model share its assumptions
+    for key, result in results.items():
+        figures, questions = _save_figures(folder / "figures", key, result), defaultdict(list)
+        for figure in sorted(figures[1:], key=lambda figure: figure["question"] is None):
+            questions[figure["question"] or _OTHER_QUESTION].append(figure)
+        sections.append({
             "key": key,
             "result": result,
-            "figures": _save_figures(folder / "figures", key, result),
+            "main": figures[0] if figures else None,
+            "questions": questions,
             "explorer": plain(result.explorer()),
-        }
-        for key, result in results.items()
-    ]
+            "warnings": [text for text in dict.fromkeys(result.warnings) if text not in stated],
+            "has_warnings_above": not stated.isdisjoint(result.warnings),
+        })  # fmt: skip
+        stated.update(result.warnings)
     title = title or next(iter(results.values())).title
     page = _templates().get_template("report.html").render(title=title, sections=sections)
     write_file(folder / REPORT_FILE, page)
@@ -55,7 +66,8 @@ def write_report(folder: Path, results: Mapping[str, Reportable], title: str | N
 
 
 def render_fragment(result: Reportable) -> str:
-    return _templates().get_template("result.html").render(result=result)
+    template = _templates().get_template("notebook.html")
+    return template.render(result=result, warnings=dict.fromkeys(result.warnings))
 
 
 def _save_figures(folder: Path, key: str, result: Reportable) -> list[dict[str, Any]]:
@@ -65,19 +77,19 @@ def _save_figures(folder: Path, key: str, result: Reportable) -> list[dict[str, 
         if not plot.in_report:
             continue
         figure = plot.figure()
-        png = png_bytes(figure)
+        png, pdf = png_and_pdf(figure)
         # A name may be the user's, so it is made safe for a file, and kept apart from its likes.
         stem = re.sub(r"[^\w.-]", "_", f"{key}-{name}", flags=re.ASCII)[:100]
         stem += f"-{len(figures)}" * (stem.lower() in stems)
         stems.add(stem.lower())
         write_file(folder / f"{stem}.png", png)
-        pdf = io.BytesIO()
-        figure.savefig(pdf, format="pdf", dpi=300, metadata={"CreationDate": None})
-        write_file(folder / f"{stem}.pdf", pdf.getvalue())
-        width = round(figure.get_figwidth() * 100)
-        figures.append(
-            {"caption": plot.caption, "png": base64.b64encode(png).decode(), "width": width}
-        )
+        write_file(folder / f"{stem}.pdf", pdf)
+        figures.append({
+            "caption": plot.caption,
+            "question": plot.question,
+            "png": base64.b64encode(png).decode(),
+            "width": round(figure.get_figwidth() * 100),
+        })  # fmt: skip
     return figures
 
 
@@ -90,5 +102,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {"table": as_html, "prose": prose_of}
+    templates.filters |= {"table": as_html, "prose": prose_of, "explorer": explorer_html}
     return templates

@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,7 +14,9 @@ from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError, require_choice
 from probekit.files import PathLike, refuse_to_overwrite, write_file
+from probekit.plots.figure import PlotFigure
 from probekit.plots.style import figure_of
+from probekit.plots.width import drawn_to_width
 from probekit.reporting.checks import Check
 from probekit.reporting.export import as_csv, as_latex
 from probekit.reporting.folder import output_folder
@@ -38,7 +41,10 @@ class Plot:
 
     def figure(self, **options: Any) -> Figure:
         drawn = self.draw(**options)
-        return drawn if isinstance(drawn, Figure) else figure_of(drawn)
+        figure = drawn if isinstance(drawn, Figure) else figure_of(drawn)
+        if isinstance(figure, PlotFigure):
+            figure.keep_text_from_tex()
+        return figure
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -96,8 +102,22 @@ class Result(ABC):
         """Point clouds for the report's slider and site switch, if this result has any."""
         return None
 
-    def plot(self, kind: str | None = None, *, ax: Axes | None = None, **options: Any) -> Figure:
-        """Draw the main figure, or the one named `kind`, and return it unshown and unsaved."""
+    def plot(
+        self,
+        kind: str | None = None,
+        *,
+        ax: Axes | None = None,
+        width: float | None = None,
+        **options: Any,
+    ) -> Figure:
+        """Draw the main figure, or the one named `kind`, and return it unshown and unsaved.
+
+        Args:
+            kind: One of `result.plots()`.
+            ax: Your own axes, for a figure of one panel.
+            width: In inches, such as 3.25 for a column. Panels wrap, and text stays legible.
+            options: Those of that figure, such as `site=`.
+        """
         plots = self.plots()
         kind = next(iter(plots)) if kind is None else kind
         require_choice("plot", kind, plots)
@@ -105,7 +125,10 @@ class Result(ABC):
         for name in options:
             require_choice(f"option of the plot {kind!r}:", name, taken)
         if ax is None:
-            return plots[kind].figure(**options)
+            draw = partial(plots[kind].figure, **options)
+            return draw() if width is None else drawn_to_width(draw, width)
+        if width is not None:
+            raise ProbekitError("Your own ax has its size already. Pass ax or width, not both.")
         if plots[kind].several_panels:
             single = [name for name, plot in plots.items() if not plot.several_panels]
             raise ProbekitError(

@@ -3,11 +3,14 @@
 import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from probekit.errors import require_int
 from probekit.reporting.checks import wrapped
 
 
@@ -77,10 +80,43 @@ def as_text(table: pd.DataFrame) -> str:
 
 
 def described(summary: str, table: pd.DataFrame, warnings: Sequence[str]) -> str:
-    paragraphs = [textwrap.fill(f"Warning: {warning}", 100) for warning in warnings]
+    paragraphs = [textwrap.fill(f"Warning: {warning}", 100) for warning in dict.fromkeys(warnings)]
     return "\n\n".join([wrapped(summary), as_text(table), *paragraphs])
 
 
-def as_html(table: pd.DataFrame) -> str:
-    with pd.option_context("display.max_colwidth", None):
-        return formatted(table).to_html(border=0, escape=True, max_rows=200)
+@dataclass(frozen=True)
+class Column:
+    """A column of a table, or a level of its index, with the text of each cell."""
+
+    heading: str
+    cells: list[Any]
+    texts: list[str]
+    is_key: bool = False
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(is_number(cell) or is_missing(cell) for cell in self.cells)
+
+
+def columns_of(table: pd.DataFrame, digits: int | None = None) -> list[Column]:
+    """The index leads, unless it only counts the lines."""
+    if digits is not None:
+        require_int("digits", digits, 0, 17)
+    columns = []
+    if table.index.names != [None] or not isinstance(table.index, pd.RangeIndex):
+        for level, name in enumerate(table.index.names):
+            keys = list(table.index.get_level_values(level))
+            texts = ["n/a" if is_missing(key) else str(key) for key in keys]  # never rounded
+            columns.append(Column("" if name is None else str(name), keys, texts, is_key=True))
+    for name, cells in table.astype(object).items():
+        heading = " ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name)
+        columns.append(Column(heading, list(cells), format_column(list(cells), digits)))
+    return columns
+
+
+def is_number(cell: Any) -> bool:
+    return isinstance(cell, Real) and not isinstance(cell, bool)
+
+
+def is_missing(cell: Any) -> bool:
+    return pd.api.types.is_scalar(cell) and bool(pd.isna(cell))

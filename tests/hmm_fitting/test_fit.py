@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import probekit as pk
 from probekit.hmm_fitting.forward_backward import Tables
 from probekit.hmm_fitting.states import likeliest_path
-from probekit.plots.style import png_bytes
+from probekit.plots.figure import png_bytes
 
 QUICK = {"restarts": 1, "split_rounds": 2, "steps": 100}
 MESS3 = pk.mess3()

@@ -5,6 +5,7 @@ from scipy.spatial.distance import pdist
 
 import probekit as pk
 from probekit.plots.projection import Projection
+from probekit.plots.projection_3d import Projection3D
 
 
 def test_the_triangle_keeps_the_shape_of_three_state_beliefs():
@@ -29,3 +30,21 @@ def test_every_belief_is_drawn_on_the_axes_given(make):
 def test_the_graph_has_an_arrow_for_each_possible_token():
     graph = pk.z1r().belief_graph()
     assert len(pk.plots.belief_graph(graph).patches) == np.count_nonzero(graph.probabilities)
+
+
+def test_three_dimensions_keep_the_shape_of_four_states_and_the_largest_components_of_more():
+    four = np.random.default_rng(0).dirichlet(np.ones(4), 30)
+    np.testing.assert_allclose(pdist(Projection3D(four)(four)), (4 / 3) ** 0.5 * pdist(four))
+    six = np.random.default_rng(0).dirichlet(np.arange(1, 7), 200)
+    variances, found = np.linalg.eigvalsh(np.cov(six.T))[::-1], Projection3D(six)
+    np.testing.assert_allclose(found.shares, variances[:3] / variances.sum())
+    along = found(six).var(axis=0)
+    np.testing.assert_allclose(along / along[0], variances[:3] / variances[0])
+
+
+@pytest.mark.parametrize("make", [pk.mess3, pk.even, pk.rrxor])
+def test_beliefs_go_on_the_users_own_3d_axes(make):
+    ax = Figure().add_subplot(projection="3d")
+    assert pk.plots.simplex(make().sample(20, 5).beliefs, ax=ax) is ax
+    points = np.array(ax.collections[0]._offsets3d).T
+    assert points.shape == (100, 3) and np.linalg.norm(points, axis=1).max() == pytest.approx(1)

@@ -25,6 +25,7 @@ from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.models.checkpoints.loading import load
 from probekit.models.checkpoints.series import checkpoint_openers
 from probekit.plots import beliefs, curves
+from probekit.plots.explorer import View3D
 from probekit.plots.movie import movie
 from probekit.processes.process import Process
 from probekit.progress import progress_bar
@@ -61,6 +62,11 @@ class CheckpointsResult(Result):
         """The readout through training. It plays in a notebook; `.save("movie.gif")` keeps it."""
         return movie(self._clouds(site, list(self.results)), self._last.projection(), seconds)
 
+    def view_3d(self, site: str | None = None) -> View3D:
+        """The target beside its readout, in a view that rotates and slides through training."""
+        data = explorer_data(self.results, rotates=True, site=self._last._known(site))
+        return View3D(data, partial(self._last._draw_comparison_3d, site))
+
     def shown_table(self) -> pd.DataFrame:
         lines = {step: r.shown_table().loc[[self.site]] for step, r in self.results.items()}
         shown = pd.concat(lines, names=["step"]).droplevel("site")
@@ -86,6 +92,7 @@ class CheckpointsResult(Result):
                 f"The readout at {self.site} as training goes on.",
                 self._draw_stages,
                 several_panels=True,
+                question="When does the shape appear?",
             ),
         }
 

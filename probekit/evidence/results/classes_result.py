@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from probekit.evidence.controls import control_columns
-from probekit.evidence.results.probe_result import ProbeResult
+from probekit.evidence.results.probe_result import WHERE, ProbeResult
 from probekit.evidence.results.table import glossary
 from probekit.plots import scores
 from probekit.reporting.result import Plot
@@ -53,7 +53,7 @@ class ClassesResult(ProbeResult):
                 f"For each true class, what the probe reads from {self.site} on held-out rows.",
                 self._draw_confusion,
             ),
-            "sites": Plot("Each site beside its controls.", sites),
+            "sites": Plot("Each site beside its controls.", sites, question=WHERE),
             **self._plots_along_the_sequence(),
         }
 

@@ -17,13 +17,17 @@ from probekit.evidence.results.explorer import explorer_data
 from probekit.evidence.results.geometry import Points
 from probekit.evidence.results.table import glossary
 from probekit.evidence.statistics import LEAST_GAIN
-from probekit.plots import beliefs, curves, graph, scores
+from probekit.plots import beliefs, clouds_3d, curves, graph, scores
+from probekit.plots.explorer import View3D
 from probekit.plots.projection import Projection
+from probekit.plots.projection_3d import Projection3D
 from probekit.processes.enumeration import BeliefGraph
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell
 
 _MAX_DRAWN_BELIEFS = 60
+WHERE = "Where is it read best?"
+_SHAPE, _ALONG = "Is the whole shape there?", "Does it hold along the sequence?"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -75,6 +79,11 @@ class ProbeResult(Result):
         """
         return self._readouts[self._known(site)]
 
+    def view_3d(self, site: str | None = None) -> View3D:
+        """The target beside its readout, in a view that rotates and switches between sites."""
+        data = explorer_data({None: self}, rotates=True, site=self._known(site))
+        return View3D(data, partial(self._draw_comparison_3d, site))
+
     @property
     def score_name(self) -> str:
         return "in-sample R²" if self.settings["protocol"] == "in_sample" else "held-out R²"
@@ -117,25 +126,38 @@ class ProbeResult(Result):
                     control_columns(),
                     xlabel=_capital(self.score_name),
                 ),
+                question=WHERE,
             ),
             "distances": Plot(
                 f"Distances between readouts at {self.site}, against distances between the true "
                 "targets and between next-token distributions. Untrained networks correlate too.",
                 self._draw_distances,
                 several_panels=True,
+                question=_SHAPE,
             ),
             "readout": Plot("The readout alone.", self._draw_readout, in_report=False),
+            "beliefs_3d": Plot(
+                "The true target, the readout and its controls, in three dimensions.",
+                self._draw_comparison_3d,
+                several_panels=True,
+                in_report=False,
+            ),
+            "readout_3d": Plot(
+                "The readout alone, in three dimensions.", self._draw_readout_3d, in_report=False
+            ),
         }
         plots |= self._plots_along_the_sequence()
         if len(self.r2_by_direction) > 2:
             plots["directions"] = Plot(
                 "R² along each principal direction of the target, the largest variance first.",
                 self._draw_directions,
+                question=_SHAPE,
             )
         if self.graph is not None and len(self.graph) <= _MAX_DRAWN_BELIEFS:
             plots["graph"] = Plot(
                 "The process's beliefs, and the tokens that lead from one to another.",
                 partial(graph.belief_graph, self.graph),
+                question="Which beliefs does the process have?",
             )
         return plots
 
@@ -146,17 +168,20 @@ class ProbeResult(Result):
                 f"What {self.site} adds to an observer of the last few tokens, over what an "
                 "untrained network adds. The curve ends where that observer leaves nothing.",
                 self._draw_memory,
+                question="How far back does it remember?",
             )
         if len(self.r2_by_position) > 1:
             plots["positions"] = Plot(
                 f"R² at each scored position, for {self.site} and its controls.",
                 self._draw_positions,
+                question=_ALONG,
             )
         if self.kl_by_position is not None:
             kl = self.kl_by_position
             plots["kl"] = Plot(
                 "KL from the ideal observer's prediction to the model's. The optimum is 0.",
                 partial(curves.position_curves, kl.index, {"": kl}, ylabel="KL (nats)", log=True),
+                question=_ALONG,
             )
         return plots
 
@@ -181,6 +206,9 @@ class ProbeResult(Result):
     def projection(self) -> Projection:
         return Projection(self.points.truth, self.points.labels, self.points.position)
 
+    def projection_3d(self) -> Projection3D:
+        return Projection3D(self.points.truth, self.points.labels)
+
     def _known(self, site: str | None) -> str:
         require_choice("site", self.site if site is None else site, self._readouts)
         return self.site if site is None else site
@@ -189,6 +217,12 @@ class ProbeResult(Result):
         return f"{name}\n{self.score_name} {format_cell(self.table.at[site, column])}"
 
     def _draw_comparison(self, site: str | None = None) -> Figure:
+        return beliefs.side_by_side(self._clouds(site), self.projection())
+
+    def _draw_comparison_3d(self, site: str | None = None) -> Figure:
+        return clouds_3d.side_by_side_3d(self._clouds(site), self.projection_3d())
+
+    def _clouds(self, site: str | None) -> dict[str, Any]:
         site, points = self._known(site), self.points
         name = self.settings["target"]
         clouds = {
@@ -197,14 +231,24 @@ class ProbeResult(Result):
         }
         if site in points.untrained:
             clouds[self._title("Untrained network", site, "untrained_r2")] = points.untrained[site]
-        clouds[self._title("Shuffled targets", site, "shuffled_r2")] = points.shuffled[site]
-        return beliefs.side_by_side(clouds, self.projection())
+        if site in points.shuffled:
+            clouds[self._title("Shuffled targets", site, "shuffled_r2")] = points.shuffled[site]
+        return clouds
 
     def _draw_readout(self, site: str | None = None, ax: Axes | None = None) -> Axes:
+        if ax is not None and ax.name == "3d":
+            return self._draw_readout_3d(site, ax)
+        values, title = self._readout_cloud(site)
+        return beliefs.cloud(values, self.projection(), title=title, ax=ax)
+
+    def _draw_readout_3d(self, site: str | None = None, ax: Axes | None = None) -> Axes:
+        values, title = self._readout_cloud(site)
+        return clouds_3d.cloud_3d(values, self.projection_3d(), title=title, ax=ax)
+
+    def _readout_cloud(self, site: str | None) -> tuple[Any, str]:
         site = self._known(site)
         control = format_cell(self.table.at[site, "untrained_r2"])
-        title = f"{self._title(site, site, 'r2')} (untrained {control})"
-        return beliefs.cloud(self.points.readout[site], self.projection(), title=title, ax=ax)
+        return self.points.readout[site], f"{self._title(site, site, 'r2')} (untrained {control})"
 
     def _draw_distances(self, site: str | None = None) -> Figure:
         site, (chosen, _) = self._known(site), self.points.subsample(250)

@@ -68,7 +68,12 @@ class TargetsResult(Result):
             plot = next(iter(result.plots().values()))
             key = f"target-{name}" if name == "targets" else name
             caption = f"{name}: {result.summary.splitlines()[0]}"
-            plots[key] = replace(plot, caption=caption, in_report=len(plots) <= _MAX_IN_REPORT)
+            plots[key] = replace(
+                plot,
+                caption=caption,
+                in_report=len(plots) <= _MAX_IN_REPORT,
+                question="What is read of each target?",
+            )
         return plots
 
     def details(self) -> dict[str, pd.DataFrame | str]:
