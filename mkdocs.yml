@@ -7,17 +7,27 @@ nav:
   - index.md
   - Using probekit:
       - results.md
-      - processes.md
-      - models.md
-      - components.md
-      - transformer-lens.md
       - targets.md
       - interventions.md
       - tracking.md
       - comparing.md
-      - learning-hmms.md
       - tasks.md
-      - formats.md
+  - Processes and data:
+      - processes.md
+      - own-processes.md
+      - sequence-files.md
+      - learning-hmms.md
+  - Models:
+      - models.md
+      - recurrent.md
+      - groups.md
+      - checkpoints.md
+      - wrapping.md
+      - language-models.md
+      - transformer-lens.md
+      - components.md
+      - untrained-twins.md
+      - devices.md
   - Evidence:
       - calibration.md
       - benchmarks.md
@@ -27,6 +37,7 @@ nav:
       - reproductions/learning-hmms.md
   - Reference:
       - api.md
+      - formats.md
       - architecture.md
 markdown_extensions:
   - tables
