@@ -11,6 +11,8 @@ nav:
       - interventions.md
       - tracking.md
       - comparing.md
+      - similarity.md
+      - state-cost.md
       - tasks.md
   - Processes and data:
       - processes.md
