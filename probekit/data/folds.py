@@ -59,4 +59,4 @@ def numbered_groups(groups: Any, count: int, of: str = "rows") -> Ints:
 def deal(group: Ints, seed: int, n_folds: int = N_FOLDS) -> Ints:
     """Each row's fold, from its group."""
     fold_of_group = np.random.default_rng(seed).permutation(group.max() + 1) % n_folds
-    return np.where(group == TRAIN_ONLY, TRAIN_ONLY, fold_of_group[group])
+    return np.append(fold_of_group, TRAIN_ONLY)[group]  # TRAIN_ONLY, as an index, is the last

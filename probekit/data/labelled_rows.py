@@ -22,18 +22,19 @@ from probekit.data.rows import Rows
 from probekit.errors import ProbekitError
 from probekit.seeds import Draws, generator
 
+_WHY_LEFT_OUT = {
+    "groups": "share their prefix with another group, which keeps it",
+    "blocks": "lie between blocks",
+    "subtrees": "are too early to tell groups apart",
+}
+
 
 def split_labelled(
     rows: Rows, labelled: np.ndarray, group: Ints | None, seed: int
 ) -> tuple[np.ndarray, Rows]:
     """Which of the `labelled` [R] rows can be used, and those in folds. `group` is [R] too."""
-    if group is not None:
-        kept = labelled & _owns_its_prefix(rows, labelled, group, seed)
-        split, reason = "groups", "share their prefix with another group, which keeps it"
-    else:
-        group, split = _default_groups(rows)
-        kept = labelled & (group != TRAIN_ONLY)
-        reason = "lie between blocks" if split == "blocks" else "are too early to tell groups apart"
+    kept, group, split = _grouped(rows, labelled, group, seed)
+    reason = _WHY_LEFT_OUT[split]
     names, numbers = np.unique(group[kept], return_inverse=True)
     dropped = int(labelled.sum() - kept.sum())
     if len(names) < MIN_GROUPS:
@@ -46,6 +47,26 @@ def split_labelled(
     note = f"{dropped:,} of {labelled.sum():,} labelled rows were left out: they {reason}."
     rows = replace(rows, notes=(*rows.notes, note)) if dropped > labelled.sum() / 2 else rows
     return kept, rows.where(kept).with_groups(numbers, split, seed)
+
+
+def every_labelled(rows: Rows, labelled: np.ndarray, group: Ints | None, seed: int) -> Rows:
+    """As `split_labelled`, but a row that cannot be held out stays, and only trains."""
+    kept, group, split = _grouped(rows, labelled, group, seed)
+    numbers = np.full(len(rows), TRAIN_ONLY)
+    numbers[kept] = np.unique(group[kept], return_inverse=True)[1]
+    if not labelled.any():
+        raise ProbekitError("No position has a label. Check the labels and the mask.")
+    return rows.where(labelled).with_groups(numbers[labelled], split, seed)
+
+
+def _grouped(
+    rows: Rows, labelled: np.ndarray, group: Ints | None, seed: int
+) -> tuple[np.ndarray, Ints, str]:
+    """Which labelled rows can be held out, each row's group, and the name of the split."""
+    if group is not None:
+        return labelled & _owns_its_prefix(rows, labelled, group, seed), group, "groups"
+    group, split = _default_groups(rows)
+    return labelled & (group != TRAIN_ONLY), group, split
 
 
 def _default_groups(rows: Rows) -> tuple[Ints, str]:

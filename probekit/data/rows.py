@@ -84,6 +84,16 @@ class Rows:
         start = self.offsets[self.sequence[row]]
         return self.tokens[start : start + self.position[row] + 1]
 
+    def prefixes(self, rows: Ints) -> Ints:
+        """Of some rows at one position. [m, l]"""
+        starts = self.offsets[self.sequence[rows], None]
+        return self.tokens[starts + np.arange(self.position[rows[0]] + 1)]
+
+    def draw(self, allowed: np.ndarray, count: int, rng: np.random.Generator) -> Ints:
+        """Some of the `allowed` [R] rows, by their weight and with repeats."""
+        weight = self.weight[allowed]
+        return rng.choice(np.flatnonzero(allowed), count, p=weight / weight.sum())
+
     def recent(self, rows: slice, count: int) -> Ints:
         """The last `count` tokens of each row, the latest first, and -1 before the start."""
         back = self.position[rows, None] - np.arange(count)

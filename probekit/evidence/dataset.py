@@ -11,7 +11,7 @@ import numpy as np
 
 from probekit.arrays import Ints
 from probekit.data.folds import MIN_GROUPS, numbered_groups
-from probekit.data.labelled_rows import split_labelled
+from probekit.data.labelled_rows import every_labelled, split_labelled
 from probekit.data.labels import Labels, named_labels, read_labels
 from probekit.data.layout import Layout
 from probekit.data.rows import Rows, distinct_prefixes
@@ -37,7 +37,12 @@ _MAX_FINITE_BELIEFS = 500
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
-    """What is to be read, and how it is held out. The fields are arguments of `probe`."""
+    """What is to be read, and how it is held out. The fields are arguments of `probe`, but one.
+
+    Attributes:
+        is_scored: False where only the targets' values are needed. Every labelled row is then
+            kept, and a target may have too few groups to hold any out.
+    """
 
     process: Process | None = None
     target: Any = "beliefs"  # None for an analysis that reads nothing
@@ -48,6 +53,7 @@ class Request:
     protocol: str = "held_out"
     split: str = "prefixes"
     seed: int = 0
+    is_scored: bool = True
 
     def __post_init__(self) -> None:
         if self.process is not None:
@@ -119,7 +125,8 @@ class Dataset:
     def __post_init__(self) -> None:
         if self.protocol == "in_sample" and any(target.is_classes for target in self.targets):
             raise ProbekitError("Classes are always held out. Leave protocol out.")
-        self.target_sets = target_sets(self.rows, [*self.targets, *self.restarts], self.seed)
+        scored = [*self.targets, *self.restarts] if self.request.is_scored else []
+        self.target_sets = target_sets(self.rows, scored, self.seed)
 
     @property
     def process(self) -> Process | None:
@@ -205,7 +212,10 @@ def dataset_of_positions(
     group = default_groups
     if request.groups is not None:
         group = _groups_at(request.groups, layout, cells, per_row)
-    kept, rows = split_labelled(rows, used, group, request.seed)
+    if request.is_scored:
+        kept, rows = split_labelled(rows, used, group, request.seed)
+    else:
+        kept, rows = used, every_labelled(rows, used, group, request.seed)
     doubts = []
     if (process := request.process) is not None:
         rows = with_beliefs(rows, process)

@@ -138,6 +138,7 @@ class HeldOutClasses:
     probabilities: Floats  # [R, C]
     penalty: float
     mean_fit: Floats  # [1, C, r + 1], a good start for that
+    fits: list[Floats]  # [C, r + 1] for each fold: those that gave `probabilities`
 
 
 def cross_validate_classes(
@@ -180,10 +181,12 @@ def cross_validate_classes(
             break
     best = int(totals.argmin())
     chosen = (totals[:, None] - losses).argmin(axis=0) if own_penalties else [best] * n_folds
+    fits = [path[1 + step][index] for index, step in enumerate(chosen)]
     return HeldOutClasses(
-        held_out([path[1 + step][index] for index, step in enumerate(chosen)]),
+        held_out(fits),
         PENALTIES[best] * design.typical_variance,
         path[1 + best].mean(axis=0, keepdims=True),
+        fits,
     )
 
 

@@ -56,6 +56,7 @@ class LogisticReadout:
             score.fitted = fit_classes(
                 design, target.values, target.width, targets.weight, found.penalty, found.mean_fit
             )
+            score.by_fold = [design.on_features(fit, found.penalty) for fit in found.fits]
             total = float(targets.weight.sum())
             score.probe = LogisticProbe()._keep_logits(score.fitted, target.class_values, total)
         if Wanted.EXTRAS in wanted:

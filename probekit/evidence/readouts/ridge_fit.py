@@ -77,9 +77,10 @@ class SiteFit:
             score = targets.empty_score(block.target, Wanted.PREDICTIONS in wanted)
             score.covariance = folds.covariance_with(block.columns)
             if (last := found.last) is not None:
-                fitted = last.fit(found.penalty[block.columns], block.columns)
-                score.fitted = (
-                    folds.on_features(fitted) if isinstance(folds, FoldKernel) else fitted
+                fits = [last.fit(found.penalty[block.columns], block.columns)]
+                fits += [fitted.select(block.columns) for fitted in found.maps]
+                score.fitted, *score.by_fold = (
+                    map(folds.on_features, fits) if isinstance(folds, FoldKernel) else fits
                 )
                 score.probe = RidgeProbe._fitted(score.fitted, last.mean_variance)
             self.shown.append((block, score))

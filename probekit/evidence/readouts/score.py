@@ -49,6 +49,7 @@ class Score:
 
     fitted: AffineMap | None = None  # on every row
     probe: Any = None  # the same, as a scikit-learn estimator
+    by_fold: list[AffineMap] = field(default_factory=list)  # each fitted without that fold
     predictions: Floats | None = None  # [R, k], held out
     shuffled: Score | None = None
     identity_r2: float = np.nan  # of a random vector for each belief
