@@ -29,7 +29,7 @@ _ERASED = {
 _BY_LAG = {"steered_kl": "steered", "random_steered_kl": "best random", "unsteered_kl": "unedited"}
 
 
-def effects(table: pd.DataFrame, *, threshold: float) -> Figure:
+def effects(table: pd.DataFrame, threshold: float, reference: str) -> Figure:
     """One line for each row of an intervention's table, across reading, steering and erasing."""
     figure, (read, steer, erase) = panels(1, 3, size=(3.5, 2.1 + 0.5 * len(table)), sharey=True)
     line = np.arange(len(table))
@@ -41,7 +41,7 @@ def effects(table: pd.DataFrame, *, threshold: float) -> Figure:
     _dots(erase, table[list(_ERASED)].clip(lower=_LOWEST_KL), _ERASED)
     read.set(title="Can it be read?", xlabel="Held-out R²")
     steer.set(title="Steering it", xlabel="Share of the KL closed")
-    erase.set(title="Erasing it", xlabel="KL from the ideal (nats)", xscale="log")
+    erase.set(title="Erasing it", xlabel=f"KL from the {reference} (nats)", xscale="log")
     erase.tick_params(axis="x", which="minor", labelbottom=False)
     for ax in (read, steer):
         ax.set_xlim(min(ax.get_xlim()[0], -0.05), 1.05)
@@ -54,12 +54,13 @@ def effects(table: pd.DataFrame, *, threshold: float) -> Figure:
     return figure
 
 
-def steering_by_lag(lines: Mapping[tuple[str, str], pd.DataFrame]) -> Figure:
+def steering_by_lag(lines: Mapping[tuple[str, str], pd.DataFrame], reference: str) -> Figure:
     """A panel for each (target, site), from its lines of an intervention's `by_lag`."""
     figure, axes = panels(1, len(lines), size=(4.2 + 1.4 / len(lines), 3.4))
+    ylabel = f"KL from the {reference}\nthat read the donor (nats)"
     for ax, ((target, site), table) in zip(axes, lines.items(), strict=True):
         curves = {name: table[column].clip(lower=_LOWEST_KL) for column, name in _BY_LAG.items()}
-        position_curves(table.index, curves, ylabel="KL from the new ideal (nats)", log=True, ax=ax)
+        position_curves(table.index, curves, ylabel=ylabel, log=True, ax=ax)
         ax.set_xlabel("Tokens after the edit")
         ax.set_title(f"{literal(target)} at {literal(site)}", fontsize="medium")
         if ax is not axes[-1]:

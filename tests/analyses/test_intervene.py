@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 import probekit as pk
+from probekit.analyses.intervene.donors import choose_donors
 from probekit.analyses.intervene.edits import fit_editors
-from probekit.analyses.intervene.trials import draw_rows, make_trials, other_beliefs
-from probekit.evidence.named_targets import unexplained_belief
+from probekit.analyses.intervene.places import Windows, edited_target
+from probekit.analyses.intervene.trials import observer_trials
+from probekit.evidence.dataset import Request, dataset_of_prefixes
 from probekit.processes.rows import make_rows
 
 QUICK = {"trials": 150, "progress": False, "device": "cpu"}
@@ -55,6 +57,11 @@ def edited(process, length=10, **options):
     return pk.intervene(wrapped(process, **options), process, "site", length=length, **QUICK)
 
 
+def prepared(process, length, name="beliefs"):
+    dataset = dataset_of_prefixes(Request(process=process, target=name), make_rows(process, length))
+    return dataset, edited_target(dataset.targets[0], dataset, None, 1)
+
+
 @pytest.fixture(scope="module")
 def using():
     return edited(pk.rrxor(), carries=True, predicts=True)
@@ -71,6 +78,27 @@ def test_a_network_that_predicts_from_the_site_uses_it_and_steers_to_the_ideal(u
     assert (using.table["erased_kl"] > 0.05).all()
     assert "can be read" in using.summary
     assert "is used" in using.summary
+    assert using.table["verdict"].tolist() == using.probe.table["verdict"].tolist()
+    finding, *lines = using.summary.splitlines()
+    assert ". " not in finding and "history" in lines[0]
+    assert [check.passed for check in using.checks if "erased" not in check.name] == [True] * 5
+
+
+def test_a_window_does_not_count_an_edit_twice_where_the_state_carries_it():
+    process = pk.rrxor()
+    model = wrapped(process, carries=True, predicts=True)
+    result = pk.intervene(model, process, window=3, length=8, **QUICK)
+    assert result.by_lag["steered_kl"].max() < 1e-10 < result.table["unsteered_kl"].min()
+
+
+def test_the_moves_of_a_window_follow_the_donor():
+    process, rng = pk.mess3(), np.random.default_rng(0)
+    dataset, target = prepared(process, 5)
+    rows, chosen = dataset.rows, rng.integers(len(dataset.rows), size=60)
+    donors = choose_donors(process, target, Windows(dataset, 4), chosen, rng)
+    for row, donor, moves in zip(chosen, donors.rows, donors.moves, strict=True):
+        along = process.beliefs(rows.prefix(donor)) - process.beliefs(rows.prefix(row))
+        np.testing.assert_allclose(moves, np.vstack([np.zeros((3, 3)), along])[-4:], atol=1e-12)
 
 
 def test_a_perfect_belief_that_nothing_reads_is_supported_and_not_used():
@@ -135,11 +163,11 @@ def test_logits_that_an_edit_makes_undefined_are_announced():
 @pytest.mark.parametrize("process", [pk.rrxor(), pk.random_hmm(6, 2, sparsity=0.3)])
 @pytest.mark.parametrize("hidden", [False, True])
 def test_trials_follow_the_ideal_observer_along_tokens_that_are_possible(process, hidden):
-    rows, rng = make_rows(process, 10).with_folds(0), np.random.default_rng(0)
-    chosen = draw_rows(rows, 100, rng)
-    part = unexplained_belief(process, rows)(rows.beliefs) if hidden else None
-    wanted = other_beliefs(process, rows, chosen, part, rng)
-    trials = make_trials(process, rows, chosen, wanted, 4, rng)
+    dataset, target = prepared(process, 10, "unexplained_belief" if hidden else "beliefs")
+    rows, rng = dataset.rows, np.random.default_rng(0)
+    chosen = rows.draw(target.editable, 100, rng)
+    donors = choose_donors(process, target, Windows(dataset, 1), chosen, rng)
+    trials, wanted = observer_trials(process, rows, chosen, donors, 4, rng), donors.beliefs
     assert (rows.fold[chosen] >= 0).all()
     assert trials.counted[:, 1].sum() > 30
     assert wanted.min() >= 0
@@ -159,9 +187,9 @@ def test_trials_follow_the_ideal_observer_along_tokens_that_are_possible(process
 
 def test_a_folds_edits_are_fitted_without_it():
     process = pk.mess3()
-    model, rows = pk.recurrent(process, "gru", d_model=8), make_rows(process, 6).with_folds(0)
-    site = "blocks.0.hook_resid_post"
-    editor = fit_editors(model, rows, [site], {"beliefs": rows.beliefs})[site][2]
+    model, (dataset, target) = pk.recurrent(process, "gru", d_model=8), prepared(process, 6)
+    rows, site = dataset.rows, "blocks.0.hook_resid_post"
+    editor = fit_editors(model, rows, [site], [target])[site, "beliefs"][2]
     kept = rows.fold != 2
     x = rows.gather(lambda tokens: model.activations(tokens)[site])[kept]
     beliefs, weight = rows.beliefs[kept], rows.weight[kept]
@@ -169,7 +197,7 @@ def test_a_folds_edits_are_fitted_without_it():
     expected = np.linalg.lstsq(root * beliefs, root * x)[0]
     move = np.array([1.0, -1.0, 0.0])
     np.testing.assert_allclose(move @ editor.embedding, move @ expected, atol=1e-6)
-    erased = x + editor.erasers["beliefs"].shift(x)
+    erased = x + editor.eraser.shift(x)
     np.testing.assert_allclose(np.cov(erased.T, beliefs.T, aweights=weight)[:8, 8:], 0, atol=1e-7)
 
 
@@ -223,11 +251,18 @@ def test_the_report_keeps_reading_apart_from_use(using, tmp_path):
         ({"trials": 3}, "trials must be"),
         ({"trials": 10**9}, "past the limit"),
         ({"horizon": 0}, "horizon must be"),
+        ({"window": 0}, "window must be"),
+        ({"window": 7}, "window is 7, past the limit of 6"),
+        ({"positions": [2, 6]}, "is 6, past the limit of 5"),
+        ({"positions": -1}, "counted from 0"),
+        ({"positions": []}, "positions is empty"),
+        ({"target": lambda t: np.where(t >= 0, np.nan, 0)}, "NaN everywhere"),
+        ({"target": lambda t: 0 * t + np.arange(t.shape[1]), "positions": 3}, "same at every"),
     ],
 )
 def test_mistakes_are_refused(options, message):
     with pytest.raises(pk.ProbekitError, match=message):
-        pk.intervene(pk.recurrent(pk.mess3(), d_model=4), pk.mess3(), **options)
+        pk.intervene(pk.recurrent(pk.mess3(), d_model=4), pk.mess3(), length=6, **options)
 
 
 def test_a_wrapped_module_with_a_bos_token_is_edited_at_the_right_position():

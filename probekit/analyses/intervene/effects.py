@@ -13,7 +13,7 @@ from probekit.evidence.statistics import GroupBootstrap
 
 LEAST_CLOSED = 0.5
 PREDICTIONS = {"next": slice(0, 1), "later": slice(1, None)}  # lags
-_LEAST_CASES = 20
+LEAST_CASES = 20
 _LEAST_GAP = 1e-3  # total variation between the ideal predictions from the two beliefs
 
 
@@ -23,7 +23,9 @@ class Effects:
 
     erased: Outcome
     steered: Outcome
-    group: Ints  # [n]: the held-out group of each trial
+    rank: int
+    position: Ints  # [n]: of each trial
+    group: Ints  # [n]: its held-out group, or else its prefix
     has_controls: bool  # a site of one feature has no random directions
     seed: int
 
@@ -36,7 +38,7 @@ class Effects:
         gaps = np.abs(trials.ideal - trials.own).sum(axis=-1) / 2
         gap = _means(gaps[None], self.steered, lags)[0]
         cases = int(trials.counted[:, lags].sum())
-        is_measurable = cases >= _LEAST_CASES and gap >= _LEAST_GAP and kl[UNEDITED] > 0
+        is_measurable = cases >= LEAST_CASES and gap >= _LEAST_GAP and kl[UNEDITED] > 0
         closed, nearer = (
             1 - values / values[UNEDITED] if is_measurable else np.full(len(values), np.nan)
             for values in (kl, distance)
@@ -44,15 +46,10 @@ class Effects:
         low, high = self._interval(lags) if is_measurable else (np.nan, np.nan)
         wins = closed[EDITED] >= LEAST_CLOSED and closed[EDITED] > closed[EQUAL_NORM].max()
         return {
-            "kl": erased[UNEDITED],
-            "erased_kl": erased[EDITED],
-            "random_subspace_kl": erased[RANDOM_SUBSPACE].max(),
-            "equal_norm_kl": erased[EQUAL_NORM].max(),
+            **_erasing(erased),
             "cases": cases,
             "gap": gap,
-            "unsteered_kl": kl[UNEDITED],
-            "steered_kl": kl[EDITED],
-            "random_steered_kl": kl[EQUAL_NORM].min(),
+            **_steering(kl),
             "closed": closed[EDITED],
             "closed_low": low,
             "closed_high": high,
@@ -60,6 +57,16 @@ class Effects:
             "distance_closed": nearer[EDITED],
             "used": bool(wins) if is_measurable and self.has_controls else None,
         }
+
+    def by_position(self) -> dict[int, dict[str, float]]:
+        """The KL of the next prediction, for the trials at each position."""
+        lines = {}
+        for position in np.unique(self.position).tolist():
+            here = self.position == position
+            erased = _means(self.erased.kl, self.erased, PREDICTIONS["next"], here)
+            steered = _means(self.steered.kl, self.steered, PREDICTIONS["next"], here)
+            lines[position] = {"trials": int(here.sum())} | _erasing(erased) | _steering(steered)
+        return lines
 
     def _interval(self, lags: slice) -> tuple[float, float]:
         """The 95% interval of `closed`, resampling the held-out groups."""
@@ -81,8 +88,25 @@ def deciding(lines: dict[str, dict[str, Any]]) -> str:
     return max(lines, key=lambda name: (lines[name]["used"] is True, lines[name]["used"] is False))
 
 
-def _means(values: Floats, outcome: Outcome, lags: slice) -> Floats:
-    counted = outcome.trials.counted[:, lags]
+def _erasing(kl: Floats) -> dict[str, float]:
+    return {
+        "kl": kl[UNEDITED],
+        "erased_kl": kl[EDITED],
+        "random_subspace_kl": kl[RANDOM_SUBSPACE].max(),
+        "equal_norm_kl": kl[EQUAL_NORM].max(),
+    }
+
+
+def _steering(kl: Floats) -> dict[str, float]:
+    return {
+        "unsteered_kl": kl[UNEDITED],
+        "steered_kl": kl[EDITED],
+        "random_steered_kl": kl[EQUAL_NORM].min(),
+    }
+
+
+def _means(values: Floats, outcome: Outcome, lags: slice, trials: Any = True) -> Floats:
+    counted = outcome.trials.counted[:, lags] & np.reshape(trials, (-1, 1))
     if not counted.any():
         return np.full(len(values), np.nan)
     return values[:, :, lags][:, counted].mean(axis=1)

@@ -1,38 +1,59 @@
-"""`intervene`: erase and steer the belief at a site, to see whether the model uses it."""
+"""`intervene`: erase and steer a target at a site, to see whether the model uses it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from probekit.analyses.intervene.donors import Donors, choose_donors
 from probekit.analyses.intervene.edits import N_RANDOM, Experiment, fit_editors
 from probekit.analyses.intervene.effects import Effects
+from probekit.analyses.intervene.places import (
+    EditedTarget,
+    Windows,
+    checked_positions,
+    edited_target,
+    probed_dataset,
+)
 from probekit.analyses.intervene.result import InterventionResult, conclude
-from probekit.analyses.intervene.trials import draw_rows, make_trials, other_beliefs
-from probekit.data.rows import MAX_ROWS
+from probekit.analyses.intervene.trials import Trials, model_trials, observer_trials
+from probekit.arrays import Ints
+from probekit.data.folds import TRAIN_ONLY
+from probekit.data.rows import MAX_ROWS, Rows
 from probekit.errors import ProbekitError, require_choice, require_int
-from probekit.evidence.dataset import Request, dataset_with_targets, require_process
+from probekit.evidence.dataset import Dataset, Request, dataset_with_targets
 from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.named_targets import UNEXPLAINED, unexplained_belief
 from probekit.evidence.results.assembly import target_result
 from probekit.evidence.results.several_targets import targets_result
-from probekit.evidence.setup import ready_model, set_up
+from probekit.evidence.setup import make_dataset, ready_model, set_up
+from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.models.model import Model
 from probekit.processes.process import Process
 from probekit.progress import progress_bar
 from probekit.seeds import Draws, generator
 
-_MAX_TRIAL_VALUES = 2**25  # trials × predictions × the numbers kept for each
+_MAX_TRIAL_VALUES = 2**25  # trials × the numbers kept for each
 
 
 def intervene(
     model: Any,
-    process: Process,
+    process: Process | None = None,
     site: str | Sequence[str] | None = None,
     *,
+    target: str | list[str] | Any = "beliefs",
+    labels: Any = None,
+    classes: ClassesSpec = None,
+    groups: Any = None,
+    mask: Any = None,
     sites: str | Sequence[str] | None = None,
+    positions: int | Sequence[int] | None = None,
+    window: int = 1,
     trials: int = 400,
     horizon: int = 4,
     length: int | None = None,
@@ -44,18 +65,26 @@ def intervene(
     device: str | None = None,
     progress: bool = True,
 ) -> InterventionResult:
-    """Erase the belief at one position, or steer it to another, and watch the predictions.
+    """Erase a belief or a label, or steer it to another prefix's, and watch the predictions.
 
     Edits are fitted on the training folds and made on held-out prefixes, each beside 20 random
     ones. Where the next token does not reveal all of the belief, the rest is also edited alone.
 
     Args:
         model: A probekit model, or a live transformer-lens or Hugging Face one. It is not changed.
-        process: Supplies the sequences and the beliefs.
+        process: Supplies the sequences, the beliefs and the ideal predictions. Without one, pass
+            `data`; the unedited model's predictions then stand in for the ideal ones.
         site: Another name for `sites`.
+        target: What to edit, as in `probe`. It is edited only where it is not NaN.
+        labels: One for each token of `data`, as in `probe`. A gap is not edited.
+        classes: Which targets are classes, as in `probe`. They are edited as one-hot vectors.
+        groups: A name for each sequence of `data`. A group is held out whole.
+        mask: True at the positions of `data` that may be edited.
         sites: Where to edit: one of `model.editable_sites`, or several, each in turn. By default
             each recurrent state, or else each block's output.
-        trials: How many held-out prefixes to edit.
+        positions: Each trial edits at one of these, counted from 0. By default, at any.
+        window: How many positions a trial edits: its own, and those just before it.
+        trials: How many prefixes to edit.
         horizon: For how many tokens after the edit to follow the predictions.
         length: The longest sequence, with the default of `probe`.
         data: Your own sequences to take the prefixes from, in place of the process's.
@@ -68,59 +97,142 @@ def intervene(
     """
     if site is not None and sites is not None:
         raise ProbekitError("site is another name for sites. Give only sites.")
-    request = Request(process=require_process(process), seed=seed)
+    request = Request(
+        process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
+        seed=seed, is_scored=False,
+    )  # fmt: skip
+    require_int("horizon", horizon, 1, 256)
+    require_int("trials", trials, 20)
     ready = ready_model(model, process, device)
-    sites = _checked_sites(ready, process, site if sites is None else sites, trials, horizon)
+    sites = _checked_sites(ready, site if sites is None else sites)
+    dataset = _with_unexplained_part(make_dataset(ready, request, length, data, max_rows))
+    rows = dataset.rows
+    positions = checked_positions(positions, rows.length)
+    windows = Windows(dataset, require_int("window", window, 1, rows.length))
+    targets = [edited_target(own, dataset, positions, window) for own in dataset.targets]
     setup = set_up(
-        ready, request, sites=sites, length=length, data=data, max_rows=max_rows,
-        untrained=untrained, untrained_draws=untrained_draws, device=device,
+        ready, probed_dataset(dataset, targets), sites=sites, untrained=untrained,
+        untrained_draws=untrained_draws, device=device,
     )  # fmt: skip
     setup.require_logits(
         "an edit has no prediction to change. Wrap the module with its output layer, and pass "
         "logits=True if that is not recognised."
     )
-    rows = setup.dataset.rows
-    # A group's model outputs the state itself, so none of it can be held back.
-    has_more = process.predicts == "next_token" and unexplained_belief(process, rows) is not None
-    dataset = dataset_with_targets(setup.dataset, ["beliefs", *[UNEXPLAINED] * has_more])
-    end_of_checks()
-    evaluation = evaluate(Scorer(dataset), setup.source, progress)
-    reading = targets_result(
-        evaluation, {t.name: target_result(evaluation, t) for t in dataset.targets}
-    )
-
-    targets = {target.name: target.values for target in dataset.targets}
-    rng = generator(seed, Draws.TRIALS)
-    chosen = draw_rows(rows, trials, rng)
-    horizon = min(horizon, rows.length - 1 - int(rows.position[chosen].min()))
-    as_they_are = make_trials(process, rows, chosen, None, horizon, rng)
-    steered = {}
-    for name, values in targets.items():
-        wanted = other_beliefs(process, rows, chosen, values if name == UNEXPLAINED else None, rng)
-        steered[name] = make_trials(process, rows, chosen, wanted, horizon, rng)
-
-    effects, ranks = {}, {}
-    with progress_bar(len(sites) * len(targets), "Editing", progress) as bar:
-        for name, editors in fit_editors(ready, rows, sites, targets).items():
-            for target in targets:
-                experiment = Experiment(ready, rows, name, editors, target, seed)
-                outcomes = experiment.erase(as_they_are), experiment.steer(steered[target])
-                group, has_controls = rows.group[chosen], experiment.width > 1
-                effects[name, target] = Effects(*outcomes, group, has_controls, seed)
-                ranks[name, target] = experiment.rank
-                bar.update()
-    settings = {"trials": trials, "horizon": horizon, "random_edits": N_RANDOM}
-    return conclude(process, reading, effects, ranks, settings)
-
-
-def _checked_sites(
-    model: Model, process: Process, site: str | Sequence[str] | None, trials: int, horizon: int
-) -> tuple[str, ...]:
-    """The sites to edit, if the request can be met."""
-    require_int("horizon", horizon, 1, 256)
-    kept = (horizon + 1) * (process.n_outputs + 2 * N_RANDOM) + process.n_states
+    n_outputs = ready.logits(rows.prefix(0)).shape[-1]
+    widest = max(own.values.shape[1] for own in targets)
+    kept = (horizon + 1) * (n_outputs + 2 * N_RANDOM) + window * widest
     require_int("trials", trials, 20, max(20, _MAX_TRIAL_VALUES // kept))
+    end_of_checks()
+
+    reading = None
+    if probed := setup.dataset.targets:
+        evaluation = evaluate(Scorer(setup.dataset), setup.source, progress)
+        reading = targets_result(evaluation, {t.name: target_result(evaluation, t) for t in probed})
+    plans, horizon = _plans(ready, dataset, targets, windows, trials, horizon, n_outputs)
+    effects = {}
+    with progress_bar(len(sites) * len(targets), "Editing", progress) as bar:
+        for (name, edited), editors in fit_editors(ready, rows, sites, targets).items():
+            plan = plans[edited]
+            experiment = Experiment(ready, rows, name, editors, plan.target.fold, seed)
+            chosen = plan.as_they_are.rows
+            effects[name, edited] = Effects(
+                experiment.erase(plan.as_they_are, windows.ending_at(chosen, plan.target) >= 0),
+                experiment.steer(plan.steered, plan.donors.moves),
+                experiment.rank, rows.position[chosen], _groups(rows, plan.target, chosen),
+                has_controls=experiment.width > 1, seed=seed,
+            )  # fmt: skip
+            bar.update()
+
+    settings = {
+        "model": ready.name, "process": process and process.name, "length": rows.length,
+        "rows": len(rows), "seed": seed,
+        **{k: v for k, v in (reading.settings if reading else {}).items() if k != "ngram_order"},
+        "target": list(plans), "trials": trials, "horizon": horizon, "random_edits": N_RANDOM,
+        "window": window, "positions": positions,
+        "reference": "unedited model" if process is None else "ideal observer",
+    }  # fmt: skip
+    notes = [*_in_sample_notes(rows, plans), *ready.assumptions, *dataset.doubts, *rows.notes]
+    return conclude(dataset, reading, effects, settings, notes)
+
+
+def _checked_sites(model: Model, site: str | Sequence[str] | None) -> tuple[str, ...]:
     sites = model.resolve_sites((model.state_sites or None) if site is None else site)
     for name in sites:
         require_choice("site to edit", name, model.editable_sites)
     return sites
+
+
+def _with_unexplained_part(dataset: Dataset) -> Dataset:
+    """The default target brings along the part of it that the next token does not reveal."""
+    request, process = dataset.request, dataset.process
+    is_default = isinstance(request.target, str) and list(request.specs) == ["beliefs"]
+    # A group's model outputs the state itself, so none of it can be held back.
+    if process is None or not is_default or process.predicts != "next_token":
+        return dataset
+    has_more = unexplained_belief(process, dataset.rows) is not None
+    return dataset_with_targets(dataset, ["beliefs", UNEXPLAINED]) if has_more else dataset
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """The trials of one target, which are the same at every site."""
+
+    target: EditedTarget
+    as_they_are: Trials
+    donors: Donors
+    steered: Trials
+
+
+def _plans(
+    model: Model,
+    dataset: Dataset,
+    targets: Sequence[EditedTarget],
+    windows: Windows,
+    count: int,
+    horizon: int,
+    n_outputs: int,
+) -> tuple[dict[str, _Plan], int]:
+    """With the horizon that the sequences leave room for."""
+    rows, process, rng = dataset.rows, dataset.process, generator(dataset.seed, Draws.TRIALS)
+    # Targets that are edited at the same rows share their prefixes.
+    allowed = {target.editable.tobytes(): target.editable for target in targets}
+    drawn = {key: rows.draw(editable, count, rng) for key, editable in allowed.items()}
+    earliest = min(int(rows.position[chosen].min()) for chosen in drawn.values())
+    horizon = min(horizon, rows.length - 1 - earliest)
+
+    def make(chosen: Ints, donors: Donors | None) -> Trials:
+        if process is None:
+            return model_trials(model, rows, chosen, donors, horizon, n_outputs)
+        return observer_trials(process, rows, chosen, donors, horizon, rng)
+
+    as_they_are, plans = {key: make(chosen, None) for key, chosen in drawn.items()}, {}
+    for target in targets:
+        own = as_they_are[target.editable.tobytes()]
+        donors = choose_donors(process, target, windows, own.rows, rng)
+        plans[target.name] = _Plan(target, own, donors, make(own.rows, donors))
+    return plans, horizon
+
+
+def _groups(rows: Rows, target: EditedTarget, chosen: Ints) -> Ints:
+    """Each trial's held-out group. A prefix that is not held out is a group of its own."""
+    group = rows.group[chosen]
+    numbers: dict[bytes, int] = {}
+    for trial in np.flatnonzero(target.fold[chosen] == TRAIN_ONLY):
+        prefix = rows.prefix(chosen[trial]).tobytes()
+        group[trial] = rows.n_groups + numbers.setdefault(prefix, len(numbers))
+    return group
+
+
+def _in_sample_notes(rows: Rows, plans: dict[str, _Plan]) -> list[str]:
+    early: set[int] = set()
+    for plan in plans.values():
+        chosen = plan.as_they_are.rows
+        early |= set(rows.position[chosen[plan.target.fold[chosen] == TRAIN_ONLY]].tolist())
+    if not early:
+        return []
+    listed = ", ".join(map(str, sorted(early)[:8])) + ", ..." * (len(early) > 8)
+    return [
+        f"Too few prefixes differ at position{'s' * (len(early) > 1)} {listed} to hold any out. "
+        "The edits there were fitted on the prefixes that they were made on, and the probe does "
+        "not score them."
+    ]
