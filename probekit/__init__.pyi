@@ -3,6 +3,7 @@ from . import plots as plots
 from . import similarity as similarity
 from .analyses.compare.compare import compare as compare
 from .analyses.intervene.intervene import intervene as intervene
+from .analyses.localise.localise import localise as localise
 from .analyses.probe.activations import probe_activations as probe_activations
 from .analyses.probe.checkpoints import probe_checkpoints as probe_checkpoints
 from .analyses.probe.probe import probe as probe

@@ -19,6 +19,16 @@ ProcessSpec = Annotated[
     str | None,
     typer.Option("--process", help="mess3, mess3:x=0.15,alpha=0.6, S3, or a process file."),
 ]
+Builder = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.py:FUNCTION", help="Your own code, which returns the model."),
+]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The checkpoint's config, if it has none.")
+]
+Causal = Annotated[
+    bool, typer.Option(help="--no-causal runs each prefix alone, for a model that looks ahead.")
+]
 Length = Annotated[int | None, typer.Option(help="The longest prefix.")]
 Sites = Annotated[
     list[str] | None,

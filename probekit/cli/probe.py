@@ -1,6 +1,5 @@
 """probekit probe"""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,7 +7,6 @@ import typer
 from probekit.cli import options
 from probekit.cli.data import given_data
 from probekit.cli.output import results_to
-from probekit.errors import ProbekitError
 
 
 def command(
@@ -18,13 +16,8 @@ def command(
     ] = None,
     process: options.ProcessSpec = None,
     out: options.Out = None,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="FILE.py:FUNCTION", help="Your own code, which returns the model."),
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The checkpoint's config, if it has none.")
-    ] = None,
+    model: options.Builder = None,
+    config: options.Config = None,
     bos: options.Bos = None,
     token_ids: options.TokenIds = None,
     site: options.Sites = None,
@@ -37,9 +30,7 @@ def command(
     group: options.Group = None,
     max_rows: options.MaxRows = None,
     protocol: Annotated[str, typer.Option(help="held_out, or the paper's in_sample.")] = "held_out",
-    causal: Annotated[
-        bool, typer.Option(help="--no-causal runs each prefix alone, for a model that looks ahead.")
-    ] = True,
+    causal: options.Causal = True,
     seed: options.Seed = 0,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
@@ -49,13 +40,9 @@ def command(
 
     A folder of checkpoints also gives the curve against training.
     """
-    from probekit.runs.own_model import chosen_process, probe_own
+    from probekit.runs.own_model import chosen_process, probe_own, require_one_model
 
-    if (checkpoint is None) == (model is None):
-        raise ProbekitError(
-            "Name either a checkpoint or --model my_file.py:build. That function loads its own "
-            "weights."
-        )
+    require_one_model(checkpoint, model)
     loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(token_ids)}
     probing: dict[str, Any] = {
         "sites": options.listed(site),

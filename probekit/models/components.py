@@ -51,6 +51,12 @@ def written_before(components: dict[str, str], stream: str) -> dict[str, str] | 
     return {name: site for name, site in components.items() if place(site) < found[0]}
 
 
+def stream_up_to(sites: Iterable[str], last: str | None = None) -> list[str]:
+    """The residual sites among `sites` in order, as far as `last` if that is one of them."""
+    stream = sorted((site for site in sites if written_before({}, site) is not None), key=place)
+    return stream[: stream.index(last) + 1] if last in stream else stream
+
+
 def place(site: str) -> Place:
     """When a forward pass reaches a component or a residual site."""
     found = _parse(site)

@@ -48,6 +48,7 @@ ANALYSES = {
     ),
     "checkpoints": Analysis("probe_checkpoints", stage="checkpoints", headline=headlines.scalars),
     "intervene": Analysis("intervene"),
+    "localise": Analysis("localise", has_command=True, headline=headlines.scalars),
     "switch": Analysis("probe_switch"),
     "compare": Analysis("compare", stage="compare", has_command=True, headline=headlines.compare),
     "kl_not_similarity": Analysis("similarity.kl_not_similarity", takes_model=False),

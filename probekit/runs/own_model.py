@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from probekit.errors import ProbekitError, notify
 from probekit.process_files.specs import build_process
 from probekit.processes.process import Process
 from probekit.reporting.result import Result
 from probekit.runs.run import process_of
+
+if TYPE_CHECKING:
+    from probekit.models.model import Model
 
 
 def chosen_process(spec: str | None, checkpoint: str | None) -> Process:
@@ -19,6 +22,32 @@ def chosen_process(spec: str | None, checkpoint: str | None) -> Process:
     if process is None:
         raise ProbekitError("Say which process the model was trained on, as in --process mess3.")
     return process
+
+
+def require_one_model(checkpoint: str | None, builder: str | None) -> None:
+    if (checkpoint is None) == (builder is None):
+        raise ProbekitError(
+            "Name either a checkpoint or --model my_file.py:build. That function loads its own "
+            "weights."
+        )
+
+
+def named_model(
+    checkpoint: str | None,
+    builder: str | None,
+    config: Path | None,
+    loading: dict[str, Any],
+    sites: list[str] | None = None,
+) -> "Model":
+    """The checkpoint, or else what the user's function builds, read at `sites`."""
+    from probekit.models.checkpoints.loading import build_from_file, load
+
+    if checkpoint is not None:
+        return load(checkpoint, config=config, **loading)
+    assert builder is not None
+    if config is not None:
+        raise ProbekitError("--config describes a checkpoint. Leave it out with --model.")
+    return build_from_file(builder, sites=sites, **loading)
 
 
 def probe_own(
@@ -35,17 +64,11 @@ def probe_own(
     from probekit.analyses.probe.probe import probe
     from probekit.evidence.sources import split_concat
     from probekit.models.checkpoints.folders import checkpoint_files
-    from probekit.models.checkpoints.loading import build_from_file, load
 
-    if checkpoint is None:
-        assert builder is not None
-        if config is not None:
-            raise ProbekitError("--config describes a checkpoint. Leave it out with --model.")
-        sites = split_concat(probing["sites"])[0]
-        model = build_from_file(builder, sites=sites, **loading)
-        return [probe(model, process, **probing)]
-    model = load(checkpoint, config=config, **loading)
+    model = named_model(checkpoint, builder, config, loading, split_concat(probing["sites"])[0])
     last = probe(model, process, **probing)
+    if checkpoint is None:
+        return [last]
     try:
         n_checkpoints = len(checkpoint_files(checkpoint))
     except ProbekitError:  # one file, or a model's own folder

@@ -37,6 +37,8 @@ ANALYSES = {
     "checkpoints": lambda d: pk.probe_checkpoints([transformer()], MESS3, device=d, **QUICK),
     "switch": lambda d: pk.probe_switch(transformer(COINS, 9), COINS, trials=50, device=d, **QUICK),
     "intervene": lambda d: pk.intervene(gru(), MESS3, length=5, trials=20, device=d, **QUICK),
+    "window": lambda d: pk.intervene(transformer(), MESS3, window=2, trials=20, device=d, **QUICK),
+    "localise": lambda d: pk.localise(transformer(), MESS3, device=d, **QUICK),
     "compare": lambda d: pk.compare(transformer(), gru(), MESS3, device=d, **QUICK),
     "state_cost": lambda d: pk.similarity.state_cost(
         transformer(), MESS3, n_sequences=20, device=d, **QUICK

@@ -1,0 +1,1 @@
+"""Which components write a target to the stream, and which are needed for it."""

@@ -1,0 +1,197 @@
+"""`localise`: which heads and MLPs write a target, and which are needed for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.analyses.localise.attention import attention_by_lag, decay_table, predicted_decay
+from probekit.analyses.localise.components import (
+    HeldOutReadout,
+    ablate,
+    covariances,
+    means_by_position,
+)
+from probekit.analyses.localise.result import LocalisationResult
+from probekit.analyses.localise.summary import Summary
+from probekit.analyses.localise.table import component_table
+from probekit.data.rows import Rows, every_position
+from probekit.errors import ProbekitError
+from probekit.evidence.dataset import Dataset, Request
+from probekit.evidence.dry_run import end_of_checks
+from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.readouts.features import Features
+from probekit.evidence.results.assembly import target_result
+from probekit.evidence.setup import ready_model, set_up
+from probekit.evidence.targets import ClassesSpec
+from probekit.evidence.untrained import UNTRAINED_DRAWS
+from probekit.models.components import stream_up_to
+from probekit.models.model import Model
+from probekit.processes.process import Process
+from probekit.progress import progress_bar
+
+_MAX_STEPS = 9  # sites of the stream that are probed
+_SUM_TOLERANCE = 0.01
+
+
+def localise(
+    model: Any,
+    process: Process | None = None,
+    *,
+    target: str | Any = "beliefs",
+    labels: Any = None,
+    classes: ClassesSpec = None,
+    groups: Any = None,
+    mask: Any = None,
+    site: str | None = None,
+    length: int | None = None,
+    data: Any = None,
+    max_rows: int = 20_000,
+    untrained: Any = None,
+    untrained_draws: int = UNTRAINED_DRAWS,
+    seed: int = 0,
+    device: str | None = None,
+    progress: bool = True,
+) -> LocalisationResult:
+    """Split a probe's readout among the heads, MLPs and embeddings, and ablate each in turn.
+
+    A component may write a target that nothing reads, or be needed without writing it, so the two
+    are reported apart. It takes one pass over the model for each component.
+
+    Args:
+        model: A transformer: probekit's, or a live transformer-lens or Hugging Face one. It is not
+            changed.
+        process: Supplies the sequences, the beliefs and the ideal predictions. Without one, pass
+            `data`; the unedited model's predictions then stand in for the ideal ones.
+        target: One target, as in `probe`: a name, or a function of the tokens.
+        labels: One for each token of `data`, as in `probe`.
+        classes: Whether the target is classes, as in `probe`. Their logits are what is split.
+        groups: A name for each sequence of `data`. A group is held out whole.
+        mask: True at the positions of `data` to score. A component is ablated at all of them.
+        site: Where in the residual stream to take the readout. By default, after the last block.
+        length: The longest prefix, with the default of `probe`.
+        data: Your own sequences, in place of the process's.
+        max_rows: Every prefix is used if there are no more than this; otherwise a sample.
+        untrained: Untrained models of your own, as a further control for the probe.
+        untrained_draws: How many untrained networks to make for the probe, of each kind.
+        seed: Sets the sample, the folds and the controls.
+        device: Where to run the model; CUDA where present.
+        progress: Whether to show a bar.
+    """
+    request = Request(
+        process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
+        seed=seed,
+    )  # fmt: skip
+    ready = ready_model(model, process, device)
+    site = _checked_site(ready, site)
+    components, not_a_sum = _components(ready, site)
+    setup = set_up(
+        ready, request, sites=_steps(ready, site), length=length, data=data, max_rows=max_rows,
+        untrained=untrained, untrained_draws=untrained_draws, device=device,
+    )  # fmt: skip
+    dataset = setup.dataset
+    if len(dataset.targets) != 1:
+        names = ", ".join(repr(own.name) for own in dataset.targets[:8]) or "none"
+        raise ProbekitError(f"localise takes one target, but got {names}. Call it once for each.")
+    end_of_checks()
+
+    scorer, (own,) = Scorer(dataset), dataset.targets
+    evaluation = evaluate(scorer, setup.source, progress)
+    probe, width = target_result(evaluation, own), setup.source.features.widths[site]
+    probed: Any = probe.table.loc[site]
+    readout = HeldOutReadout(dataset, site, width, evaluation.model[own.name][site].by_fold)
+
+    sites, everywhere = list(components.values()), _at_every_position(dataset)
+    shares = None if not_a_sum else covariances(ready, readout, sites)
+    found = ready.activations(dataset.rows.prefix(0), sites)
+    widths = Features({name: x.shape[-1] for name, x in found.items()})
+    means = means_by_position(ready, everywhere, widths)
+    with progress_bar(len(dataset.rows), "Ablating", progress) as bar:
+        ablations = ablate(ready, readout, means, bar.update)
+    table = component_table(scorer, components, shares, ablations, probed["untrained_r2"])
+
+    notes = [not_a_sum, ready.missing_components, _unaccounted(table)]
+    try:
+        attention = attention_by_lag(ready, everywhere, seed)
+    except ProbekitError as error:
+        attention, notes = pd.DataFrame(), [*notes, str(error)]
+    predicted = predicted_decay(process)
+    decay = decay_table(attention, predicted)
+    words = Summary(
+        target=own.name, site=site, probed=probed, table=table, context_kl=ablations.context_kl,
+        has_process=process is not None, decay=decay, predicted_decay=predicted,
+    )  # fmt: skip
+    settings = {name: value for name, value in probe.settings.items() if name != "ngram_order"}
+    return LocalisationResult(
+        summary=words.text(),
+        checks=words.checks(),
+        table=table,
+        warnings=(*filter(None, notes), *probe.warnings),
+        settings=settings
+        | {"reference": "unedited model" if process is None else "ideal observer"},
+        site=site,
+        verdict=None if pd.isna(probed["verdict"]) else str(probed["verdict"]),
+        r2=float(probed["r2"]),
+        untrained_r2=float(probed["untrained_r2"]),
+        kl=float(table["kl"].iloc[0]),
+        probe=probe,
+        attention=attention,
+        decay=decay,
+        predicted_decay=predicted,
+    )
+
+
+def _checked_site(model: Model, site: str | None) -> str:
+    if not model.components:
+        raise ProbekitError(
+            f"{model.missing_components} localise is for transformers. To see which sites of "
+            "another model hold a target and use it, call probe and intervene."
+        )
+    if site is None:
+        return (stream_up_to(model.sites) or model.default_sites)[-1]
+    if not isinstance(site, str):
+        raise ProbekitError(f"site must be the name of one site, got {site!r}.")
+    (site,) = model.resolve_sites(site)
+    if site in model.components.values():
+        raise ProbekitError(
+            f"{site} is a component. Give as site the stream that it writes to, such as "
+            f"{model.default_sites[-1]!r}, or leave site out."
+        )
+    return site
+
+
+def _components(model: Model, site: str) -> tuple[dict[str, str], str | None]:
+    """Those to ablate, and the reason if they do not add up to the site."""
+    try:
+        return model.components_before(site), None
+    except ProbekitError as error:
+        return model.components, f"There are no shares. {error}"
+
+
+def _steps(model: Model, site: str) -> list[str]:
+    """Evenly spaced sites of the stream, from the embeddings to `site`."""
+    stream = list(dict.fromkeys([*stream_up_to(model.sites, site), site]))
+    # A block's input is the output of the one before.
+    stream = [s for n, s in enumerate(stream) if n == 0 or s == site or not s.endswith("_pre")]
+    spaced = np.linspace(0, len(stream) - 1, _MAX_STEPS).round().astype(int)
+    return [stream[index] for index in np.unique(spaced)]
+
+
+def _at_every_position(dataset: Dataset) -> Rows:
+    """The same sequences, with the positions that have no label or lie between blocks too."""
+    rows = dataset.rows
+    if dataset.request.is_by_position or rows.split == "blocks":
+        return every_position(np.split(rows.tokens, rows.offsets[1:-1]), rows.n_symbols)
+    return rows
+
+
+def _unaccounted(table: pd.DataFrame) -> str | None:
+    total = table["share"].sum(skipna=False)
+    if not abs(total - 1) > _SUM_TOLERANCE:
+        return None
+    return (
+        f"The shares sum to {total:.3f}, not 1, so the components are not all that the readout "
+        "reads. Rounding in half precision can do that."
+    )

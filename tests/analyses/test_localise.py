@@ -1,0 +1,142 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import transformers
+from torch import nn
+
+import probekit as pk
+from probekit.analyses.localise.attention import decay_table, predicted_decay
+from tests.analyses.copying import ENTROPY, LENGTH, copier, echo, previous
+from tests.models.modules import Encoder, built
+
+pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
+QUICK = {"untrained_draws": 2, "progress": False, "device": "cpu"}
+SMALL = {"n_ctx": 5, "n_layers": 2, "d_model": 8, "d_mlp": 8, "n_heads": 2}
+HEADS = [f"blocks.0.head.{head}" for head in range(3)]
+MESS3 = pk.mess3()
+
+
+@pytest.fixture(scope="module")
+def by_hand():
+    return pk.localise(copier(), echo(), target=previous, **QUICK)
+
+
+def test_the_worker_the_unread_copy_and_the_idle_head_are_told_apart(by_hand):
+    heads = by_hand.table.loc[HEADS]
+    assert heads["writes"].tolist() == [True, True, False]
+    assert heads["needed"].tolist() == [True, False, False]
+    np.testing.assert_allclose(heads["share"], [0.5, 0.5, 0], atol=1e-4)
+    # Half of a perfect readout leaves a quarter of the variance.
+    np.testing.assert_allclose(heads["ablated_r2"], [0.75, 0.75, 1], atol=1e-3)
+    np.testing.assert_allclose(heads["ablated_kl"], [np.log(2) - ENTROPY, 0, 0], atol=1e-5)
+    assert "Writes it, but is not needed: blocks.0.head.1." in by_hand.summary
+    assert "Needed, but writes little of it: embed." in by_hand.summary
+
+
+def test_the_readout_comes_with_the_probes_verdict_and_controls(by_hand):
+    line = by_hand.probe.table.loc[by_hand.site]
+    assert by_hand.verdict == line["verdict"] == "not_learned"  # the history reads it perfectly
+    assert by_hand.untrained_r2 == line["untrained_r2"] < 0.99
+    assert "not shown to be learned" in by_hand.summary.splitlines()[0]
+
+
+def test_attention_by_lag(by_hand):
+    np.testing.assert_allclose(by_hand.attention[HEADS[0]], [0, 1, 0, 0, 0, 0], atol=1e-6)
+    np.testing.assert_allclose(by_hand.attention[HEADS[2]], (1 / 7 + 1 / 8) / 2, atol=1e-6)
+    assert by_hand.decay.at[HEADS[2], "decay"] == 1
+    assert by_hand.predicted_decay is None
+
+
+def test_the_predicted_decay_is_the_second_eigenvalue_where_there_is_one():
+    assert predicted_decay(pk.mess3(x=0.15, alpha=0.6)) == pytest.approx(1 - 3 * 0.15)
+    assert predicted_decay(pk.mess3(x=0.5, alpha=0.6)) == pytest.approx(-0.5)
+    assert predicted_decay(pk.rrxor()) is predicted_decay(pk.group("C3")) is None
+    curve = np.array([0.9, *(0.2 * 0.55 ** np.arange(6))])
+    line = decay_table(pd.DataFrame({"head": curve}), 0.55).loc["head"]
+    assert line["decay"] == 0.55 and line["predicted_misfit"] < 1e-6 < 0.5 < line["even_misfit"]
+
+
+def test_classes_without_a_process_are_measured_against_the_unedited_model():
+    tokens = echo().sample(400, LENGTH).tokens
+    labels = np.where(np.arange(LENGTH) >= 6, np.roll(tokens, 1, axis=1), -100)
+    result = pk.localise(copier(), data=tokens, labels=labels, **QUICK)
+    heads = result.table.loc[HEADS]
+    np.testing.assert_allclose(heads["share"], [0.5, 0.5, 0], atol=0.03)
+    np.testing.assert_allclose(heads["ablated_kl"], [np.log(2) - ENTROPY, 0, 0], atol=0.02)
+    assert heads["needed_to_predict"].tolist() == [True, False, False]
+    assert result.table["r2"].iloc[0] == pytest.approx(result.r2, abs=0.01)
+    assert result.kl == pytest.approx(0, abs=1e-12) and "unedited model" in result.summary
+
+
+def gpt2():
+    config = transformers.GPT2Config(
+        vocab_size=3, n_positions=5, n_embd=8, n_layer=2, n_head=2, bos_token_id=None,
+        eos_token_id=None, initializer_range=0.3,
+    )  # fmt: skip
+    return built(transformers.GPT2LMHeadModel, config)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pk.transformer(MESS3, **SMALL),
+        lambda: pk.transformer(
+            MESS3, **SMALL, parallel_attn_mlp=True, positional_embedding_type="rotary"
+        ),
+        gpt2,
+    ],
+)
+def test_the_shares_sum_to_one_and_the_readout_is_the_probes(make):
+    result = pk.localise(make(), MESS3, **QUICK)
+    table = result.table
+    assert table["share"].sum() == pytest.approx(1, abs=1e-5)
+    np.testing.assert_allclose(table["r2"], result.r2, atol=1e-6)
+    assert (table["share_low"] <= table["share_high"]).all()
+    if "pos_embed" in table.index:  # it is its own mean at each position
+        line = table.loc["pos_embed"]
+        assert line[["ablated_r2", "ablated_kl"]].tolist() == pytest.approx(
+            [line.r2, line.kl], 1e-4
+        )
+
+
+def test_an_earlier_site_has_only_the_components_before_it():
+    site = "blocks.0.hook_resid_mid"
+    result = pk.localise(pk.transformer(MESS3, **SMALL), MESS3, site=site, **QUICK)
+    assert list(result.table.index) == ["embed", "pos_embed", *HEADS[:2]]
+    assert list(result.probe.table.index) == ["blocks.0.hook_resid_pre", site]
+    assert result.table["share"].sum() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_stream_that_is_not_a_sum_has_ablations_but_no_shares():
+    result = pk.localise(pk.wrap(built(Encoder), context=5), MESS3, **QUICK)
+    assert result.table["share"].isna().all() and result.table["ablated_kl"].notna().all()
+    assert result.untested[0] == "writes"
+    assert any("no shares" in warning for warning in result.warnings)
+
+
+def test_the_report(by_hand, tmp_path):
+    by_hand.save(tmp_path)
+    record = json.loads((tmp_path / "results.json").read_text())["localise"]
+    assert record["components"][HEADS[1]]["needed"] is False
+    assert len(list((tmp_path / "figures").glob("*.png"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": ["beliefs", "next_token"]}, "one target"),
+        ({"site": "blocks.0.mlp"}, "is a component"),
+        ({"site": "blocks.7.hook_resid_post"}, "Unknown site"),
+        ({"site": ["blocks.0.hook_resid_post"]}, "one site"),
+    ],
+)
+def test_mistakes_are_refused(options, message):
+    with pytest.raises(pk.ProbekitError, match=message):
+        pk.localise(pk.transformer(MESS3, **SMALL), MESS3, **options)
+
+
+def test_a_model_without_components_is_refused():
+    with pytest.raises(pk.ProbekitError, match="for transformers"):
+        pk.localise(nn.Sequential(nn.Embedding(3, 8), nn.Linear(8, 3)), MESS3)
