@@ -48,8 +48,7 @@ def test_a_window_leaves_out_the_positions_without_a_value():
 
     result = edited(target=last_at_2, sites=BEFORE, window=3)
     assert list(result.by_position.index.unique("position")) == [2]
-    next_, later = result.by_prediction["erased_kl"]
-    assert next_ < 1e-9 and later == pytest.approx(COST, abs=1e-5)
+    np.testing.assert_allclose(result.by_lag["erased_kl"], [0, COST, 0, 0, 0], atol=1e-5)
 
 
 def test_a_position_too_early_to_hold_out_is_edited_without_a_probe(tmp_path):

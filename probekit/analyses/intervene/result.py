@@ -67,6 +67,7 @@ class InterventionResult(Result):
                 "the donor.",
                 self._draw_lags,
                 several_panels=True,
+                question="How long does an edit last?",
             ),
         }
 
