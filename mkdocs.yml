@@ -7,6 +7,8 @@ nav:
   - index.md
   - Using probekit:
       - results.md
+      - rows-and-folds.md
+      - activations.md
       - targets.md
       - interventions.md
       - tracking.md
