@@ -15,6 +15,7 @@ nav:
       - comparing.md
       - similarity.md
       - state-cost.md
+      - extraction.md
       - tasks.md
   - Processes and data:
       - processes.md

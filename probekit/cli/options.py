@@ -19,6 +19,10 @@ ProcessSpec = Annotated[
     str | None,
     typer.Option("--process", help="mess3, mess3:x=0.15,alpha=0.6, S3, or a process file."),
 ]
+Checkpoint = Annotated[
+    str | None,
+    typer.Argument(help="A checkpoint, a folder of them, a run folder or a Hugging Face name."),
+]
 Builder = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:FUNCTION", help="Your own code, which returns the model."),

@@ -1,5 +1,6 @@
 """probekit probe"""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -10,10 +11,7 @@ from probekit.cli.output import results_to
 
 
 def command(
-    checkpoint: Annotated[
-        str | None,
-        typer.Argument(help="A checkpoint, a folder of them, a run folder or a Hugging Face name."),
-    ] = None,
+    checkpoint: options.Checkpoint = None,
     process: options.ProcessSpec = None,
     out: options.Out = None,
     model: options.Builder = None,
@@ -38,9 +36,10 @@ def command(
 ) -> None:
     """Probe a model of your own for a process's beliefs, with every control.
 
-    A folder of checkpoints also gives the curve against training.
+    With no --process, it is read from the model's own predictions. A folder of checkpoints also
+    gives the curve against training.
     """
-    from probekit.runs.own_model import chosen_process, probe_own, require_one_model
+    from probekit.runs.own_model import known_process, probe_own, require_one_model
 
     require_one_model(checkpoint, model)
     loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(token_ids)}
@@ -55,9 +54,14 @@ def command(
     if max_rows is not None:
         probing["max_rows"] = max_rows
     with results_to(out, overwrite) as report:
-        chosen = chosen_process(process, checkpoint)
-        probing["data"] = given_data(data, column, group, chosen.symbols)
+        chosen = known_process(process, checkpoint)
         loading["causal"] = causal
-        report(
-            *probe_own(checkpoint, model, chosen, config=config, loading=loading, probing=probing)
-        )
+        given: dict[str, Any] = {"config": config, "loading": loading, "probing": probing}
+        read_data = partial(given_data, data, column, group)
+        if chosen is None:
+            from probekit.runs.own_process import extract_and_probe
+
+            report(*extract_and_probe(checkpoint, model, read_data, **given))
+            return
+        probing["data"] = read_data(chosen.symbols)
+        report(*probe_own(checkpoint, model, chosen, **given))

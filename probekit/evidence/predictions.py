@@ -11,9 +11,9 @@ from probekit.data.rows import Rows
 from probekit.errors import ProbekitError
 from probekit.processes.process import Process
 
-_SHARE_MISSED = 0.05  # of what the context can tell about the output
-_NEGLIGIBLE_KL = 1e-3
-_OUTLIER = 10  # times the median over positions
+SHARE_MISSED = 0.05  # of what the context can tell about the output
+NEGLIGIBLE_KL = 1e-3
+OUTLIER = 10  # times the median over positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +48,16 @@ class PredictionError:
 
     @property
     def tolerated(self) -> float:
-        return max(_SHARE_MISSED * self.without_context, _NEGLIGIBLE_KL)
+        return tolerated_kl(self.without_context)
 
     @property
     def is_small(self) -> bool:
         return self.median <= self.tolerated
+
+
+def tolerated_kl(without_context: float) -> float:
+    """The most KL that passes, where ignoring the context would cost `without_context`."""
+    return max(SHARE_MISSED * without_context, NEGLIGIBLE_KL)
 
 
 def prediction_warnings(error: PredictionError, process: Process, rows: Rows) -> list[str]:
@@ -61,7 +66,7 @@ def prediction_warnings(error: PredictionError, process: Process, rows: Rows) ->
     # Where few sequences reach a position, one hard prefix would pass for a bad position.
     mass = np.bincount(rows.position, rows.weight)[by_position.index]
     well_seen = (rows.source != "data") | (mass >= 20 * rows.weight.min())
-    outliers = by_position[well_seen & (by_position > max(tolerated, _OUTLIER * typical))]
+    outliers = by_position[well_seen & (by_position > max(tolerated, OUTLIER * typical))]
     warnings = []
     if typical > tolerated or (mean > tolerated and outliers.empty):
         causes = (

@@ -168,6 +168,15 @@ class Model(ABC):
             raise ProbekitError(f"{self.name} has no logits. Read its activations instead.")
         return logits
 
+    def first_logits(self) -> Tensor | None:
+        """The logits [outputs] for the first token, which only a model with a BOS token has."""
+        if self.bos is None:
+            return None
+        with self.evaluating():
+            alone = self._forward(torch.tensor([[self.bos]], device=self.device), (), ())
+        logits = self._over_symbols(alone).logits
+        return None if logits is None else logits[0, 0]
+
     def activations(
         self, tokens: Any, sites: str | Sequence[str] | None = None
     ) -> dict[str, Tensor]:

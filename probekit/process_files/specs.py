@@ -58,7 +58,8 @@ _MAKERS: dict[str, Callable[..., Process]] = {
 }
 KINDS = (*_MAKERS, "file")
 
-_FLAGS = ("estimated", "shift_invariant")  # a fit sets these, and restarts, on any kind of process
+# A fit sets these, and restarts, on any kind of process.
+_FLAGS = ("estimated", "extracted", "shift_invariant")
 _LISTS_OF_SPECS = ("components", "factors", "restarts")
 _GROUP_NAME = re.compile(r"[A-Za-z]\d+([x×][A-Za-z]\d+)*")
 _REQUIRED = inspect.Parameter.empty

@@ -221,8 +221,7 @@ class Process(ABC):
     def _document(self) -> dict[str, Any]:
         """What its file holds."""
         table = self._definition()
-        if self.estimated:
-            table["estimated"] = True
+        table |= {flag: True for flag in ("estimated", "extracted") if getattr(self, flag)}
         # Only where it overrides the matrices, so that a file whose start is edited stays truthful.
         if self.shift_invariant != self._starts_stationary():
             table["shift_invariant"] = bool(self.shift_invariant)

@@ -22,6 +22,7 @@ class Analysis:
         name: Its public name after `pk.`. It is imported on first use, since most need torch.
         takes_model: Whether it is called with a model and a process, and so ends its checks with
             `end_of_checks`. Otherwise it is called with its keys alone.
+        needs_process: Whether a task must have one for it.
         stage: Its module under `runs/stages/`, where a section does more than call the function.
         has_command: Whether `cli/` has a module named like its section.
         headline: From its part of results.json to its columns in a sweep.
@@ -30,6 +31,7 @@ class Analysis:
 
     name: str
     takes_model: bool = True
+    needs_process: bool = True
     stage: str | None = None
     has_command: bool = False
     headline: Callable[[Mapping[str, Any]], dict[str, Any]] = headlines.at_site
@@ -47,6 +49,9 @@ ANALYSES = {
         "probe", has_command=True, headline=headlines.probe, ranks_by={"gain": True, "r2": True}
     ),
     "checkpoints": Analysis("probe_checkpoints", stage="checkpoints", headline=headlines.scalars),
+    "extract": Analysis(
+        "extract", needs_process=False, has_command=True, headline=headlines.extract
+    ),
     "intervene": Analysis("intervene"),
     "localise": Analysis("localise", has_command=True, headline=headlines.scalars),
     "switch": Analysis("probe_switch"),

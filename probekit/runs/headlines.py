@@ -32,6 +32,11 @@ def probe(part: Part) -> dict[str, Any]:
     return figures | {"kl": found["kl"]}
 
 
+def extract(part: Part) -> dict[str, Any]:
+    figures = {name: value for name, value in scalars(part).items() if value is not None}
+    return figures | {"n_states": part["n_states"]} | (part["parameters"] or {})
+
+
 def compare(part: Part) -> dict[str, Any]:
     return scalars(part) | _lines(part.get("subspaces", {}))
 

@@ -14,11 +14,15 @@ if TYPE_CHECKING:
     from probekit.models.model import Model
 
 
-def chosen_process(spec: str | None, checkpoint: str | None) -> Process:
-    """The one that was named, else that of the run folder."""
+def known_process(spec: str | None, checkpoint: str | None) -> Process | None:
+    """The one that was named, else that of the run folder, if it is one."""
     if spec is not None:
         return build_process(spec)
-    process = None if checkpoint is None else process_of(Path(checkpoint))
+    return None if checkpoint is None else process_of(Path(checkpoint))
+
+
+def chosen_process(spec: str | None, checkpoint: str | None) -> Process:
+    process = known_process(spec, checkpoint)
     if process is None:
         raise ProbekitError("Say which process the model was trained on, as in --process mess3.")
     return process
@@ -50,6 +54,18 @@ def named_model(
     return build_from_file(builder, sites=sites, **loading)
 
 
+def is_series(checkpoint: str | None) -> bool:
+    """Whether it is a folder of several checkpoints."""
+    from probekit.models.checkpoints.folders import checkpoint_files
+
+    if checkpoint is None or (Path(checkpoint) / "model.safetensors.index.json").exists():
+        return False
+    try:
+        return len(checkpoint_files(checkpoint)) > 1
+    except ProbekitError:  # one file, or a model's own folder
+        return False
+
+
 def probe_own(
     checkpoint: str | None,
     builder: str | None,
@@ -59,21 +75,26 @@ def probe_own(
     loading: dict[str, Any],
     probing: dict[str, Any],
 ) -> list[Result]:
+    from probekit.evidence.sources import split_concat
+
+    model = named_model(checkpoint, builder, config, loading, split_concat(probing["sites"])[0])
+    return probe_opened(model, checkpoint, process, config, loading, probing)
+
+
+def probe_opened(
+    model: "Model",
+    checkpoint: str | None,
+    process: Process,
+    config: Path | None,
+    loading: dict[str, Any],
+    probing: dict[str, Any],
+) -> list[Result]:
     """The probe of the model, then the curve against training if it is the last of a folder."""
     from probekit.analyses.probe.checkpoints import probe_checkpoints
     from probekit.analyses.probe.probe import probe
-    from probekit.evidence.sources import split_concat
-    from probekit.models.checkpoints.folders import checkpoint_files
 
-    model = named_model(checkpoint, builder, config, loading, split_concat(probing["sites"])[0])
     last = probe(model, process, **probing)
-    if checkpoint is None:
-        return [last]
-    try:
-        n_checkpoints = len(checkpoint_files(checkpoint))
-    except ProbekitError:  # one file, or a model's own folder
-        n_checkpoints = 1
-    if n_checkpoints == 1 or (Path(checkpoint) / "model.safetensors.index.json").exists():
+    if not is_series(checkpoint):
         return [last]
     if isinstance(probing.get("target"), list):
         notify("Only the last checkpoint was probed: the curve needs a single target.")

@@ -58,7 +58,7 @@ def test_a_users_own_class_and_sequences(capsys, tmp_path):
     ("arguments", "message"),
     [
         ([], "Name either a checkpoint or --model"),
-        (["x.pt"], "--process mess3"),
+        (["x.pt"], "no file or folder"),
         (["x.pt", "--process", "mes3"], "Did you mean 'mess3'"),
         (["x.pt", "--process", "mess3"], "no file or folder"),
     ],

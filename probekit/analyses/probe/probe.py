@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, overload
 
 from probekit.data.rows import MAX_ROWS
 from probekit.evidence.dataset import Request
 from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
-from probekit.evidence.results.assembly import result_of
+from probekit.evidence.family_fit import family_remarks
+from probekit.evidence.results.assembly import Remarks, result_of
 from probekit.evidence.results.probe_result import ProbeResult
 from probekit.evidence.results.several_targets import TargetsResult
-from probekit.evidence.setup import set_up
+from probekit.evidence.setup import Setup, set_up
 from probekit.evidence.targets import ClassesSpec, TargetSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.processes.process import Process
@@ -95,4 +97,16 @@ def probe(  # type: ignore[misc]
         device=device,
     )  # fmt: skip
     end_of_checks()
-    return result_of(evaluate(Scorer(setup.dataset), setup.source, progress))
+    return result_of(evaluate(Scorer(setup.dataset), setup.source, progress), _remarks(setup))
+
+
+def _remarks(setup: Setup) -> Remarks:
+    dataset, process = setup.dataset, setup.dataset.process
+
+    @cache  # several targets share one fit
+    def remarks(verdict: str | None) -> list[str]:
+        if process is None or verdict != "does_not_predict":
+            return []
+        return family_remarks(setup.model, process, dataset.rows.length, dataset.seed)
+
+    return remarks

@@ -17,7 +17,7 @@ from probekit.evidence.results.classes_result import ClassesResult
 from probekit.evidence.results.geometry import Points, geometry_table, r2_by_direction
 from probekit.evidence.results.probe_result import ProbeResult
 from probekit.evidence.results.several_targets import TargetsResult, targets_result
-from probekit.evidence.results.summary import SiteSummary, caveats
+from probekit.evidence.results.summary import SiteSummary, basis_of, caveats
 from probekit.evidence.results.table import headline_site, site_table
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import SiteTests, run_tests
@@ -152,11 +152,12 @@ def _restarts(evaluation: Evaluation, table: pd.DataFrame, site: str) -> pd.Data
 
 def _settings(evaluation: Evaluation, target: Target) -> dict[str, Any]:
     dataset, source = evaluation.dataset, evaluation.source
-    rows, best_size = dataset.rows, evaluation.scorer.best_size
+    process, rows, best_size = dataset.process, dataset.rows, evaluation.scorer.best_size
     return {
         "model": source.name,
         **source.settings,
-        "process": None if dataset.process is None else dataset.process.name,
+        "process": None if process is None else process.name,
+        **({"basis": basis_of(process)} if process is not None and process.extracted else {}),
         "target": target.name,
         "protocol": dataset.protocol,
         "length": rows.length,

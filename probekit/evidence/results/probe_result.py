@@ -109,9 +109,12 @@ class ProbeResult(Result):
         return self.table[[*names, *after]].rename(columns=names | after)
 
     def plots(self) -> dict[str, Plot]:
+        target = "The true target"
+        if "basis" in self.settings and self.settings["target"] == "beliefs":
+            target = f"The state of the model's own process ({self.settings['basis']}),"
         plots = {
             "beliefs": Plot(
-                f"The true target beside what the probe reads from {self.site}, from an untrained "
+                f"{target} beside what the probe reads from {self.site}, from an untrained "
                 "network, and after shuffling the targets. Each point is a prefix, and keeps its "
                 "colour in every panel.",
                 self._draw_comparison,
@@ -226,7 +229,7 @@ class ProbeResult(Result):
         site, points = self._known(site), self.points
         name = self.settings["target"]
         clouds = {
-            "True beliefs\n" if name == "beliefs" else f"True {name}\n": points.truth,
+            f"{'Extracted' if 'basis' in self.settings else 'True'} {name}\n": points.truth,
             self._title(site, site, "r2"): points.readout[site],
         }
         if site in points.untrained:

@@ -18,6 +18,7 @@ from probekit.evidence.evaluation import Evaluation
 from probekit.evidence.statistics import LEAST_GAIN, SIGNIFICANCE, ControlTest
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import SiteTests
+from probekit.processes.process import Process
 from probekit.reporting.checks import Check, opening, summary_of
 from probekit.reporting.tables import format_cell as number
 
@@ -220,7 +221,16 @@ class SiteSummary:
                 " A group's state is the training label, so this shows progress on the task, not "
                 "that the model holds at greater lengths."
             )
+        if process is not None and process.extracted and self.target.name == "beliefs":
+            return [f"The state is in this basis: {basis_of(process)}.", rule]
         return [rule]
+
+
+def basis_of(process: Process) -> str:
+    """What the coordinates of an extracted process are. R² depends on that choice."""
+    if process.on_simplex:
+        return f"the probabilities of the {process.n_states} hidden states of an HMM"
+    return "a constant, then the canonical variates of the past, each of unit variance"
 
 
 def _last(count: int) -> str:

@@ -41,7 +41,11 @@ class AnalysisStage:
         function = ANALYSES[self.section].function
         if "data" in inspect.signature(function).parameters:
             options = options | {"data": run.analysed_data}
-        return run.call(function, model, run.process, **options)
+        has_process = ANALYSES[self.section].needs_process or run.task.keys() & {
+            "process",
+            "fit_hmm",
+        }
+        return run.call(function, model, run.process if has_process else None, **options)
 
 
 def as_if_trained(run: Run, model: Any) -> Any:

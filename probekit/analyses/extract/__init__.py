@@ -1,0 +1,1 @@
+"""Reading a process off a model's predictions."""
