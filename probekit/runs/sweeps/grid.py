@@ -21,6 +21,7 @@ from probekit.runs.task import FORMAT, Task, anchored, overridden, require_forma
 from probekit.runs.task_files import builtin_tasks, find_task, read_toml
 
 MAX_CELLS = 10_000
+SETTING = "setting"  # the key whose values are the names under [settings]
 _LONGEST_NAME = 100
 _TYPES: dict[str, tuple[type, str]] = {
     "format": (object, ""),
@@ -31,6 +32,7 @@ _TYPES: dict[str, tuple[type, str]] = {
     "lowest": (str, 'a column of the table, such as "train.kl"'),
     "set": (dict, "a section, begun by the line [set]"),
     "grid": (dict, "a section, begun by the line [grid]"),
+    "settings": (dict, "sections, each begun by a line such as [settings.GRU]"),
     "together": (list, "a section, begun by the line [[together]]"),
 }
 
@@ -69,13 +71,19 @@ def read_plan(
     else:
         task = source if source in builtin_tasks() else str(find_task(source).absolute())
         document, base = {"task": task, "grid": _as_toml(grid)}, Path()
+        document["settings"] = document["grid"].pop("settings", {})
     _check_keys(document)
     fixed = anchored(_dotted(document.pop("set", {})), base)
     axes = [{key: values} for key, values in _dotted(document.pop("grid", {})).items()]
     axes = [_checked(axis, base) for axis in (*map(_dotted, document.pop("together", [])), *axes)]
-    _refuse_repeats([*fixed, *(key for axis in axes for key in axis)])
+    named = _named_settings(document.pop("settings", {}), base)
+    axes = [{SETTING: list(named)}, *axes] if named else axes
+    for changes in named.values() or [{}]:
+        _refuse_repeats([*fixed, *changes, *(key for axis in axes for key in axis)])
     for key, value in _as_toml(overrides or {}).items():
         axes = _override(key, value, fixed, axes)
+        for changes in named.values():
+            changes.pop(key.removeprefix("grid."), None)
     _check_size(axes)
 
     if document["task"] not in builtin_tasks():
@@ -86,10 +94,15 @@ def read_plan(
     task_file = find_task(document["task"])
     whole, without = read_toml(task_file), document.get("without", [])
     kept = {key: value for key, value in whole.items() if key not in without}
-    cells = [_cell(values, kept, fixed, task_file.parent) for values in _combinations(axes)]
+    cells = [_cell(values, kept, fixed, named, task_file.parent) for values in _combinations(axes)]
     _refuse_twins(cells)
     single = {key: values for axis in axes if len(axis) == 1 for key, values in axis.items()}
-    sections = {"set": fixed, "grid": single, "together": [a for a in axes if len(a) > 1]}
+    sections = {
+        "set": fixed,
+        "settings": {name: named[name] for name in single.pop(SETTING, [])},
+        "grid": single,
+        "together": [axis for axis in axes if len(axis) > 1],
+    }
     return Plan(cells, {"format": FORMAT} | document | {k: v for k, v in sections.items() if v})
 
 
@@ -169,6 +182,16 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _named_settings(settings: Mapping[str, Any], base: Path) -> dict[str, dict[str, Any]]:
+    for name, changes in settings.items():
+        if not isinstance(changes, dict) or name in SECTIONS:
+            raise ProbekitError(
+                f"{name} is not a setting's name with its keys under it. Begin each setting with a "
+                'line such as [settings.GRU], and follow it with lines such as model.kind = "gru".'
+            )
+    return {name: anchored(_dotted(changes), base) for name, changes in settings.items()}
+
+
 def _checked(axis: Axis, base: Path) -> Axis:
     for key, values in axis.items():
         if not isinstance(values, list) or not values:
@@ -232,9 +255,15 @@ def _combinations(axes: list[Axis]) -> Iterator[dict[str, Any]]:
         yield {key: value for part in parts for key, value in part.items()}
 
 
-def _cell(values: dict[str, Any], task: Task, fixed: dict[str, Any], base: Path) -> Cell:
-    changes = sorted((fixed | values).items(), key=lambda item: item[0].count("."))  # wholes first
+def _cell(
+    values: dict[str, Any], task: Task, fixed: dict[str, Any], named: dict[str, Any], base: Path
+) -> Cell:
     with about_cell(values):
+        given = fixed | values
+        if named and SETTING in values:
+            require_choice("setting", values[SETTING], named)
+            given = named[given.pop(SETTING)] | given
+        changes = sorted(given.items(), key=lambda item: item[0].count("."))  # wholes first
         return Cell(_name(values), values, resolve_task(overridden(task, dict(changes)), base))
 
 
