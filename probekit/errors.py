@@ -16,6 +16,10 @@ class NoUntrainedTwin(ProbekitError):
     """No copy of a model can stand for it before training. The message says why."""
 
 
+class AnotherTrainingRun(ProbekitError):
+    """A folder holds training that began with other settings, data or weights."""
+
+
 class ProbekitWarning(UserWarning):
     """Something was assumed or adjusted, and the work went on."""
 

@@ -1,10 +1,16 @@
-"""Cutting long sequences into pieces, and holding sequences out by their content."""
+"""Cutting long sequences into pieces, and holding sequences out with their copies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import numpy as np
 
 from probekit.arrays import Ints
+from probekit.data.copies import draw_ids
+
+_IGNORES_COPIES = ContextVar("ignores_copies", default=False)
 
 
 def piece_bounds(lengths: Ints, length: int) -> tuple[Ints, Ints, Ints]:
@@ -22,27 +28,49 @@ def cut(sequences: Sequence[Ints], length: int) -> tuple[list[Ints], Ints]:
     return [sequences[number][start : start + length] for number, start in places], source
 
 
-def content_ids(sequences: Iterable[Ints]) -> Ints:
-    """A number for each sequence, which its copies share. They count up in order of appearance."""
-    seen: dict[bytes, int] = {}
-    keys = (np.asarray(sequence, np.int64).tobytes() for sequence in sequences)
-    return np.array([seen.setdefault(key, len(seen)) for key in keys], np.int64)
+@dataclass(frozen=True, eq=False)
+class Split:
+    kept: Ints  # the indices of the sequences to train on, in a random order
+    held: Ints  # and of those held out
+    draws: Ints  # a number for each sequence, shared by the copies that stayed together
+    notes: tuple[str, ...]  # what the user should know of any copies
 
 
-def hold_out(
-    sequences: Iterable[Ints], share: float, rng: np.random.Generator
-) -> tuple[Ints, Ints]:
-    """The indices of the sequences to train on and of those held out, each in a random order.
+def hold_out(sequences: Sequence[Ints], share: float, rng: np.random.Generator) -> Split:
+    """Hold out `share` of the independent draws, at least one, each with all its copies.
 
-    `share` of the different sequences are held out, at least one, each with all its copies. Nothing
-    is held out where `share` is 0 or all the sequences are the same.
+    Equal sequences that chance explains are separate draws: to keep them together would take the
+    commonest sequences out of one part or the other. Nothing is held out of a single sequence.
     """
-    content = content_ids(sequences)
-    copies = np.bincount(content)
+    draws, notes = np.arange(len(sequences)), []
+    if share and len(sequences) > 1 and not _IGNORES_COPIES.get():
+        if all(np.array_equal(sequence, sequences[0]) for sequence in sequences):
+            notes.append(
+                f"All {len(draws):,} sequences are the same, so those held out are also trained "
+                "on, and figures measured on them show nothing about new data."
+            )
+        else:
+            draws = draw_ids(sequences)
+        if n_copies := len(draws) - draws.max() - 1:
+            notes.append(
+                f"{n_copies:,} of the {len(draws):,} sequences repeat another more often than "
+                "chance explains, so each was kept with its copies, held out or not."
+            )
+    copies = np.bincount(draws)
     order = rng.permutation(len(copies))
     n_held = min(max(round(share * len(copies)), 1), len(copies) - 1) if share else 0
     # A sequence whose copies alone pass the share would take too much of the data with it.
-    rare_enough = copies[order] <= max(share * len(content), copies.min())
-    is_held = np.isin(content, order[rare_enough][:n_held])
-    shuffled = np.argsort(np.argsort(order)[content], kind="stable")
-    return shuffled[~is_held[shuffled]], shuffled[is_held[shuffled]]
+    rare_enough = copies[order] <= max(share * len(draws), copies.min())
+    is_held = np.isin(draws, order[rare_enough][:n_held])
+    shuffled = np.argsort(np.argsort(order)[draws], kind="stable")
+    return Split(shuffled[~is_held[shuffled]], shuffled[is_held[shuffled]], draws, tuple(notes))
+
+
+@contextmanager
+def ignoring_copies() -> Iterator[None]:
+    """Within this, every sequence is a draw of its own. Some stored runs began on such a split."""
+    token = _IGNORES_COPIES.set(True)
+    try:
+        yield
+    finally:
+        _IGNORES_COPIES.reset(token)

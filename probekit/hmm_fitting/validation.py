@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from probekit.arrays import Floats, Ints, is_tensor, to_numpy
+from probekit.data.copies import content_ids
 from probekit.data.corpus import Corpus
-from probekit.data.holdout import content_ids, hold_out
+from probekit.data.holdout import hold_out
 from probekit.data.tokens import Sequences, as_sequences, as_tokens, names
 from probekit.errors import ProbekitError, require_int
 from probekit.processes.process import Process
@@ -57,7 +58,7 @@ class Holdout:
 def split_data(
     sequences: Any, symbols: Any, validation: Any, chunk_length: int | None, seed: int
 ) -> Holdout:
-    """`validation` is a share of the different pieces, drawn at random, or sequences of its own."""
+    """`validation` is a share of the pieces, drawn at random, or sequences of its own."""
     is_share = isinstance(validation, Real) or validation is None
     if is_share and not (validation and 0 < validation < 1):
         raise ProbekitError(
@@ -81,26 +82,23 @@ def split_data(
     if not is_share:
         held = Corpus.of(as_sequences(given[1], alphabet))
         held = _scorable(held.cut(length if was_cut else MAX_CHUNK_LENGTH), "validation")
-        clusters = np.arange(len(held))
+        clusters, warnings = np.arange(len(held)), _about_overlap(pieces, held)
     elif len(pieces) < 2:
         raise ProbekitError(
             f"{whole.n_tokens} tokens are too few to hold any out. Pass more data. A string is "
             "read as the text itself; to read a file, use read_sequences."
         )
     else:
-        kept, out = hold_out(pieces, validation, np.random.default_rng([seed, 0]))
-        if not len(out):  # all are the same, as in a periodic sequence; a warning says so
-            kept, out = kept[1:], kept[:1]
-        pieces, held = pieces.take(np.sort(kept)), pieces.take(np.sort(out))
-        clusters = content_ids(held)
-    warnings = _about_copies(pieces, held, is_share)
+        split = hold_out(list(pieces), validation, np.random.default_rng([seed, 0]))
+        pieces, held = pieces.take(np.sort(split.kept)), pieces.take(np.sort(split.held))
+        clusters = np.unique(split.draws[np.sort(split.held)], return_inverse=True)[1]
+        warnings = split.notes
     return Holdout(
         alphabet, pieces, held, length if was_cut else None, mid_stream, clusters, warnings
     )
 
 
-def _about_copies(training: Corpus, held: Corpus, was_split: bool) -> tuple[str, ...]:
-    """The data cannot show whether equal sequences are copies or coincide, so both are told."""
+def _about_overlap(training: Corpus, held: Corpus) -> tuple[str, ...]:
     content = content_ids([*training, *held])
     seen = np.isin(content[len(training) :], content[: len(training)])
     if held.lengths[seen].sum() > _MANY_COPIES * held.n_tokens:
@@ -108,14 +106,6 @@ def _about_copies(training: Corpus, held: Corpus, was_split: bool) -> tuple[str,
             f"{seen.sum():,} of the {len(held):,} validation sequences are also training "
             "sequences. Unless they were drawn independently and coincide, the validation loss is "
             "too low and favours too many states.",
-        )
-    lengths = np.concatenate([training.lengths, held.lengths])
-    _, first = np.unique(content, return_index=True)
-    if was_split and lengths[first].sum() < (1 - _MANY_COPIES) * lengths.sum():
-        return (
-            f"Only {len(first):,} of the {len(content):,} sequences differ, and each was kept "
-            "with its copies on one side of the validation split. If they are independent draws "
-            "that coincide, that skews the fit: pass a part of them as validation= instead.",
         )
     return ()
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import ProbekitError, require_int, require_number
+from probekit.data.holdout import ignoring_copies
+from probekit.errors import AnotherTrainingRun, ProbekitError, require_int, require_number
 from probekit.files import PathLike, as_path
 from probekit.reporting.format_1 import TASK_FILE
 from probekit.reporting.record import RESULTS_FILE, read_results
@@ -47,7 +49,7 @@ def run_task(
             record = read_results(output.path)
             say(_stored_note(output.path, task))
             return record
-        output.save(_execute(Run(task, output.path, device, progress, say=say)))
+        output.save(_resume(Run(task, output.path, device, progress, say=say)))
         return read_results(output.path)
 
 
@@ -102,6 +104,22 @@ def _check(run: Run) -> None:
             stage(section).check(run, dict(options))
 
 
+def _resume(run: Run) -> dict[str, Result]:
+    """Training that began on a split which ignored copies can go on only with that split."""
+    try:
+        return _execute(replace(run, results={}, notes=[]))
+    except AnotherTrainingRun:
+        if not run.task.keys() & {"data", "fit_hmm"}:
+            raise
+    run.notes.append(
+        "This run began with a split that lets copies of a sequence be both trained on and held "
+        "back, and has kept it, so figures on held-back data may be too good. --overwrite starts "
+        "again with copies kept together."
+    )
+    with ignoring_copies():
+        return _execute(replace(run, say=lambda line: None))
+
+
 def _execute(run: Run) -> dict[str, Result]:
     task = run.task
     preparations = [section for section in PREPARATIONS if section in task]
@@ -112,6 +130,9 @@ def _execute(run: Run) -> dict[str, Result]:
     for section in ["train"] * ("train" in task) + analyses:
         _execute_section(run, section)
     order = [section for section in (*analyses, *preparations, "train") if section in run.results]
+    if run.notes:
+        first = run.results[order[0]]
+        run.results[order[0]] = replace(first, warnings=(*first.warnings, *run.notes))
     return {section: run.results[section] for section in order}
 
 

@@ -51,6 +51,7 @@ class Run:
     data: Any = None  # the user's sequences, for fitting and training
     held_back: Any = None  # the share of them that is kept for measuring and probing
     results: dict[str, Result] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # warnings that the first result will carry
     say: Callable[[str], None] = lambda line: None  # for what the user should see meanwhile
     _process: Process | None = None
     _model: Model | None = None

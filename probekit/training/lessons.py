@@ -9,6 +9,7 @@ from torch import Tensor
 
 from probekit.arrays import Floats, Ints
 from probekit.data import holdout
+from probekit.data.copies import content_ids
 from probekit.data.corpus import Corpus
 from probekit.data.tokens import as_sequences
 from probekit.errors import ProbekitError
@@ -60,20 +61,22 @@ class FromProcess(Lesson):
         return Examples(tokens[:, :-1], targets, ideal)
 
 
-def hold_out(process: Process, data: Any, share: float, seed: int) -> tuple[list[Ints], list[Ints]]:
-    """The sequences to train on, and a share to measure on. Equal sequences stay together."""
+def hold_out(
+    process: Process, data: Any, share: float, seed: int
+) -> tuple[list[Ints], list[Ints], list[str]]:
+    """The sequences to train on, a share to measure on, and a note if copies stayed together."""
     if not 0 < share < 1:
         raise ProbekitError(
             f"validation must be a share above 0 and below 1, or sequences; got {share!r}."
         )
     sequences = possible_sequences(process, data)
-    kept, held = holdout.hold_out(sequences, share, np.random.default_rng([seed, _HOLD_OUT]))
-    if not len(held):
+    if not content_ids(sequences).any():
         raise ProbekitError(
             "validation cannot be a share of one distinct sequence. Cut it into pieces, or pass "
             "sequences as validation."
         )
-    return [sequences[index] for index in kept], [sequences[index] for index in held]
+    split = holdout.hold_out(sequences, share, np.random.default_rng([seed, _HOLD_OUT]))
+    return [sequences[i] for i in split.kept], [sequences[i] for i in split.held], [*split.notes]
 
 
 def possible_sequences(process: Process, data: Any) -> list[Ints]:

@@ -123,13 +123,14 @@ def train(
         pass_streak = require_int("patience", patience)
     seed = require_int("seed", seed, 0)
     matched = model.for_process(process)
+    notes: list[str] = []
     if isinstance(validation, Real):
         if data is None:
             raise ProbekitError(
                 f"validation={validation!r} is a share of data, and there is no data. Leave it "
                 "out: training is then measured on fresh sequences."
             )
-        data, validation = hold_out(process, data, float(validation), seed)
+        data, validation, notes = hold_out(process, data, float(validation), seed)
     targets = _targets(process, targets, data)
     lesson: Lesson
     if isinstance(process, Group) and data is None:
@@ -175,7 +176,7 @@ def train(
     if beta2 is not None and optimizer != "adamw":
         raise ProbekitError("beta2 applies only to the optimizer 'adamw'. Leave it out.")
 
-    path, notes = None if folder is None else as_path(folder), []
+    path = None if folder is None else as_path(folder)
     if path is not None and match_legacy_run(model, path, lesson, exam, recipe):
         matched = model.for_process(process)
         notes.append(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from probekit.errors import ProbekitError
+from probekit.errors import AnotherTrainingRun, ProbekitError
 from probekit.models.checkpoints.store import (
     read_description,
     read_metadata,
@@ -46,7 +46,7 @@ class ResumeFile:
         with self._reading():
             fingerprint, progress = description["fingerprint"], description["progress"]
         if fingerprint != self.fingerprint:
-            raise ProbekitError(
+            raise AnotherTrainingRun(
                 f"{self.path.parent} holds another training run. To go on with it, start from the "
                 "same untrained model with the same settings. Otherwise choose an empty folder."
             )

@@ -29,8 +29,7 @@ def kl_from_mess3(learned):
 
 def test_mess3_is_learned_from_its_tokens_alone(fit):
     assert kl_from_mess3(fit.process) < 1e-3
-    (warning,) = fit.warnings  # sequences this short often coincide
-    assert "of the 10,000 sequences differ" in warning
+    assert not fit.warnings
     assert fit.process.estimated and len(fit.process.restarts) == 3
     assert all(other.estimated and kl_from_mess3(other) < 1e-3 for other in fit.process.restarts)
 

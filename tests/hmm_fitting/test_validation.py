@@ -8,7 +8,7 @@ import pytest
 import probekit as pk
 from probekit.data.corpus import Corpus
 from probekit.data.tokens import Sequences
-from probekit.hmm_fitting.validation import baseline_surprisals, split_data
+from probekit.hmm_fitting.validation import baseline_surprisals, process_surprisals, split_data
 
 
 def split(data, symbols=None, validation=0.1, chunk_length=None):
@@ -105,17 +105,27 @@ def test_copies_count_once_in_the_split_and_in_the_standard_error():
     ]
     assert errors[1] == pytest.approx(errors[0])
     assert not once.warnings
-    assert "Only 40 of the 800" in repeated.warnings[0]
+    assert "760 of the 800" in repeated.warnings[0]
 
 
 def test_copies_do_not_buy_states():
     copies = np.repeat(pk.mess3().sample(25, 30, seed=2).tokens, 8, axis=0)
     fit = pk.fit_hmm(copies, [3, 12], method="baum_welch", restarts=1, progress=False)
     assert fit.process.n_states == 3
-    assert "Only 25 of the 200" in fit.warnings[0]
+    assert "175 of the 200" in fit.warnings[0]
 
 
 def test_validation_that_repeats_the_training_data_is_reported():
     tokens = pk.mess3().sample(30, 30).tokens
     assert "4 of the 5 validation" in split(tokens[:29], validation=tokens[25:]).warnings[0]
-    assert "1 of the 1 validation" in split("ab" * 1000).warnings[0]
+    assert "All 20 sequences are the same" in split("ab" * 1000).warnings[0]
+
+
+def test_short_sequences_that_coincide_leave_the_validation_loss_near_the_true_one():
+    process = pk.mess3()
+    true_loss = -process.log_prob(process.sample(20_000, 6, seed=9).tokens)[:, 1:].mean()
+    for seed in range(4):
+        data = split_data(process.sample(2000, 6, seed=seed).tokens, None, 0.1, None, seed)
+        surprisals = process_surprisals(process, data.validation)
+        assert len(data.validation) == 200 and not data.warnings
+        assert abs(data.loss(surprisals) - true_loss) < 3 * data.standard_error(surprisals) < 0.12

@@ -46,10 +46,11 @@ def test_validation_data_is_what_is_measured():
 
 
 def test_a_share_of_the_data_is_held_out_with_all_of_its_copies():
-    data = [[0, 1] * 4, [0, 0] * 4] * 10  # whichever is held out contradicts the other
+    data = [[0, 1] * 12, [0, 0] * 12] * 10  # whichever is held out contradicts the other
     history = pk.train(small(MESS3), MESS3, 30, data=data, validation=0.1, learning_rate=0.03)
     assert history.table["loss"].iloc[-1] > 2
     assert "validation data" in history.summary
+    assert "18 of the 20 sequences repeat" in history.warnings[0]
 
 
 class ReadsAhead(torch.nn.Module):

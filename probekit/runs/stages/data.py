@@ -38,14 +38,15 @@ def execute(run: Run, options: Options) -> None:
     found = _python_topics() if is_topics else read_sequences(**options)
     run.say(f"Read {options['path']}: {found.summary}")
     tokens = found.tokens if chunk is None else cut(found.tokens, chunk)[0]
-    kept, held = hold_out(tokens, share, np.random.default_rng(run.task["seed"]))
-    if share and not (len(held) and round(share * len(tokens))):
+    if share and not 0 < round(share * len(tokens)) < len(tokens):
         raise ProbekitError(
-            f"The data has {len(tokens)} sequences, too few different ones to hold back "
-            f"{share:.0%}. Set data.chunk to cut long ones up, or data.held_back = 0."
+            f"The data has {len(tokens)} sequences, too few to hold back {share:.0%}. Set "
+            "data.chunk to cut long ones up, or data.held_back = 0."
         )
-    run.data = Sequences([tokens[i] for i in kept], found.symbols)
-    run.held_back = Sequences([tokens[i] for i in held], found.symbols) if share else None
+    split = hold_out(tokens, share, np.random.default_rng(run.task["seed"]))
+    run.notes += split.notes
+    run.data = Sequences([tokens[i] for i in split.kept], found.symbols)
+    run.held_back = Sequences([tokens[i] for i in split.held], found.symbols) if share else None
 
 
 def _python_topics() -> Sequences:
