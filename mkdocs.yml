@@ -17,6 +17,8 @@ nav:
       - state-cost.md
       - extraction.md
       - tasks.md
+      - sweeps.md
+      - sweep-to-paper.md
   - Processes and data:
       - processes.md
       - own-processes.md

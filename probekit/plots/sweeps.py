@@ -19,6 +19,7 @@ def seed_spread(
     values: ArrayLike,
     *,
     controls: Mapping[str, ArrayLike] | None = None,
+    notes: Mapping[str, Sequence[str]] | None = None,
     xlabel: str,
     ylabel: str = "",
     ax: Axes | None = None,
@@ -26,11 +27,13 @@ def seed_spread(
     """A line for each setting: a dot for each of its cells, and their mean.
 
     The mean of each of `controls` stands beside them, on an axis that stretches towards 1 where
-    scores crowd it.
+    scores crowd it. A setting's `notes`, such as its verdict, go under its name.
     """
     names, values = list(dict.fromkeys(settings)), np.asarray(values, dtype=float)
     members = [np.flatnonzero(np.array(settings) == name) for name in names]
-    ax = axes_or_new(ax, size=(8.0, 1.7 + (0.42 if controls else 0.24) * len(names)))
+    labels = [[name, *(notes or {}).get(name, ())] for name in names]
+    room = max(0.42 if controls else 0, 0.08 + 0.16 * max(map(len, labels)))
+    ax = axes_or_new(ax, size=(7.0, 1.5 + room * len(names)))
     lines = np.arange(len(names))
 
     def means(of: ArrayLike) -> np.ndarray:
@@ -42,20 +45,21 @@ def seed_spread(
         height[cells] = line + np.linspace(-0.4, 0.4, len(cells) + 2)[1:-1]
     ax.plot(values, height, "o", color=PALETTE[0], markersize=4, label="one seed", zorder=3)
     ax.plot(means(values), lines, "|", color="black", markersize=13, label="mean", zorder=4)
+    offsets = np.linspace(-0.5, 0.5, len(controls or ()) + 2)  # so that controls that tie all show
     for index, (name, control) in enumerate((controls or {}).items(), 1):
         if np.isfinite(found := means(control)).any():
             ax.plot(
-                found, lines + 0.14 * (index - 3), MARKERS[index], label=literal(name),
-                color=PALETTE[index], markerfacecolor="none", markersize=5,
+                found, lines + offsets[index], MARKERS[index % len(MARKERS)], label=literal(name),
+                color=PALETTE[index % len(PALETTE)], markerfacecolor="none", markersize=5,
             )  # fmt: skip
     finite = values[np.isfinite(values)]
-    if controls and 0.97 < finite.max(initial=0) <= ax.dataLim.x1 <= 1 + 1e-6:
+    if controls and 0.99 < finite.max(initial=0) <= ax.dataLim.x1 <= 1 + 1e-6:
         _stretch_towards_one(ax)
     elif not controls and len(finite) and 0 < 100 * finite.min() < finite.max():
         ax.set_xscale("log")
     for line in lines[1::2]:
         ax.axhspan(line - 0.5, line + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
-    ax.set_yticks(lines, [literal(name) for name in names], fontsize="small")
+    ax.set_yticks(lines, ["\n".join(map(literal, label)) for label in labels], fontsize="small")
     ax.set(xlabel=literal(xlabel, 80), ylim=(len(names) - 0.5, -0.5))
     ax.set_title(literal(ylabel and f"By {ylabel}", 80), fontsize="medium", loc="left")
     ax.grid(axis="x", alpha=0.25)
@@ -122,7 +126,7 @@ def _stretch_towards_one(ax: Axes) -> None:
     end = 1 + 1e-4
     scale = (lambda r2: -np.log10(np.maximum(end - r2, 1e-9)), lambda x: end - 10.0**-x)
     ax.set_xscale("function", functions=scale)
-    ax.set_xticks([0, 0.9, 0.99, 0.999, 1], ["0", "0.9", "0.99", "0.999", "1"])
+    ax.set_xticks([0, 0.5, 0.9, 0.99, 0.999, 1], ["0", "0.5", "0.9", "0.99", "0.999", "1"])
     ax.autoscale(axis="x")
 
 

@@ -49,6 +49,7 @@ def sweep(
     Args:
         source: A built-in sweep's name or a sweep file. With `grid`, a task's name or file.
         grid: The values of each key to vary, as in `{"process.x": [0.05, 0.15], "seed": range(3)}`.
+            Under `"settings"`, it may name sets of keys: `{"GRU": {"model.kind": "gru"}, ...}`.
         folder: Where the cells, table.csv and the report go; runs/NAME by default.
         overrides: `{"train.steps": 200}` fixes a key for every cell, and `{"grid.seed": [0, 1]}`
             varies one.

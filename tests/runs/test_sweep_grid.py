@@ -68,6 +68,32 @@ def test_a_grid_from_python_takes_arrays_ranges_and_whole_sections(tiny):
     assert found == [("gru", 4), ("gru", 8), ("tanh", 4), ("tanh", 8)]
 
 
+NAMED = """
+[settings.GRU]
+model = { kind = "gru", d_model = 4 }
+
+[settings."Wide tanh"]
+model.d_model = 16
+"""
+
+
+def test_a_named_setting_changes_its_own_keys_and_is_recorded(plan, tmp_path):
+    def models(found):
+        named = ((cell.values["setting"], cell.task["model"]) for cell in found.cells)
+        return {name: (model["kind"], model["d_model"]) for name, model in named}
+
+    both, one = plan(SWEEP + NAMED), plan(SWEEP + NAMED, **{"grid.setting": ["GRU"]})
+    assert len(both.cells) == 16 and models(both) == {"GRU": ("gru", 4), "Wide tanh": ("tanh", 16)}
+    assert models(one) == {"GRU": ("gru", 4)}
+    assert models(plan(SWEEP + NAMED, **{"model.d_model": 5}))["GRU"] == ("gru", 5)
+    for original in (both, one):
+        (tmp_path / "sweep.toml").write_text(tomli_w.dumps(original.document))
+        again = read_plan(tmp_path).cells
+        assert [(c.name, c.task) for c in again] == [(c.name, c.task) for c in original.cells]
+    with pytest.raises(pk.ProbekitError, match="Did you mean 'GRU'"):
+        plan(SWEEP + NAMED, **{"grid.setting": ["gru"]})
+
+
 def test_any_text_makes_a_distinct_name_for_one_folder(tiny):
     texts = ["../../up", "a/b", "c/b", "a b", "a?b", "x" * 300, "é", ".."]
     names = [cell.name for cell in read_plan(tiny, {"description": texts}).cells]
@@ -86,6 +112,8 @@ def test_any_text_makes_a_distinct_name_for_one_folder(tiny):
         ("[0, 1]", "[]", "needs a list"),
         ("[0, 1]", "[0, 0]", "Two cells are the same"),
         ("batch_size", "steps", "gives train.steps twice"),
+        ("[grid]", "[settings.a]\nprocess.x = 0.3\n[grid]", "gives process.x twice"),
+        ("[grid]", '[settings]\nmodel.kind = "gru"\n[grid]', r"such as \[settings.GRU\]"),
         ("[set]\ntrain.", "[train]\n", r"under \[grid\] to vary it"),
         ('task = "tiny.toml"', "", "names its base task"),
         ('"tiny.toml"', '"mess4"', "Did you mean 'mess3'"),

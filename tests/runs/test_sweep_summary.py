@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from scipy import stats
 
 import probekit as pk
 from probekit.reporting import report
@@ -11,6 +12,7 @@ from probekit.runs.run import run_task
 from probekit.runs.sweeps.grid import read_plan
 from probekit.runs.sweeps.summary import conclude
 from probekit.runs.sweeps.worker import Outcome
+from probekit.runs.task_files import find_task
 
 GAINS = [0.1, 0.2, 0.9, 0.5, 0.7, None]  # the best cell is not in the best setting
 CONTROLS = ("shuffled_r2", "untrained_r2", "history_r2", "ngram_r2", "next_token_r2")
@@ -44,10 +46,103 @@ def test_the_spread_leaves_out_a_failed_seed_and_says_so(concluded):
     for column, values in expected.items():
         assert result.spread[column].tolist() == pytest.approx(values), column
     assert result.best == result.table.index[2]
-    assert "0.9800, against 0.8000 untrained" in result.summary
+    assert "0.9800 at b, against shuffled 0.8000, untrained 0.8000" in result.summary
     assert "best of 5 is optimistic" in result.summary
-    assert "best mean is 0.6000, with description = <b> (2 seeds" in result.summary
+    assert "best mean is 0.6000, for <b> (2 seeds" in result.summary
     assert "1 failed" in result.warnings[0]
+    assert "5 of the cells were stored without a verdict" in result.warnings[1]
+    assert result.shown_table()["supported"].tolist() == [2, 2]
+
+
+def judged(site, **sites):
+    """A probe that leads with `site`, from each site's R² and verdict."""
+    lines = {
+        name: {"r2": r2, **dict.fromkeys(CONTROLS, 0.1), "gain": r2 - 0.1, "verdict": verdict}
+        | {"supported": verdict == "held"}
+        for name, (r2, verdict) in sites.items()
+    }
+    found = {"site": site, "sites": lines, "verdict": lines[site]["verdict"]}
+    return {"probe": record(0)["probe"] | found}
+
+
+@pytest.fixture
+def two_models(tiny):
+    models = [{"kind": "gru", "d_model": 8}, {"kind": "transformer", "n_layers": 2}]
+    plan = read_plan(tiny, {"model": models, "seed": range(3)})
+    records = [
+        *(judged("last", last=(r2, "held"), concat=(0.99, "held")) for r2 in (0.9, 0.92, 0.97)),
+        judged("concat", last=(0.2, "not_learned"), concat=(0.5, "held")),
+        judged("last", last=(0.4, "held"), concat=(0.6, "held")),
+        judged("last", last=(0.45, "held"), concat=(0.7, "held")),
+    ]
+    by_cell = dict(zip((cell.name for cell in plan.cells), records, strict=True))
+    return conclude(replace(plan, document={"highest": "probe.r2"}), Path(), by_cell, {})
+
+
+def test_a_settings_line_is_about_one_site_whichever_its_seeds_lead_with(two_models):
+    assert two_models.table["probe.r2"].tolist()[3:] == [0.5, 0.4, 0.45]
+    assert two_models.spread["site"].tolist() == ["last", "concat"]
+    assert two_models.spread["mean probe.r2"].tolist() == pytest.approx([0.93, 0.6])
+    assert two_models.plot().axes[0].lines[0].get_xdata().tolist()[3:] == [0.5, 0.6, 0.7]
+    assert "for 2 cells is not the one in the cell's own line" in two_models.summary
+    line = two_models.by_site.loc["transformer", "last"]
+    assert line["verdict"] == "2 held, 1 not_learned"
+    assert [line["r2"], line["sd"], line["n-gram"]] == pytest.approx([0.35, 0.0175**0.5, 0.1])
+
+
+def test_settings_go_by_name_and_lead_with_their_verdict(two_models):
+    assert two_models.summary.startswith("Held: gru (3 seeds); transformer (3 seeds).")
+    assert two_models.to_latex().splitlines()[2].split()[:5:2] == ["setting", "verdict", "site"]
+    labels = [label.get_text() for label in two_models.plot().axes[0].get_yticklabels()]
+    assert labels == ["gru\nheld\nlast", "transformer\nheld\nconcat"]
+    assert two_models.spread.index[0] == two_models.table["model"].iloc[0]
+    assert two_models.to_csv(table="by_site").splitlines()[1].startswith("gru,last,held,3,0.93")
+
+
+@pytest.mark.parametrize(
+    ("grid", "names"),
+    [
+        (
+            {"model": [{"kind": "gru", "d_model": 8}, {"kind": "gru"}, {"kind": "tanh"}]},
+            ["gru d_model=8", "gru", "tanh"],
+        ),
+        ({"process.x": [0.1, 0.2], "model.kind": ["gru"]}, ["x=0.1", "x=0.2"]),
+        ({"data.path": ["/a/x.txt", "/a/y.txt"]}, ["x.txt", "y.txt"]),
+        ({"data.path": ["/a/x.txt", "/b/x.txt"]}, ['path="/a/x.txt"', 'path="/b/x.txt"']),
+        ({"settings": {"Usual": {}, "Wide": {"model.d_model": 9}}}, ["Usual", "Wide"]),
+    ],
+)
+def test_a_name_holds_what_tells_its_setting_apart(tiny, grid, names):
+    plan = read_plan(tiny, grid)
+    result = conclude(plan, Path(), {cell.name: record(0.5) for cell in plan.cells}, {})
+    assert result.shown_table().index.tolist() == names
+    assert result.untested == ("difference",)
+
+
+def test_a_difference_has_welchs_interval(two_models, concluded):
+    test = stats.ttest_ind([0.9, 0.92, 0.97], [0.5, 0.6, 0.7], equal_var=False)
+    low, high = test.confidence_interval()
+    assert two_models.difference().loc["probe.r2"].tolist() == pytest.approx(
+        [0.93, 0.6, 0.33, low, high]
+    )
+    backwards = two_models.difference("transformer")
+    assert backwards.at["probe.r2", "low"] == pytest.approx(-high)
+    assert backwards.loc["probe.untrained_r2", ["low", "high"]].isna().all()
+    assert [two_models.checks[0].passed, concluded().checks[0].passed] == [True, False]
+    with pytest.raises(pk.ProbekitError, match="Did you mean 'gru'"):
+        two_models.difference("GRU")
+    with pytest.raises(pk.ProbekitError, match="two different settings"):
+        two_models.difference("gru", "gru")
+
+
+def test_probing_a_model_again_does_not_narrow_the_interval(tiny):
+    def interval(probe_seeds):
+        plan = read_plan(tiny, {"process.x": [0.1, 0.2], "probe.seed": probe_seeds, "seed": [0, 1]})
+        gains = {c.name: c.values["process.x"] + c.values["seed"] / 2 for c in plan.cells}
+        result = conclude(plan, Path(), {name: record(gain) for name, gain in gains.items()}, {})
+        return result.difference().iloc[0].tolist()
+
+    assert interval([0, 1, 2]) == pytest.approx(interval([0]))
 
 
 def test_cells_are_ranked_as_the_file_asks(concluded):
@@ -113,3 +208,18 @@ def test_the_table_reads_what_other_analyses_record(tiny, tmp_path, monkeypatch,
     record = run_task(plan.cells[0].task, tmp_path / "run")
     table = conclude(plan, Path(), {"seed=0": record}, {}).table
     assert table[columns].notna().all(axis=None)
+
+
+def test_the_manuals_page_goes_from_its_sweep_to_a_table_and_a_figure(tmp_path, monkeypatch):
+    def without_training(name):
+        plan = read_plan(name)
+        records = {c.name: judged("a", a=(0.5 + 0.1 * c.task["seed"], "held")) for c in plan.cells}
+        return conclude(plan, Path(), records, {})
+
+    page = (Path(__file__).parents[2] / "docs" / "sweep-to-paper.md").read_text("utf-8")
+    monkeypatch.setattr(pk, "sweep", without_training)
+    monkeypatch.chdir(tmp_path)
+    exec(page.partition("```py\n")[2].partition("```")[0], {})
+    assert "Transformer & held" in Path("table.tex").read_text()
+    assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
+    assert find_task("gru-or-transformer", "sweeps").read_text().partition("\n")[2] in page

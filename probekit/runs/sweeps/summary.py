@@ -1,7 +1,8 @@
-"""From the cells' results to the spread over seeds, the best cell and the words for both."""
+"""From the cells' results to a sweep's result: their ranking, and the words for it."""
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,28 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from probekit.errors import ProbekitError, unknown
-from probekit.evidence.controls import control_columns
+from probekit.evidence.verdict import VERDICTS
+from probekit.reporting.checks import Check, opening, summary_of
 from probekit.reporting.tables import format_cell
 from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.stage import SECTIONS
-from probekit.runs.sweeps.grid import Plan, described, is_seed
-from probekit.runs.sweeps.result import SweepResult, controls_of, probes_in
+from probekit.runs.sweeps.grid import SETTING, Plan, is_seed
+from probekit.runs.sweeps.result import SweepResult
+from probekit.runs.sweeps.settings import at_shared_sites, joined, setting_names
+from probekit.runs.sweeps.spread import (
+    by_setting,
+    by_site,
+    controls_of,
+    leading_part,
+    probe_controls,
+    probes_in,
+    tally,
+)
 from probekit.runs.sweeps.table import cell_table, warnings_of
 from probekit.runs.sweeps.worker import Outcome
 
 _OTHER_CRITERIA = {"train.kl": False, "fit_hmm.loss": False}  # whether higher is better
+_MOST_NAMED = 6  # settings in the first sentence
 
 
 def check_criterion(plan: Plan) -> None:
@@ -39,45 +52,76 @@ def conclude(
     outcomes: Mapping[str, Outcome],
 ) -> SweepResult:
     failed = {c.name: outcomes[c.name] for c in plan.cells if c.name not in records}
-    table = cell_table(plan.cells, records, {name: str(o.error) for name, o in failed.items()})
-    keys = [key for key in plan.keys if not is_seed(key)]
+    errors = {name: str(outcome.error) for name, outcome in failed.items()}
+    table, names = cell_table(plan.cells, records, errors), setting_names(plan.cells)
+    settings = joined(names)
+    lines = cell_table(plan.cells, at_shared_sites(records, settings), errors)
     warnings: list[str] = []
     score, highest = _criterion(plan, table, warnings)
-    spread = _spread(table, keys, score)
-    summary = [f"{len(records)} of {len(table)} cells finished."]
-    best = None
+    spread = by_setting(lines, settings, score)
+    best, ranked = None, []
     if score is not None:
         values = table[score].astype(float)
         best = str(values.idxmax() if highest else values.idxmin())
-        summary += _about_best(table, best, plan.keys, score, highest)
-        summary += _about_seeds(spread, keys, score, highest)
-    if failed:
-        name, first = next(iter(failed.items()))
+        means = spread[f"mean {score}"].dropna()
+        ranked = list(means.sort_values(ascending=not highest, kind="stable").index)
+    keys = [key for key in plan.keys if not is_seed(key)]
+    by_keys = table[~settings.duplicated()].set_index(keys).index if keys else spread.index
+    result = SweepResult(
+        summary="",
+        table=table,
+        warnings=(*warnings, *_warnings(table, records, errors)),
+        settings={k: v for k, v in plan.document.items() if k != "format" and v},
+        folder=folder,
+        keys=tuple(plan.keys),
+        score=score,
+        best=best,
+        spread=spread.set_axis(by_keys),
+        by_site=by_site(records, settings),
+        errors={name: o.traceback or str(o.error) for name, o in failed.items()},
+        _lines=lines,
+        _names=names,
+        _ranked=tuple(ranked),
+        _cell_warnings={name: found for name, r in records.items() if (found := warnings_of(r))},
+    )
+
+    sentences = _about_verdicts(lines, settings, leading_part(lines, score))
+    sentences.append(f"{len(records)} of {len(table)} cells finished.")
+    checks, remarks = [], _about_sites(table, lines)
+    if score is not None and best is not None:
+        checks = [_comparison(result.difference(), ranked, highest)] if len(ranked) > 1 else []
+        remarks.append(_about_seeds(spread, ranked[0], score))
+        seeds = [f"{key} {table.at[best, key]}" for key in plan.keys if is_seed(key)]
+        where = ", ".join([*names.loc[best], *seeds]) or best
+        remarks += _about_best(table, where, best, score, highest)
+    summary = summary_of(" ".join(sentences), checks, [" ".join(remarks)])
+    return replace(result, summary=summary, checks=tuple(checks))
+
+
+def _warnings(
+    table: pd.DataFrame, records: Mapping[str, Mapping[str, Any]], errors: Mapping[str, str]
+) -> list[str]:
+    warnings = []
+    if errors:
+        name, first = next(iter(errors.items()))
         warnings.append(
-            f"{len(failed)} failed, and the figures leave them out, which may flatter a setting. "
-            f"Running the sweep again tries them again. The first is {name}: {first.error}"
+            f"{len(errors)} failed, and the figures leave them out, which may flatter a setting. "
+            f"Running the sweep again tries them again. The first is {name}: {first}"
         )
     if "probe.protocol" in table and (table["probe.protocol"] == "in_sample").any():
         warnings.append("Where probe.protocol is in_sample, R² is not held out.")
+    if n_old := sum("probe" in r and "verdict" not in r["probe"] for r in records.values()):
+        warnings.append(
+            f"{n_old} of the cells were stored without a verdict, and `supported` is a weaker "
+            "test. For one, delete the cell's results.json and run again. Training is kept."
+        )
     raised = Counter(warning for record in records.values() for warning in warnings_of(record))
     if raised:
         warnings.append(
             f"{(table['warnings'] > 0).sum()} of the cells have warnings of their own, which the "
             f"report lists. One of them: {raised.most_common(1)[0][0]}"
         )
-    return SweepResult(
-        summary=" ".join(summary),
-        table=table,
-        warnings=tuple(warnings),
-        settings={k: v for k, v in plan.document.items() if k != "format" and v},
-        folder=folder,
-        keys=tuple(plan.keys),
-        score=score,
-        best=best,
-        spread=spread,
-        errors={name: o.traceback or str(o.error) for name, o in failed.items()},
-        _cell_warnings={name: found for name, r in records.items() if (found := warnings_of(r))},
-    )
+    return warnings
 
 
 def _criterion(plan: Plan, table: pd.DataFrame, warnings: list[str]) -> tuple[str | None, bool]:
@@ -100,55 +144,88 @@ def _criterion(plan: Plan, table: pd.DataFrame, warnings: list[str]) -> tuple[st
     )
 
 
-def _spread(table: pd.DataFrame, keys: list[str], score: str | None) -> pd.DataFrame:
-    """A line for each setting, over its seeds."""
-    by = [table[key] for key in keys] or [pd.Series("all", table.index, name="setting")]
-
-    def over_seeds(values: pd.Series) -> Any:
-        return values.astype(float).groupby(by, sort=False)
-
-    counted = table["error"].isna() if score is None else table[score].notna()
-    columns = {"seeds": over_seeds(counted).sum().astype(int)}
-    if table["error"].notna().any():
-        columns["failed"] = over_seeds(table["error"].notna()).sum().astype(int)
-    if score is not None:
-        scores = over_seeds(table[score])
-        columns |= {f"mean {score}": scores.mean(), "sd": scores.std()}
-        columns |= {"min": scores.min(), "max": scores.max()}
-        columns |= {k: over_seeds(table[c]).mean() for k, c in controls_of(score, table).items()}
-    if "train.finished_curriculum" in table:
-        columns["learned"] = over_seeds(table["train.finished_curriculum"]).sum().astype(int)
-    for probe in probes_in(table):
-        target = probe.removeprefix("probe.")
-        if f"{probe}verdict" in table:
-            held = over_seeds(table[f"{probe}verdict"].astype("string") == "held")
-            columns[f"{target}held"] = held.sum(min_count=1).astype("Int64")
-        for name in ("r2", *control_columns()):
-            if probe + name != score and probe + name in table:
-                columns[target + name.removesuffix("_r2")] = over_seeds(table[probe + name]).mean()
-        verdicts = over_seeds(table[f"{probe}supported"]).sum(min_count=1)
-        columns[f"{target}supported"] = verdicts.astype("Int64")
-    return pd.DataFrame(columns)
+def _about_verdicts(lines: pd.DataFrame, settings: pd.Series, part: str) -> list[str]:
+    """The settings under the verdict that all their seeds have, the strongest first."""
+    if f"{part}verdict" not in lines or lines[f"{part}verdict"].isna().all():
+        return []
+    verdicts = lines.loc[lines["error"].isna(), f"{part}verdict"].astype("string")
+    found: dict[str, list[str]] = {opening(verdict): [] for verdict in reversed(VERDICTS)}
+    for name, seeds in verdicts.groupby(settings, sort=False):
+        if seeds.nunique(dropna=False) == 1:
+            heading, count = opening(seeds.fillna("").iloc[0]), _count(len(seeds), "seed")
+        else:
+            heading, count = "The seeds disagree", tally(seeds)
+        found.setdefault(heading, []).append(count if name == "all" else f"{name} ({count})")
+    has_room = settings.nunique() <= _MOST_NAMED
+    target = part.removeprefix("probe.")[:-1]
+    return [
+        f"{heading}{f', for {target}' * bool(target)}: "
+        f"{'; '.join(names) if has_room else _count(len(names), SETTING)}."
+        for heading, names in found.items()
+        if names
+    ]
 
 
-def _about_best(
-    table: pd.DataFrame, best: str, keys: list[str], score: str, highest: bool
-) -> list[str]:
+def _about_sites(table: pd.DataFrame, lines: pd.DataFrame) -> list[str]:
+    sites = [column for column in table if column.endswith(".site")]
+    own, shared = (t[sites].astype("string").fillna("") for t in (table, lines))
+    if not (n_moved := int((own != shared).any(axis=1).sum())):
+        return []
+    return [
+        f"A setting's seeds are all read at one site, which for {_count(n_moved, 'cell')} is not "
+        "the one in the cell's own line."
+    ]
+
+
+def _comparison(difference: pd.DataFrame, ranked: list[str], highest: bool) -> Check:
+    """Between the best two settings. The first line of `difference` is the score."""
+    score = difference.index[0]
+    ours, theirs, gap, low, high = difference.iloc[0]
+    claim = f"{ranked[0]} has a {'higher' if highest else 'lower'} {score} than {ranked[1]}"
+    figures = f"{format_cell(ours)} against {format_cell(theirs)}"
+    part, _, measure = score.rpartition(".")
+    if (control := f"{part}.untrained_{measure}") in difference.index:
+        figures += f" (untrained {' and '.join(map(format_cell, difference.loc[control][:2]))})"
+    if pd.isna(low):
+        return Check("difference", claim, None, f"{figures}; an interval needs seeds that differ")
+    figures += (
+        f"; the difference is {format_cell(gap)}, with a 95% interval over seeds of "
+        f"{format_cell(low)} to {format_cell(high)}"
+    )
+    if len(ranked) > 2:
+        figures += f", which does not allow for picking the best two of {len(ranked)}"
+    return Check("difference", claim, bool(low > 0 or high < 0), figures)
+
+
+def _about_seeds(spread: pd.DataFrame, leader: str, score: str) -> str:
+    if spread["seeds"].max() < 2:
+        return "With one seed a setting, the spread over seeds is unknown."
+    line = spread.astype(object).loc[leader]
+    mean, low, high = (format_cell(line[name]) for name in (f"mean {score}", "min", "max"))
+    seeds = f"{_count(line['seeds'], 'seed')}, from {low} to {high}"
+    if len(spread) == 1:
+        return f"The mean {score} is {mean} over {seeds}."
+    tied = int((spread[f"mean {score}"] == line[f"mean {score}"]).sum())
+    where = f"in {tied} settings, the first being {leader}" if tied > 1 else f"for {leader}"
+    return f"The best mean is {mean}, {where} ({seeds})."
+
+
+def _about_best(table: pd.DataFrame, where: str, best: str, score: str, highest: bool) -> list[str]:
     line = table.astype(object).loc[best]
     tied, scored = int((table[score] == line[score]).sum()), int(table[score].notna().sum())
-    where = described({key: line[key] for key in keys})
-    where = f"in {tied} cells, the first with {where}" if tied > 1 else f"with {where}"
+    where = f"in {tied} cells, the first being {where}" if tied > 1 else f"for {where}"
     extreme = "highest" if highest else "lowest"
     sentences = [f"The {extreme} {score} is {format_cell(line[score])}, {where}."]
     if beside := [f"{format_cell(line[c])} ({k})" for k, c in controls_of(score, table).items()]:
         sentences.append(f"Its controls give {', '.join(beside)}.")
     for probe in probes_in(table):
         if pd.notna(line[f"{probe}r2"]):
-            levels = {name: line.get(probe + c) for c, name in control_columns().items()}
+            levels = {name: line[c] for name, c in probe_controls(probe, table).items()}
             controls = [f"{name} {format_cell(r2)}" for name, r2 in levels.items() if pd.notna(r2)]
             sentences.append(
                 f"There the {line['probe.protocol'].replace('_', '-')} {probe}r2 is "
-                f"{format_cell(line[f'{probe}r2'])}, against {', '.join(controls)}."
+                f"{format_cell(line[f'{probe}r2'])} at {line[f'{probe}site']}, against "
+                f"{', '.join(controls)}."
             )
     if scored > 1:
         sentences.append(
@@ -158,16 +235,5 @@ def _about_best(
     return sentences
 
 
-def _about_seeds(spread: pd.DataFrame, keys: list[str], score: str, highest: bool) -> list[str]:
-    if spread["seeds"].max() < 2:
-        return ["With one seed a setting, the spread over seeds is unknown."]
-    means = spread[f"mean {score}"].reset_index(drop=True)
-    line = spread.reset_index().astype(object).loc[means.idxmax() if highest else means.idxmin()]
-    mean, low, high = (format_cell(line[name]) for name in (f"mean {score}", "min", "max"))
-    seeds = f"{line['seeds']} seed{'s' * (line['seeds'] > 1)}, from {low} to {high}"
-    if not keys:
-        return [f"The mean is {mean} over {seeds}."]
-    tied = int((means == line[f"mean {score}"]).sum())
-    where = described({key: line[key] for key in keys})
-    where = f"in {tied} settings, the first with {where}" if tied > 1 else f"with {where}"
-    return [f"The best mean is {mean}, {where} ({seeds})."]
+def _count(n: int, noun: str) -> str:
+    return f"{n} {noun}{'s' * (n != 1)}"
