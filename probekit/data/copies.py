@@ -68,12 +68,12 @@ def _expected_repeats(distinct: Sequence[Ints], counts: Ints, leave_out: bool) -
     position = np.arange(len(owner)) - starts[owner]
     tokens = pd.factorize(np.concatenate(list(distinct)))[0]
 
-    def counted(ids: Ints, owners: Ints) -> Floats:
+    def counted(ids: Ints, owners: Ints) -> np.ndarray:
         own, weight = _pair_ids(ids, owners), counts[owners]
         return np.bincount(ids, weight)[ids] - leave_out * np.bincount(own, weight)[own]
 
     alike = _pair_ids(lengths, tokens[starts])  # the chain explains neither of these
-    n_alike = np.bincount(alike, counts)[alike] - 1
+    n_alike: np.ndarray = np.bincount(alike, counts)[alike] - 1
     context, chance = np.zeros(len(tokens), np.int64), np.ones(len(tokens))
     for order in range(min(_LONGEST_CONTEXT + 1, lengths.max())):
         at = np.flatnonzero(position >= order)  # earlier tokens keep their shorter context
