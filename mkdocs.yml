@@ -24,6 +24,7 @@ nav:
       - own-processes.md
       - sequence-files.md
       - learning-hmms.md
+      - hmm-methods.md
   - Models:
       - models.md
       - recurrent.md
