@@ -22,6 +22,7 @@ def main(folder):
         mse = pk.probe(model, pk.mess3(), sites=LAST, protocol="in_sample").table.at[LAST, "mse"]
         print(f"Mess3 in-sample MSE at {tokens:,} tokens: {mse:.6f} (published {published})")
     print(pk.probe(model, pk.mess3()), end="\n\n")
+    print(pk.probe(model, pk.mess3(0.15, 0.6), sites=LAST, max_rows=10_000), end="\n\n")
 
     model = pk.load(folder / "rrxor")
     print(pk.probe(model, pk.rrxor(), protocol="in_sample").table["mse"])

@@ -1,0 +1,157 @@
+"""The verdict, on networks whose contents are known by construction."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import probekit as pk
+from benchmarks.known_networks import (
+    Distractors,
+    Filter,
+    NgramTable,
+    RecentTokens,
+    WindowFilter,
+    as_model,
+)
+from probekit.evidence import evaluation
+from probekit.evidence.readouts.score import Rivals
+
+# The next token does not fix their beliefs, so every test can be run.
+WING, ARCH = pk.wing(), pk.arch()
+LENGTH, NOISE = 11, 0.01
+
+
+def built(network, *arguments, **options):
+    return as_model(network(*arguments, rng=np.random.default_rng(0), **options))
+
+
+def outcomes(result):
+    return {check.name: check.passed for check in result.checks}
+
+
+def test_the_exact_filter_passes_every_test():
+    result = pk.probe(built(Filter, WING, NOISE), WING, length=LENGTH)
+    assert (result.verdict, result.untested, result.warnings) == ("held", (), ())
+    assert list(outcomes(result).values()) == [True] * 5
+    assert result.table["beyond_next_token"].item()
+    finding, *lines = result.summary.splitlines()
+    assert finding.startswith("Held: ") and all(line.startswith("  pass") for line in lines[:5])
+
+
+@pytest.mark.parametrize(
+    ("verdict", "failed", "process", "network", "arguments", "options"),
+    [
+        ("not_learned", "untrained", WING, Distractors, (2, NOISE), {}),
+        ("not_learned", "history", WING, RecentTokens, (2, 6), {}),
+        ("does_not_predict", "predictions", WING, Filter, (pk.wing(0.8, 0.7), NOISE), {}),
+        ("recent_tokens", "recent_tokens", WING, NgramTable, (WING, LENGTH), {}),
+        ("recent_tokens", "recent_tokens", WING, WindowFilter, (WING, 6, NOISE), {}),
+        ("next_token_only", "next_token", ARCH, Filter, (ARCH, NOISE), {"holds": "next_token"}),
+    ],
+)
+def test_each_impostor_gets_its_own_name(verdict, failed, process, network, arguments, options):
+    length = LENGTH if process is WING else 7
+    result = pk.probe(built(network, *arguments, **options), process, length=length)
+    assert result.verdict == result.table["verdict"].item() == verdict
+    assert outcomes(result)[failed] is False
+    assert result.table["supported"].item() == (verdict != "not_learned")
+    assert result.summary.lower().startswith(verdict.replace("_", " "))
+    beyond = result.table["beyond_next_token"]
+    if verdict == "does_not_predict":
+        assert beyond.isna().item()
+    if verdict == "next_token_only":
+        assert not beyond.item()
+
+
+@pytest.mark.parametrize(("process", "length", "order"), [(pk.mess3(), 7, 3), (WING, LENGTH, 5)])
+def test_a_table_of_n_tokens_reaches_past_one_fewer(process, length, order):
+    result = pk.probe(built(NgramTable, process, length, order=order), process, length=length)
+    assert result.memory == order - 1
+    assert result.gain_by_window.loc[order:, "hidden"].max() < 0.1
+
+
+def noisy_beliefs(batch, spread, seed):
+    """The belief, with an error of a known size that depends on the prefix alone."""
+    length = batch.tokens.shape[1]
+    prefix = np.cumsum((batch.tokens + 1) * 3 ** np.arange(length), axis=1)
+    distinct, which = np.unique(prefix, return_inverse=True)
+    errors = np.random.default_rng(seed).normal(size=(len(distinct), 3))
+    return batch.beliefs + spread * errors[which.reshape(prefix.shape)]
+
+
+def probe_noisy(n_sequences, own, untrained):
+    batch = WING.sample(n_sequences, 16)
+    twins = [noisy_beliefs(batch, spread, seed) for seed, spread in enumerate(untrained, 1)]
+    return pk.probe_activations(noisy_beliefs(batch, own, 0), batch.tokens, WING, untrained=twins)
+
+
+def test_too_few_draws_are_inconclusive_and_more_settle_it():
+    spreads = [0.02, 0.08]
+    few, many = (probe_noisy(300, 0.003, spreads * repeats) for repeats in (1, 8))
+    assert few.verdict == "inconclusive" and few.table["gain"].item() > 0.5
+    assert "draws are too few" in few.summary and "pass more of them" in few.summary
+    assert many.table["supported"].item()
+
+
+@pytest.mark.parametrize(("draws", "cure"), [(2, "raise untrained_draws"), (16, "raise length")])
+def test_the_summary_names_what_is_scarcest(draws, cure):
+    model = built(NgramTable, WING, LENGTH, order=3)
+    result = pk.probe(model, WING, length=9, untrained_draws=draws)
+    assert result.verdict == "inconclusive" and cure in result.summary.splitlines()[0]
+
+
+def test_too_few_rows_are_inconclusive_and_more_settle_it():
+    process = pk.mess3()
+    model = built(NgramTable, process, 8)
+    few, many = (pk.probe(model, process, length=8, max_rows=rows) for rows in (200, 3000))
+    assert few.verdict == "inconclusive" and "raise max_rows" in few.summary
+    assert many.verdict == "recent_tokens"
+
+
+def test_untrained_draws_sets_how_many_there_are():
+    result = pk.probe(built(Filter, WING, NOISE), WING, length=8, untrained_draws=7)
+    assert result.settings["untrained_draws"] == {"permuted": 7} and "7 draws" in result.summary
+    assert result.table["untrained_sd"].item() > 0
+
+
+def test_there_is_no_verdict_without_an_untrained_control():
+    batch = WING.sample(300, LENGTH)
+    result = pk.probe_activations(batch.beliefs, batch.tokens, WING)
+    assert result.table["r2"].item() > 0.999
+    assert result.verdict is None and result.memory is None
+    assert result.table[["verdict", "supported", "beyond_next_token"]].isna().all(axis=None)
+    assert result.summary.startswith("No verdict") and "untrained" in result.untested
+
+
+def test_the_conditional_tests_add_no_pass_over_any_network(monkeypatch):
+    rows_read, forward = Counter(), Filter.forward
+
+    def counted(network, tokens):
+        rows_read[network.transitions.detach().numpy().tobytes()] += len(tokens)
+        return forward(network, tokens)
+
+    def probe():
+        rows_read.clear()
+        return pk.probe(model, WING, length=LENGTH), rows_read.copy()
+
+    model = built(Filter, WING, NOISE)
+    probe()  # whatever is checked only once for a model
+    monkeypatch.setattr(Filter, "forward", counted)
+    tested, with_rivals = probe()
+    monkeypatch.setattr(evaluation, "make_rivals", lambda *_: Rivals())
+    untested, without_rivals = probe()
+    assert tested.untested == () and untested.untested == ("recent_tokens", "next_token")
+    assert with_rivals == without_rivals and len(with_rivals) == 5  # the model and four twins
+    assert all(count // 2**LENGTH == 1 for count in with_rivals.values())
+
+
+@pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
+@pytest.mark.parametrize(
+    ("process", "verdict"), [(pk.mess3(), "held"), (pk.mess3(0.15, 0.6), "does_not_predict")]
+)
+def test_the_published_mess3_model_holds_only_its_own_belief(shared_data, process, verdict):
+    model = pk.load(shared_data / "published" / "shai2024" / "mess3")
+    result = pk.probe(model, process, sites="blocks.3.hook_resid_post", max_rows=10_000)
+    assert result.verdict == verdict
+    assert result.table["supported"].item()  # so that alone would not tell them apart
