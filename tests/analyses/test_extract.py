@@ -204,7 +204,7 @@ def test_a_probe_says_when_no_parameters_fit(untrained):
 def test_states_appear_across_checkpoints(untrained):
     result = pk.extract_checkpoints({0: untrained, 50: ExactFilter(pk.mess3(), 7)})
     assert result.table["verdict"].tolist() == ["no_fit", "found"]
-    assert "from 50 on follows a process of 3 states" in result.summary
+    assert "only the last follows a process of 3 states" in result.summary
     assert result.singular_values.at[50, 4] < 1e-9 < result.singular_values.at[0, 4]
 
 

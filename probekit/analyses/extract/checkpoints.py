@@ -58,6 +58,7 @@ class ExtractionCheckpointsResult(Result):
                     curves.training_curves, table.index, lines, ylabel="KL (nats)",
                     xlabel="Checkpoint",
                 ),
+                question="When does a small process fit?",
             ),
         }  # fmt: skip
 
@@ -128,4 +129,5 @@ def _finding(table: pd.DataFrame, last: ExtractionResult) -> str:
     is_same = (table["verdict"] == "found") & (table["n_states"] == last.n_states).fillna(False)
     since = table.index[-is_same.to_numpy(bool)[::-1].cumprod().sum()]
     count = "one state" if last.n_states == 1 else f"{last.n_states} states"
-    return f"Of {span}, every one from {since:,} on follows a process of {count}."
+    which = "only the last" if since == table.index[-1] else f"every one from {since:,} on"
+    return f"Of {span}, {which} follows a process of {count}."

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from probekit.analyses.extract.hankel import MAX_STATES
-from probekit.analyses.extract.report import Setting, family_result, spectral_result
 from probekit.analyses.extract.result import ExtractionResult
 from probekit.analyses.extract.search import search
+from probekit.analyses.extract.summary import Setting, family_result, spectral_result
 from probekit.analyses.extract.words import first_token, words_of_model
 from probekit.errors import ProbekitError, require_int
 from probekit.evidence.dataset import require_process

@@ -26,6 +26,7 @@ PROCESS_FILE = "extracted.json"
 _DRAWN_STATES = 100_000
 _LISTED_EIGENVALUES = 6
 _SHOWN_LINES = 8
+_HOW_MANY = "How many states are there?"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -101,22 +102,26 @@ class ExtractionResult(Result):
                 "KL from the model's predictions to those of a process of each size. A fit needs "
                 "both lines under the threshold.",
                 self._draw_kl,
+                question=_HOW_MANY,
             )
             plots["singular_values"] = Plot(
                 "The canonical correlations between past and future. A process of S states has S.",
                 partial(extraction.singular_values, self.singular_values, n_states=self.n_states),
+                question=_HOW_MANY,
             )
         if "states" in plots:
             plots["eigenvalues"] = Plot(
                 "The eigenvalues of the summed operators. The modulus is how much of a state "
                 "outlasts one step, and the angle gives its period.",
                 self._draw_eigenvalues,
+                question="How do the states move?",
             )
             if self._given is not None:
                 plots["comparison"] = Plot(
                     "The states of the two processes, each in its own basis.",
                     self._draw_comparison,
                     several_panels=True,
+                    question="Is it the process that was given?",
                 )
         plots["positions"] = Plot("KL at each position.", self._draw_positions, in_report=not plots)
         return plots
@@ -164,9 +169,10 @@ class ExtractionResult(Result):
         return beliefs.simplex(states, labels=process.states, title=title, ax=ax)
 
     def _draw_kl(self, ax: Axes | None = None) -> Axes:
-        lines = {"longer words, not used": self.table["kl"], "short words": self.table["kl_short"]}
+        table = self.table if self.n_states is None else self.table.loc[: self.n_states + 12]
+        lines = {"longer words, not used": table["kl"], "short words": table["kl_short"]}
         return extraction.kl_by_size(
-            self.table.index, lines, threshold=self.tolerated_kl, n_states=self.n_states, ax=ax
+            table.index, lines, threshold=self.tolerated_kl, n_states=self.n_states, ax=ax
         )
 
     def _draw_eigenvalues(self, ax: Axes | None = None) -> Axes:

@@ -222,7 +222,8 @@ class SiteSummary:
                 "that the model holds at greater lengths."
             )
         if process is not None and process.extracted and self.target.name == "beliefs":
-            return [f"The state is in this basis: {basis_of(process)}.", rule]
+            own = "The target was made from a network's predictions, which favours that network."
+            return [f"{own} It is in this basis: {basis_of(process)}.", rule]
         return [rule]
 
 

@@ -50,12 +50,7 @@ def spectral_result(setting: Setting, found: Search, is_given: bool) -> Extracti
     verdict = "no_fit" if not found.fits else "found" if found.is_clear else "approximate"
     checks = (_fit_check(found), _gap_check(found))
     remarks = _spectral_remarks(found) if found.fits else []
-    warnings = []
-    if words.length < setting.length:
-        warnings.append(
-            f"Predictions after {setting.length} tokens are far from those at every other "
-            "position, so that position was left out. It may never have been trained."
-        )
+    warnings = _spectral_warnings(found, setting.length)
     return _result(
         setting, words, process, _finding(found, verdict, is_given), checks, remarks, warnings,
         verdict=verdict,
@@ -217,6 +212,22 @@ def _spectral_remarks(found: Search) -> list[str]:
     if chosen.process.n_states > 1:
         remarks.append(f"Its states are in this basis: {basis_of(chosen.process)}.")
     return [*remarks, _NOT_LEARNING]
+
+
+def _spectral_warnings(found: Search, length: int) -> list[str]:
+    words, warnings = found.fitter.words, []
+    if words.length < length:
+        warnings.append(
+            f"Predictions after {length} tokens are far from those at every other position, so "
+            "that position was left out. It may never have been trained."
+        )
+    is_easy = found.candidates[0].kl <= found.fitter.tolerated
+    if found.fits and found.closest.rank > 1 and is_easy:
+        warnings.append(
+            "One state predicts the unused words about as well, so they test little, and the fit "
+            "rests on the shorter ones. Try another length."
+        )
+    return warnings
 
 
 def _table(found: Search) -> pd.DataFrame:
