@@ -9,6 +9,7 @@ from .analyses.localise.localise import localise as localise
 from .analyses.probe.activations import probe_activations as probe_activations
 from .analyses.probe.checkpoints import probe_checkpoints as probe_checkpoints
 from .analyses.probe.probe import probe as probe
+from .analyses.spectrum.spectrum import spectrum as spectrum
 from .analyses.switch.switch import probe_switch as probe_switch
 from .analyses.track.track import track as track
 from .data.readers.sequence_files import read_sequences as read_sequences

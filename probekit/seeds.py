@@ -26,6 +26,7 @@ class Draws(IntEnum):
     ATTENTION_SAMPLE = 17
     MODELS_WORDS = 21
     PROCESS_WORDS = 22
+    VARY_ONE = 31
 
     TRAINING_BATCHES = 2
     VALIDATION = 3

@@ -21,7 +21,7 @@ def read_and_print(file: Path, **options: Any) -> Sequences:
 
 
 def given_data(
-    file: Path | None, column: str | None, group: str | None, symbols: tuple[str, ...]
+    file: Path | None, column: str | None, group: str | None, symbols: tuple[str, ...] | None
 ) -> Sequences | None:
     """The sequences of --data, if it was given."""
     if file is not None:

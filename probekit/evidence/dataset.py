@@ -87,6 +87,10 @@ class Request:
         has_states = HIDDEN_STATE in self.specs.values()
         return self.process is None or has_states or any(value is not None for value in given)
 
+    @property
+    def needs_folds(self) -> bool:
+        return self.is_scored or bool(self.specs) or self.labels is not None
+
     def with_states_of(self, batch: Any) -> Request:
         """A sampled batch knows its true hidden states, which are then the labels."""
         names = [name for name, spec in self.specs.items() if spec == HIDDEN_STATE]
@@ -164,7 +168,7 @@ def dataset_of_prefixes(request: Request, rows: Rows) -> Dataset:
     doubts = unlikely_data_warnings(process, rows) if is_users else []
     if request.split == "beliefs":
         rows = _split_by_belief(process, rows, graph, request.seed)
-    elif request.protocol == "held_out":
+    elif request.protocol == "held_out" and request.needs_folds:
         rows = rows.with_folds(request.seed)
     return _finished(request, rows, {}, graph, doubts)
 
@@ -214,8 +218,10 @@ def dataset_of_positions(
         group = _groups_at(request.groups, layout, cells, per_row)
     if request.is_scored:
         kept, rows = split_labelled(rows, used, group, request.seed)
-    else:
+    elif request.needs_folds:
         kept, rows = used, every_labelled(rows, used, group, request.seed)
+    else:
+        kept, rows = used, rows.where(used)
     doubts = []
     if (process := request.process) is not None:
         rows = with_beliefs(rows, process)

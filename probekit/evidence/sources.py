@@ -99,7 +99,7 @@ def within_budget(
         return
     room, n_rows = _budget(memory_gb) / 2, len(dataset.rows)
     kept = _packed({site: 4 * n_rows * width for site, width in features.widths.items()}, room)
-    per_entry = 8 * _COVARIANCES * len(dataset.target_sets)
+    per_entry = 8 * _COVARIANCES * max(len(dataset.target_sets), 1)
     streamed = _packed(
         {site: per_entry * width**2 for site, width in features.widths.items()}, room
     )

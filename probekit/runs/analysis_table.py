@@ -52,6 +52,7 @@ ANALYSES = {
     "extract": Analysis(
         "extract", needs_process=False, has_command=True, headline=headlines.extract
     ),
+    "spectrum": Analysis("spectrum", needs_process=False, stage="spectrum", has_command=True),
     "intervene": Analysis("intervene"),
     "localise": Analysis("localise", has_command=True, headline=headlines.scalars),
     "switch": Analysis("probe_switch"),

@@ -54,18 +54,6 @@ def named_model(
     return build_from_file(builder, sites=sites, **loading)
 
 
-def is_series(checkpoint: str | None) -> bool:
-    """Whether it is a folder of several checkpoints."""
-    from probekit.models.checkpoints.folders import checkpoint_files
-
-    if checkpoint is None or (Path(checkpoint) / "model.safetensors.index.json").exists():
-        return False
-    try:
-        return len(checkpoint_files(checkpoint)) > 1
-    except ProbekitError:  # one file, or a model's own folder
-        return False
-
-
 def probe_own(
     checkpoint: str | None,
     builder: str | None,
@@ -92,6 +80,7 @@ def probe_opened(
     """The probe of the model, then the curve against training if it is the last of a folder."""
     from probekit.analyses.probe.checkpoints import probe_checkpoints
     from probekit.analyses.probe.probe import probe
+    from probekit.models.checkpoints.series import is_series
 
     last = probe(model, process, **probing)
     if not is_series(checkpoint):

@@ -10,9 +10,10 @@ from probekit.analyses.extract.extract import extract
 from probekit.errors import ProbekitError
 from probekit.evidence.dry_run import dry_run
 from probekit.evidence.sources import split_concat
+from probekit.models.checkpoints.series import is_series
 from probekit.processes.process import Process
 from probekit.reporting.result import Result
-from probekit.runs.own_model import is_series, named_model, probe_opened
+from probekit.runs.own_model import named_model, probe_opened
 
 _SHARED = ("length", "seed", "device", "progress")  # options of both `probe` and `extract`
 

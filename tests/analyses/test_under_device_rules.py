@@ -11,6 +11,7 @@ from tests.device_rules import pretend_device
 
 MESS3, C2 = pk.mess3(), pk.group("C2")
 COINS = pk.mixture([pk.HMM([[[1 - p]], [[p]]]) for p in (0.2, 0.8)], switch_rate=0.1)
+PAIR = pk.product([MESS3, MESS3])
 QUICK = {"untrained_draws": 2, "progress": False}
 
 
@@ -39,6 +40,7 @@ ANALYSES = {
     "intervene": lambda d: pk.intervene(gru(), MESS3, length=5, trials=20, device=d, **QUICK),
     "window": lambda d: pk.intervene(transformer(), MESS3, window=2, trials=20, device=d, **QUICK),
     "localise": lambda d: pk.localise(transformer(), MESS3, device=d, **QUICK),
+    "spectrum": lambda d: pk.spectrum(transformer(PAIR, 2), PAIR, max_rows=90, device=d, **QUICK),
     "compare": lambda d: pk.compare(transformer(), gru(), MESS3, device=d, **QUICK),
     "state_cost": lambda d: pk.similarity.state_cost(
         transformer(), MESS3, n_sequences=20, device=d, **QUICK

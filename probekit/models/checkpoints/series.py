@@ -6,7 +6,19 @@ from functools import partial
 from typing import Any
 
 from probekit.errors import ProbekitError, require_int
+from probekit.files import PathLike, as_path
 from probekit.models.checkpoints.folders import checkpoint_files
+
+
+def is_series(path: PathLike | None) -> bool:
+    """Whether it is a folder of several checkpoints, and not one file or one model's shards."""
+    if path is None:
+        return False
+    try:
+        count = len(checkpoint_files(path))
+    except ProbekitError:
+        return False
+    return count > 1 and not (as_path(path) / "model.safetensors.index.json").exists()
 
 
 def checkpoint_openers(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.evidence.dry_run import dry_run
+from probekit.processes.process import Process
 from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.stage import Options, Run, keyword_options
 
@@ -41,11 +42,13 @@ class AnalysisStage:
         function = ANALYSES[self.section].function
         if "data" in inspect.signature(function).parameters:
             options = options | {"data": run.analysed_data}
-        has_process = ANALYSES[self.section].needs_process or run.task.keys() & {
-            "process",
-            "fit_hmm",
-        }
-        return run.call(function, model, run.process if has_process else None, **options)
+        return run.call(function, model, process_for(run, self.section), **options)
+
+
+def process_for(run: Run, section: str) -> Process | None:
+    """None where the task has no process, and the section can do without."""
+    is_wanted = ANALYSES[section].needs_process or run.task.keys() & {"process", "fit_hmm"}
+    return run.process if is_wanted else None
 
 
 def as_if_trained(run: Run, model: Any) -> Any:

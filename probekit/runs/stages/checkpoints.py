@@ -1,6 +1,7 @@
 """[checkpoints]: the arguments of `probe_checkpoints`, for the training or a loaded folder."""
 
 from pathlib import Path
+from typing import Any
 
 from probekit.analyses.probe.checkpoints import probe_checkpoints
 from probekit.errors import ProbekitError
@@ -9,7 +10,7 @@ from probekit.reporting.result import Result
 from probekit.runs.stage import Options, Run, keyword_options
 from probekit.runs.stages.analysis import NOT_IN_A_FILE, as_if_trained
 
-_AS_THE_MODEL = ("config", "bos", "symbols", "causal")
+LOADING_KEYS = ("config", "bos", "symbols", "token_ids", "causal")  # [model] gives these
 
 
 def resolve(options: Options, base: Path) -> Options:
@@ -18,23 +19,30 @@ def resolve(options: Options, base: Path) -> Options:
         options,
         "checkpoints",
         skip=2,
-        without=(*_AS_THE_MODEL, "token_ids", *NOT_IN_A_FILE),
+        without=(*LOADING_KEYS, *NOT_IN_A_FILE),
     )
 
 
 def check(run: Run, options: Options) -> None:
     untrained = [as_if_trained(run, run.model)]
     dry_run(run.call, probe_checkpoints, untrained, run.process, data=run.analysed_data, **options)
-    path = run.task["model"].get("path")
-    if "train" not in run.task and not (path and Path(path).is_dir()):
-        raise ProbekitError(
-            "[checkpoints] needs a [train] section, or a model path that is a folder."
-        )
+    checkpoints_of(run, "[checkpoints]")
 
 
 def execute(run: Run, options: Options) -> Result:
-    model = run.task["model"]
-    if "train" not in run.task:
-        options |= {key: model[key] for key in _AS_THE_MODEL if key in model}
-    source = run.results["train"] if "train" in run.task else model["path"]
+    source, loading = checkpoints_of(run, "[checkpoints]")
+    options |= loading
     return run.call(probe_checkpoints, source, run.process, data=run.analysed_data, **options)
+
+
+def checkpoints_of(run: Run, asker: str) -> tuple[Any, Options]:
+    """The training, once it has run, or else the model's folder and how to open its files."""
+    if "train" in run.task:
+        return run.results.get("train"), {}
+    model = run.task["model"]
+    if not (model.get("path") and Path(model["path"]).is_dir()):
+        raise ProbekitError(f"{asker} needs a [train] section, or a model path that is a folder.")
+    loading = {key: model[key] for key in LOADING_KEYS if key in model}
+    if "symbols" in loading:
+        loading["token_ids"] = loading.pop("symbols")
+    return model["path"], loading
