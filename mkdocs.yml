@@ -11,6 +11,7 @@ nav:
       - activations.md
       - targets.md
       - interventions.md
+      - dimensions.md
       - tracking.md
       - comparing.md
       - similarity.md
@@ -19,6 +20,7 @@ nav:
       - tasks.md
       - sweeps.md
       - sweep-to-paper.md
+      - publishing.md
   - Processes and data:
       - processes.md
       - own-processes.md

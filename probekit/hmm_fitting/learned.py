@@ -88,12 +88,14 @@ class HMMFit(Result):
                     draw.loss_by_states, self.table.index, self.table["training_loss"],
                     self.table["validation_loss"], self.process.n_states,
                 ),
+                question="How many states are there?",
             )  # fmt: skip
         if self.singular_values is not None:
             plots["spectrum"] = Plot(
                 "Singular values of the table of symbol pairs. Each state needs one that stands "
                 "clear of the noise.",
                 partial(draw.spectrum, self.singular_values, self.process.n_states),
+                question="How many states are there?",
             )
         if isinstance(self.process, HMM) and self.process.matrices is not None:
             plots |= self._hmm_plots(Tables(self.process.initial, *self.process.matrices))
@@ -116,18 +118,22 @@ class HMMFit(Result):
                 "Loss while fitting the best restart. Belief Net and splitting measure the "
                 "training loss on a fixed sample.",
                 partial(draw.loss_curve, *curve),
+                question="Did the fit settle?",
             ),
             "transition": Plot(
                 "Transitions. States are numbered along their busiest transitions.",
                 partial(draw.transition_map, hmm.transition),
+                question="What was learned?",
             ),
             "emission": Plot(
                 "Emissions. Symbols are ordered by the state that emits them most.",
                 partial(draw.emission_map, hmm.emission, symbols, self.states["share"].to_numpy()),
+                question="What was learned?",
             ),
             "states": Plot(
                 "Held-out data, with the likeliest path of states beneath it.",
                 partial(draw.coloured_stretch, names, paths),
+                question="What was learned?",
             ),
         }
 

@@ -53,9 +53,18 @@ class HMMMatch(Result):
         plots = {}
         if self.matrices:
             caption = "Known and learned matrices after matching states, and their difference."
-            plots["matrices"] = Plot(caption, partial(matched_matrices, self.matrices), True)
+            plots["matrices"] = Plot(
+                caption,
+                partial(matched_matrices, self.matrices),
+                True,
+                question="Is it the known process?",
+            )
         caption = "Validation loss, beside what counting symbols and pairs of symbols achieves."
-        return plots | {"loss": Plot(caption, partial(loss_bars, self.losses))}
+        return plots | {
+            "loss": Plot(
+                caption, partial(loss_bars, self.losses), question="Is it the known process?"
+            )
+        }
 
     def record(self) -> dict[str, Any]:
         figures = {"excess_loss": self.excess_loss, "standard_error": self.standard_error}

@@ -7,7 +7,7 @@ import pandas as pd
 from probekit.reporting.tables import Column, columns_of
 
 _MAX_LINES = 200
-_PAGE, _PADDING, _CHARACTER, _BOLD = 1030, 14, 8.3, 9.3  # pixels, in a wide font
+_PAGE, _PADDING, _CHARACTER, _BOLD = 1040, 14, 7.7, 8.4  # pixels, in a wide font
 _LONG = 32  # characters in a word that may be broken
 
 
@@ -16,7 +16,8 @@ def as_html(table: pd.DataFrame) -> str:
     if left_out > 0:
         table = table.iloc[[*range(_MAX_LINES // 2), *range(-_MAX_LINES // 2, 0)]]
     columns = columns_of(table)
-    keys, blocks = [c for c in columns if c.is_key], [[]]  # type: list[Column], list[list[Column]]
+    keys = [column for column in columns if column.is_key]
+    blocks: list[list[Column]] = [[]]
     for column in columns[len(keys) :]:
         if blocks[-1] and sum(map(_least_width, [*keys, *blocks[-1], column])) > _PAGE:
             blocks.append([])

@@ -44,6 +44,8 @@ def format_column(cells: Sequence[Any], digits: int | None = None) -> list[str]:
     are_tiny = digits is None and max(sizes, default=1) < 1e-3
     if digits is None:
         digits = max((_decimals(size, is_signed) for size in sizes), default=4)
+        if max(sizes, default=0) > 1 and all(round(size, 2) == size for size in sizes):
+            digits = min(digits, 2)  # means of a few counts
 
     def shown(number: float) -> str:
         vanishes = number != 0 and round(number, digits) == 0

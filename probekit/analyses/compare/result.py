@@ -85,13 +85,23 @@ class Comparison(Result):
         for measure in self.settings["measures"]:
             caption = f"{MEASURES[measure]} for every two sites. It ignores: "
             draw = partial(self._draw_sites, measure, MEASURES[measure])
-            plots[measure] = Plot(f"{caption}{', '.join(IGNORES[measure])}.", draw, True)
+            plots[measure] = Plot(
+                f"{caption}{', '.join(IGNORES[measure])}.",
+                draw,
+                True,
+                question="Which sites are alike?",
+            )
         plots["beliefs"] = Plot(
             "CKA between held-out readouts of the belief, for every two sites.",
             partial(self._draw_sites, "belief_cka", "CKA of belief readouts"),
             several_panels=True,
+            question="Do they agree on the belief?",
         )
-        plots["subspaces"] = Plot("Where the two models agree.", self._draw_subspaces)
+        plots["subspaces"] = Plot(
+            "Where the two models agree.",
+            self._draw_subspaces,
+            question="Do they agree on the belief?",
+        )
         return plots
 
     def details(self) -> dict[str, pd.DataFrame | str]:
@@ -171,10 +181,20 @@ class ComparisonMatrix(Result):
         for part, name in _SUBSPACES.items():
             scores = {title: self.matrix(f"{level}{part}_cka") for level, title in _LEVELS.items()}
             caption = f"{name}: CKA for every two models."
-            plots[part] = Plot(caption, partial(draw, scores, label="CKA"), several_panels=True)
+            plots[part] = Plot(
+                caption,
+                partial(draw, scores, label="CKA"),
+                several_panels=True,
+                question="Where do they agree?",
+            )
         for column, label in (("kl", "KL(row ‖ column) (nats)"), ("llv", "$d_{LLV}$")):
             distances = partial(draw, {"": self.matrix(column)}, label=label, distance=True)
-            plots[column] = Plot("How far apart the predictions are.", distances, True)
+            plots[column] = Plot(
+                "How far apart the predictions are.",
+                distances,
+                True,
+                question="Do they predict alike?",
+            )
         return plots
 
     def details(self) -> dict[str, pd.DataFrame | str]:

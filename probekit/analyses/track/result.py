@@ -132,6 +132,7 @@ class Tracking(Result):
                     draw, {"q": "Moving centroids", "q_frozen": "Frozen centroids"},
                     ylabel="q = R / M", level=(f"q = {CROSSING}", CROSSING),
                 ),
+                question="Do the states stay apart?",
             ),
             "separation": Plot(
                 "The two parts of q: whether states spread out, or come together.",
@@ -139,6 +140,7 @@ class Tracking(Result):
                     draw, {"R": "R, spread within a state", "M": "M, gap between states"},
                     ylabel="Distance in the logits", span=(1e-6, 1e100),
                 ),
+                question="Do the states stay apart?",
             ),
         }  # fmt: skip
         if "q_U" in self.by_step:
@@ -147,6 +149,7 @@ class Tracking(Result):
                 "Deviations of the readout's input, inside and outside the span of the centroids. "
                 + _CLIPPED,
                 partial(draw, names, ylabel="RMS deviation / gap between states"),
+                question="Do the states stay apart?",
             )
         return plots
 
@@ -160,6 +163,7 @@ class Tracking(Result):
                     _curves, self.recovery, {"error": "Perturbation"}, level=("Unchanged", 1.0),
                     ylabel="Size / first size", log_x=False,
                 ),
+                question="Are errors corrected?",
             )  # fmt: skip
         if (words := self.return_words) is not None:
             gains = {
@@ -171,6 +175,7 @@ class Tracking(Result):
                 "Medians over words whose product is the identity. A layer corrects errors when "
                 "they shrink and the gap between states does not.",
                 partial(gain_bars, list(words.index), gains, (words.gain_low, words.gain_high)),
+                question="Are errors corrected?",
             )
         return plots
 
