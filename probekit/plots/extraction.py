@@ -51,10 +51,11 @@ def eigenvalues(spectra: Mapping[str, ArrayLike], *, ax: Axes | None = None) -> 
     """One or two sets of eigenvalues in the complex plane, with the unit circle."""
     ax = axes_or_new(ax, size=(5.0, 3.8))
     ax.add_patch(Circle((0, 0), 1, fill=False, edgecolor=GREY, linewidth=0.7))
-    marks = ({"marker": "o", "markerfacecolor": "none", "markersize": 9}, {"marker": "x"})
-    for (name, values), mark, colour in zip(spectra.items(), marks, PALETTE, strict=False):
+    for (name, values), marker, colour in zip(spectra.items(), "ox", PALETTE, strict=False):
         points = np.asarray(values)
-        ax.plot(points.real, points.imag, ls="", color=colour, label=literal(name), **mark)
+        ax.plot(
+            points.real, points.imag, marker, color=colour, mfc="none", ms=8, label=literal(name)
+        )
     ax.set(xlabel="Real part", ylabel="Imaginary part", aspect="equal")
     ax.grid(alpha=0.25)
     if len(spectra) > 1:

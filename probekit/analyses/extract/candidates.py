@@ -118,7 +118,7 @@ class Fitter:
         if len(word):
             typical = np.average(words.chances[word, position, token], weights=words.weights[word])
             process.floor = float(np.clip(typical, LEAST_FLOOR, 0.01 / process.n_symbols))
-        chances = np.maximum(raw, process.floor)
+        chances = raw.clip(min=process.floor)
         return self._scored(process, rank, chances / chances.sum(axis=2, keepdims=True))
 
     def _scored(self, process: OperatorProcess, rank: int, chances: Floats) -> Candidate:

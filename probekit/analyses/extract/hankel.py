@@ -55,7 +55,7 @@ class Futures:
         for word, weight in zip(words.tokens.tolist(), words.weights.tolist(), strict=True):
             for start in range(1, words.length - depth + 2):
                 for size in range(1, depth):
-                    mass[tuple(word[start : start + size])] += weight  # type: ignore[assignment]
+                    mass[tuple(word[start : start + size])] += weight
         # A word is never commoner than its own beginning, so these form a tree.
         ranked = sorted(mass, key=lambda word: (-mass[word], len(word)))
         return cls(frozenset([(), *ranked[: count - 1]]), words.log_probs.shape[2])
@@ -67,14 +67,15 @@ class Futures:
     def after(self, model: Model, pasts: Ints) -> Floats:
         """P(future | past) [n, F], for pasts of one length [n, l]."""
         following = self._predictions(model, pasts)
-        reached, columns = {(): np.ones(len(pasts))}, []
+        reached: dict[Word, Floats] = {(): np.ones(len(pasts))}
+        columns = []
         for branch in sorted(self.branches):
             chances = following[branch]
             if np.isnan(chances[reached[branch] > FORBIDDEN]).any():
                 raise ProbekitError(NOT_FINITE)
             chances = reached[branch][:, None] * np.nan_to_num(chances)
             children = [(*branch, token) for token in range(self.n_symbols)]
-            reached |= dict(zip(children, chances.T, strict=True))  # type: ignore[arg-type]
+            reached |= dict(zip(children, chances.T, strict=True))
             columns.append(chances[:, [child not in self.branches for child in children]])
         return np.hstack(columns)
 
@@ -84,7 +85,7 @@ class Futures:
         return sorted(self.branches - {branch[:-1] for branch in self.branches if branch})
 
     def _predictions(self, model: Model, pasts: Ints) -> dict[Word, Floats]:
-        following = {}
+        following: dict[Word, Floats] = {}
         for size in sorted(set(map(len, self._ends))):
             ends = [end for end in self._ends if len(end) == size]
             tails = np.tile(np.array(ends, np.int64).reshape(len(ends), size), (len(pasts), 1))
@@ -138,7 +139,7 @@ class Layout:
         pasts, weights, is_thinned = [], [], len(futures.branches) == n_branches
         for length in lengths:
             tokens, past_of_word = distinct_rows(words.tokens[:, :length])
-            mass = np.bincount(past_of_word, words.weights)
+            mass = np.bincount(past_of_word, words.weights).astype(float)
             if length + futures.depth == words.length:
                 # Every fourth in order of probability, so that the test is not of rare words alone.
                 is_spared = np.argsort(np.argsort(-mass, kind="stable")) % 4 == min(
@@ -182,7 +183,8 @@ class Hankel:
 
     def operators(self, rank: int) -> Floats:
         """The A_z [V, S, S] that best give x A_z = P(z | past) x_z."""
-        return np.linalg.solve(self.covariance[None, :rank, :rank], self.shifted[:, :rank, :rank])
+        covariance, shifted = self.covariance[None, :rank, :rank], self.shifted[:, :rank, :rank]
+        return np.linalg.solve(covariance, shifted).astype(float)
 
     def gap(self, rank: int) -> float:
         """How many times the next singular value this one is. 1 if the table has no next."""
@@ -201,7 +203,7 @@ def factored(model: Model, layout: Layout, rounding: float) -> Hankel:
     # a periodic process has other singular values of 1.
     whitened = np.sqrt(weights)[:, None] * (table - mean) * scale
     _, sizes, right = np.linalg.svd(whitened, full_matrices=False)
-    sizes = sizes[: min(len(weights), np.count_nonzero(scale)) - 1]
+    sizes = sizes[: min(len(weights), int(np.count_nonzero(scale))) - 1]
     kept = min(int((sizes > rounding).sum()), MAX_STATES - 1)
     to_variates = scale[:, None] * right[:kept].T / sizes[:kept]
 
