@@ -50,7 +50,7 @@ def scatter_3d(
             bbox=label_box(),
         )  # fmt: skip
     ax.set(xlim=(-1, 1), ylim=(-1, 1), zlim=(-1, 1))
-    ax.set_box_aspect((1, 1, 1), zoom=1.5)
+    ax.set_box_aspect((1, 1, 1), zoom=1.42)
     ax.set_axis_off()
     set_title(ax, title)
     return ax
