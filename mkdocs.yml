@@ -12,6 +12,7 @@ nav:
       - targets.md
       - interventions.md
       - dimensions.md
+      - localising.md
       - tracking.md
       - comparing.md
       - similarity.md

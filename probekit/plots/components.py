@@ -39,7 +39,7 @@ def component_effects(table: pd.DataFrame, reference: str) -> Figure:
     reads.axvline(untrained, color=PALETTE[1], linestyle="--", label="probe of untrained networks")
     if kl > _LOWEST_KL:
         predicts.axvline(kl, color=GREY)
-    if not np.isnan(kl):
+    if shown["ablated_kl"].max() > 30 * kl:
         predicts.set_xscale("log")
         predicts.tick_params(axis="x", which="minor", labelbottom=False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")

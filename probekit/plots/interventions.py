@@ -39,6 +39,8 @@ def effects(table: pd.DataFrame, threshold: float, reference: str) -> Figure:
     _dots(read, shares, _READ)
     _dots(steer, shares, _STEERED)
     _dots(erase, table[list(_ERASED)].clip(lower=_LOWEST_KL), _ERASED)
+    if table["r2"].isna().all():
+        read.text(0.5, 0.5, "not tested", color=GREY, ha="center", transform=read.transAxes)
     read.set(title="Can it be read?", xlabel="Held-out R²")
     steer.set(title="Steering it", xlabel="Share of the KL closed")
     erase.set(title="Erasing it", xlabel=f"KL from the {reference} (nats)", xscale="log")

@@ -101,6 +101,12 @@ def test_the_shares_sum_to_one_and_the_readout_is_the_probes(make):
         )
 
 
+def test_the_decay_of_a_network_that_learned_nothing_is_not_tested():
+    model = pk.transformer(MESS3, **SMALL | {"n_ctx": 8, "n_layers": 1})
+    result = pk.localise(model, MESS3, max_rows=800, **QUICK)
+    assert result.untested == ("decay",) and list(result.decay.index) == HEADS[:2]
+
+
 def test_an_earlier_site_has_only_the_components_before_it():
     site = "blocks.0.hook_resid_mid"
     result = pk.localise(pk.transformer(MESS3, **SMALL), MESS3, site=site, **QUICK)

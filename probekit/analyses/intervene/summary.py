@@ -10,8 +10,8 @@ import pandas as pd
 from probekit.analyses.intervene.edits import N_RANDOM
 from probekit.analyses.intervene.effects import LEAST_CASES, LEAST_CLOSED
 from probekit.evidence.named_targets import UNEXPLAINED
+from probekit.evidence.results.reading import reading_check
 from probekit.reporting.checks import Check
-from probekit.reporting.tables import format_cell as number
 
 _LEAST_COST = 1e-3  # nats
 _PREDICTIONS = {"next": "the next prediction", "later": "later predictions"}
@@ -49,7 +49,7 @@ class TargetSummary:
         """A clause."""
         line = self._line
         read = _word(
-            line["supported"], "can be read", "is not shown to beat the probe's controls",
+            reading_check(line).passed, "can be read", "is not shown to beat the probe's controls",
             "gets no verdict from the probe",
         )  # fmt: skip
         used_for = [
@@ -69,7 +69,7 @@ class TargetSummary:
     def checks(self, is_one_of_several: bool) -> list[Check]:
         # Steering the unexplained part leaves the next ideal prediction as it was.
         predictions = ["later"] if self.name == UNEXPLAINED else list(_PREDICTIONS)
-        checks = [self._reading(), self._erasing(), *map(self._steering, predictions)]
+        checks = [reading_check(self._line), self._erasing(), *map(self._steering, predictions)]
         if not is_one_of_several:
             return checks
         return [
@@ -82,16 +82,6 @@ class TargetSummary:
         if len(used) == 1 or not used.any():
             return ""
         return f"{capitalised(self._thing)} is used at {used.sum()} of the {len(used)} sites."
-
-    def _reading(self) -> Check:
-        line = self._line
-        figures = "too few prefixes differ there to hold any out"
-        if pd.notna(line["r2"]):
-            figures = (
-                f"R² {number(line['r2'])}, untrained {number(line['untrained_r2'])}, history "
-                f"{number(line['history_r2'])}; the probe's verdict is {number(line['verdict'])}"
-            )
-        return Check("read", "Can be read", _decided(line["supported"]), figures)
 
     def _erasing(self) -> Check:
         claim, line = "Erasing it costs more than random edits", self._line

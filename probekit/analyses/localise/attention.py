@@ -14,7 +14,7 @@ from probekit.seeds import Draws, generator
 
 _SEQUENCES, _AT_ONCE = 256, 32
 _MAX_LENGTH, _MAX_LAG = 64, 16
-_LEAST_LAGS = 3  # to fit a rate and a scale
+_LEAST_LAGS = 5  # with fewer, almost any curve is near some decay
 _RATES = np.arange(1, 2001) / 1000
 
 

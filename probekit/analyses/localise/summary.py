@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from probekit.analyses.localise.table import LEAST_SHARE, least_loss
+from probekit.evidence.results.reading import reading_check
 from probekit.reporting.checks import Check, summary_of
-from probekit.reporting.tables import format_cell as number
 
 _MAX_NAMED = 6
 _MAX_MISFIT = 0.1
@@ -34,7 +34,7 @@ class Summary:
 
     def checks(self) -> tuple[Check, ...]:
         theory = () if self.predicted_decay is None or self.decay.empty else (self._decays(),)
-        return self._reading(), self._writing(), self._needing(), *theory
+        return reading_check(self.probed), self._writing(), self._needing(), *theory
 
     def _where(self, mask: pd.Series, order: str = "share") -> pd.DataFrame:
         return self.table[mask.fillna(False)].sort_values(order, ascending=False, kind="stable")
@@ -50,21 +50,12 @@ class Summary:
         needs = f"it needs {needed}"
         if self.table["kl"].isna().all():
             needs = "there are no logits to show what it needs"
-        if self.probed["supported"] is not pd.NA and self.probed["supported"]:
+        if reading_check(self.probed).passed:
             return f"At {self.site}, {thing} {written}; {needs}."
         return (
             f"At {self.site}, {thing} is not shown to be learned, so these figures may describe "
             f"any network of this shape: its readout {written}; {needs}."
         )
-
-    def _reading(self) -> Check:
-        line = self.probed
-        figures = (
-            f"held-out R² {number(line['r2'])}, untrained {number(line['untrained_r2'])}, history "
-            f"{number(line['history_r2'])}; the probe's verdict is {number(line['verdict'])}"
-        )
-        passed = None if pd.isna(line["supported"]) else bool(line["supported"])
-        return Check("read", "Can be read", passed, figures)
 
     def _writing(self) -> Check:
         name, claim, writers = (
@@ -94,6 +85,9 @@ class Summary:
         name, rate = "decay", self.predicted_decay
         claim = f"First-layer attention falls by theory's factor of {abs(rate):.2f} a step"
         heads = self.decay[self.decay.index.str.startswith("blocks.0.")].dropna()
+        if not reading_check(self.probed).passed:
+            figures = "the target is not shown to be learned, and a random head can fit by chance"
+            return Check(name, claim, None, figures)
         if rate < 0:
             figures = "the eigenvalue is negative, so heads have to share out odd and even lags"
             return Check(name, claim, None, figures)
