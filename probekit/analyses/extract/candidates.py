@@ -115,10 +115,10 @@ class Fitter:
         words, n_used = self.words, self.hankel.layout.n_used
         raw = process.unfloored_next_token_from(process.beliefs(words.tokens))
         word, position, token = np.nonzero(raw[:, :n_used] <= 0)
-        if len(word):
-            typical = np.average(words.chances[word, position, token], weights=words.weights[word])
-            process.floor = float(np.clip(typical, LEAST_FLOOR, 0.01 / process.n_symbols))
-        chances = raw.clip(min=process.floor)
+        there = words.chances[word, position, token]
+        typical = np.average(there, weights=words.weights[word]) if len(word) else 0.0
+        process.floor = floor = float(np.clip(typical, LEAST_FLOOR, 0.01 / process.n_symbols))
+        chances = raw.clip(min=floor)
         return self._scored(process, rank, chances / chances.sum(axis=2, keepdims=True))
 
     def _scored(self, process: OperatorProcess, rank: int, chances: Floats) -> Candidate:
