@@ -14,6 +14,7 @@ from functools import partial
 import torch
 
 from benchmarks import busy, contests, scaling
+from benchmarks.classes import classes
 
 CONTESTS = {  # name: (the work, the peer, the least speed-up wanted, the contest)
     "activations": ("Activations of every Mess3 prefix", "run_with_cache", 5, contests.activations),
@@ -31,6 +32,7 @@ CONTESTS = {  # name: (the work, the peer, the least speed-up wanted, the contes
         1 / 0.4,
         partial(contests.wide, 10_000, 1024),
     ),
+    "classes": ("Ten classes, 50,000 x 768, with controls", "LogisticRegressionCV", 1, classes),
     "sample": ("Sampling Mess3, 10,000 x 100", "hmmlearn", 150, contests.sampling),
     "product": ("Sampling five Mess3, 256 x 32", "hmmlearn", 150, contests.sampling_a_product),
     "baum-welch": ("Baum-Welch iteration, 64 states", "hmmlearn", 10, contests.baum_welch),

@@ -13,6 +13,7 @@ from probekit.data.folds import (
     MIN_GROUPS,
     N_FOLDS,
     TRAIN_ONLY,
+    WANTED_GROUPS,
     block_groups,
     subtree_depth,
     subtree_groups,
@@ -45,7 +46,8 @@ def split_labelled(
             + "Use more sequences, or finer groups."
         )
     note = f"{dropped:,} of {labelled.sum():,} labelled rows were left out: they {reason}."
-    rows = replace(rows, notes=(*rows.notes, note)) if dropped > labelled.sum() / 2 else rows
+    is_noted = dropped > labelled.sum() * (0.1 if rows.source == "data" else 0.5)
+    rows = replace(rows, notes=(*rows.notes, note)) if is_noted else rows
     return kept, rows.where(kept).with_groups(numbers, split, seed)
 
 
@@ -74,6 +76,9 @@ def _default_groups(rows: Rows) -> tuple[Ints, str]:
     is_first = prefix_ids(rows.tokens, rows.offsets)[rows.cell] == rows.cell
     distinct = np.bincount(rows.position[is_first])
     if depth := subtree_depth(distinct):
+        # Rows before this depth are lost, so it is not worth going deeper for a few more groups.
+        enough = max(min(WANTED_GROUPS, 0.8 * distinct[depth - 1]), MIN_GROUPS)
+        depth = 1 + int((distinct >= enough).argmax())
         groups = subtree_groups(rows.sequence, rows.position, rows.tokens, rows.offsets, depth)
         return groups, "subtrees"
     if blocks := block_groups(rows.sequence, rows.position):
@@ -87,7 +92,7 @@ def _default_groups(rows: Rows) -> tuple[Ints, str]:
 
 def _owns_its_prefix(rows: Rows, labelled: np.ndarray, group: Ints, seed: int) -> np.ndarray:
     """A prefix that several groups have is kept in one of them, chosen at random."""
-    if not rows.n_symbols or rows.length == 1:  # a row's own token is not its whole prefix
+    if rows.length == 1:  # a row's own token is not its whole prefix
         return np.full(len(rows), True)
     prefix = prefix_ids(rows.tokens, rows.offsets)[rows.cell]
     order = generator(seed, Draws.SHARED_PREFIXES).permutation(np.flatnonzero(labelled))

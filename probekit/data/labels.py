@@ -27,6 +27,11 @@ class Labels:
         return self.values.dtype.kind == "f"
 
     @property
+    def are_whole_floats(self) -> bool:
+        """As class numbers are, once pandas or NumPy has had to store a gap among them."""
+        return self.are_floats and bool((np.modf(self.values[self.known])[0] == 0).all())
+
+    @property
     def present(self) -> np.ndarray:
         """[cells]"""
         return np.asarray(self.known.reshape(len(self.known), -1).any(axis=1))
@@ -35,8 +40,15 @@ class Labels:
         return Labels(self.values[index], self.known[index])
 
 
+def are_named(labels: Any) -> bool:
+    """A table whose columns are only numbered is an array, as pandas shows one."""
+    if isinstance(labels, pd.DataFrame):
+        return not pd.api.types.is_integer_dtype(labels.columns)
+    return isinstance(labels, Mapping)
+
+
 def named_labels(labels: Any) -> dict[str, Any]:
-    if not isinstance(labels, Mapping | pd.DataFrame):
+    if not are_named(labels):
         return {"labels": labels}
     named = {str(name): labels[name] for name in labels}
     if not named:
@@ -46,48 +58,73 @@ def named_labels(labels: Any) -> dict[str, Any]:
 
 def read_labels(name: str, given: Any, lengths: Ints, per_row: bool) -> Labels:
     """`lengths` are the sequences'. With `per_row` there are no sequences, only rows."""
-    cells = _cells(given, lengths, per_row)
-    if cells is None or cells.ndim > 2 or 0 in cells.shape:
-        n, longest = len(lengths), int(lengths.max())
-        wanted = (
-            f"There are {n:,} rows, so it must be [{n}] or [{n}, k]."
-            if per_row
-            else f"There are {n:,} sequences of up to {longest:,} tokens, so it must be "
-            f"[{n}, {longest}] or [{n}, {longest}, k], or a list with one label for each token."
-        )
-        raise ProbekitError(f"{name} has {_shape_of(given)}. {wanted}")
-    known = ~np.ma.getmaskarray(cells) & ~pd.isna(np.ma.getdata(cells))
-    values = np.ma.getdata(cells)
-    if values.dtype == object:
-        values = _typed(name, values, known)
-    if values.dtype.kind not in "biufUS":
-        raise ProbekitError(f"{name} must be numbers, booleans or strings, not {values.dtype}.")
-    return Labels(values, known & (values != IGNORED) if values.dtype.kind == "i" else known)
-
-
-def _cells(given: Any, lengths: Ints, per_row: bool) -> np.ndarray | None:
-    if isinstance(given, str) or not hasattr(given, "__len__") or _shape_of(given) == "shape []":
-        return None
-    if len(given) != len(lengths):
-        return None
-    if per_row:
-        return _array(given)
-    if getattr(given, "ndim", 1) > 1 and given.shape[1] == lengths.max():
-        return _array(given)[np.arange(lengths.max()) < lengths[:, None]]
-    rows = [_array(list(row) if isinstance(row, str) else row) for row in given]
-    fits = all(
-        row.ndim and len(row) in (length, lengths.max())
-        for row, length in zip(rows, lengths, strict=True)
+    n, longest = len(lengths), int(lengths.max())
+    wanted = (
+        f"There are {n:,} rows, so it must be [{n}] or [{n}, k]."
+        if per_row
+        else f"There are {n:,} sequences of up to {longest:,} tokens, so it must be "
+        f"[{n}, {longest}] or [{n}, {longest}, k], or a list with one label for each token."
     )
-    rows = [row[:length] for row, length in zip(rows, lengths, strict=True) if fits and length]
-    return np.ma.concatenate(rows) if len({row.shape[1:] for row in rows}) == 1 else None
+    misshapen = ProbekitError(f"{name} has {_shape_of(given)}. {wanted}")
+    if not _is_sized(given) or len(given) != n:
+        raise misshapen
+    if per_row or getattr(given, "ndim", 1) > 1:
+        cells, sizes = _array(given), lengths
+        if not per_row:
+            cells, sizes = cells.reshape(n * cells.shape[1], *cells.shape[2:]), cells.shape[1]
+    else:
+        rows = [_array(list(row) if isinstance(row, str) else row) for row in given]
+        if not all(row.ndim for row in rows) or len({r.shape[1:] for r in rows if len(r)}) != 1:
+            raise misshapen
+        cells, sizes = (
+            np.ma.concatenate([r for r in rows if len(r)]),
+            np.array(list(map(len, rows))),
+        )
+    if cells.ndim > 2 or 0 in cells.shape:
+        raise misshapen
+    labels, sizes = _with_gaps(name, cells), np.broadcast_to(sizes, n)
+    is_real = np.arange(len(cells)) < np.repeat(np.cumsum(sizes) - sizes + lengths, sizes)
+    is_padded = (sizes == sizes[0]).all() and sizes[0] >= longest
+    if (sizes != lengths).any() and not (
+        is_padded and _is_padding(labels[~is_real], sizes, longest)
+    ):
+        odd = int((sizes != lengths).argmax())
+        raise ProbekitError(
+            f"{misshapen} Sequence {odd} has {lengths[odd]:,} tokens and {sizes[odd]:,} labels."
+            + f" Any padding goes at the end, as {IGNORED} or None." * bool(is_padded)
+        )
+    return labels[is_real]
+
+
+def _is_padding(spare: Labels, sizes: Ints, longest: int) -> bool:
+    """Cells past the ends that vary would be real labels, out of step with their tokens."""
+    fillers = np.unique(spare.values[spare.known]).tolist()
+    return fillers in ([], [-1]) or (len(fillers) == 1 and sizes[0] == longest)
+
+
+def _with_gaps(name: str, cells: np.ndarray) -> Labels:
+    values = np.ma.getdata(cells)
+    known = ~np.ma.getmaskarray(cells) & ~pd.isna(values)
+    if values.dtype == object:
+        if str in set(map(type, values[known])):
+            known[known] = values[known] != IGNORED
+        values = _typed(name, values, known)
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, "utf-8", "replace")
+    if values.dtype.kind not in "biufU":
+        raise ProbekitError(f"{name} must be numbers, booleans or strings, not {values.dtype}.")
+    if values.dtype.kind in "if":
+        others = known & (values != IGNORED)
+        if not (values[others] < IGNORED / 2).any():  # else it is one more value of a quantity
+            known = others
+    return Labels(values, known)
 
 
 def _array(values: Any) -> np.ndarray:
     if isinstance(values, np.ma.MaskedArray):
         return values
-    if isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype):
-        return values.to_numpy(object)  # nullable integers would otherwise become floats
+    if hasattr(values, "isna") and not isinstance(getattr(values, "dtype", None), np.dtype):
+        return np.asarray(values.astype(object))  # pandas would turn whole numbers into floats
     if hasattr(values, "shape"):
         return to_numpy(values)
     if not hasattr(values, "__iter__"):
@@ -106,14 +143,22 @@ def _typed(name: str, values: np.ndarray, known: np.ndarray) -> np.ndarray:
             f"{name} holds values of type {' and '.join(found)}. Make them all whole numbers, all "
             "floats, all booleans or all strings."
         )
-    return np.where(known, values, kind()).astype(kind)
+    try:
+        return np.where(known, values, kind()).astype(kind)
+    except OverflowError:
+        raise ProbekitError(f"{name} holds a number past 64 bits. Pass it as a string.") from None
+
+
+def _is_sized(given: Any) -> bool:
+    is_scalar = isinstance(given, str | Mapping) or getattr(given, "ndim", 1) == 0
+    return hasattr(given, "__len__") and not is_scalar
 
 
 def _shape_of(given: Any) -> str:
     if hasattr(given, "shape"):
         return f"shape {list(given.shape)}"
-    if isinstance(given, str) or not hasattr(given, "__len__"):
+    if not _is_sized(given):
         return f"type {type(given).__name__}"
-    sizes = sorted({len(row) for row in given if hasattr(row, "__len__")})
+    sizes = sorted({len(row) for row in given if _is_sized(row)})
     span = " to ".join(f"{size:,}" for size in dict.fromkeys(sizes[:1] + sizes[-1:]))
     return f"{len(given):,} entries" + (f" of length {span}" if sizes else "")

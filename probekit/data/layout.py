@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -47,6 +47,11 @@ def strip_padding(
     tokens: Any, symbols: Sequence[str] | None, lengths: Any = None, mask: Any = None
 ) -> tuple[list[Ints], Layout]:
     """The real tokens of each sequence. Without `symbols`, they are ids of any size."""
+    if isinstance(tokens, Mapping) and "input_ids" in tokens:  # what a tokenizer returns
+        is_marked = lengths is not None or mask is not None
+        tokens, mask = tokens["input_ids"], mask if is_marked else tokens.get("attention_mask")
+    if hasattr(tokens, "columns"):  # pandas would iterate over their names
+        tokens = to_numpy(tokens)
     is_iterable = isinstance(getattr(tokens, "tokens", tokens), Iterable)
     if isinstance(tokens, Sequences) and symbols is None:
         tokens = _as_ids(tokens)
@@ -67,7 +72,7 @@ def strip_padding(
         if [row.shape for row in real] != [row.shape for row in given]:
             raise ProbekitError("mask must have the shape of tokens.")
     else:
-        real = [~(row < 0) if row.dtype.kind in "if" else np.ones(len(row), bool) for row in given]
+        real = [row >= 0 if row.dtype.kind in "if" else np.ones(len(row), bool) for row in given]
     starts = np.array([row.argmax() if len(row) else 0 for row in real])
     sizes = np.array([row.sum() for row in real])
     for number, (row, start, size) in enumerate(zip(real, starts, sizes, strict=True)):
@@ -97,8 +102,12 @@ def checked_lengths(lengths: Any, padded: Ints) -> Ints:
 
 
 def _as_ids(sequences: Sequences) -> list[Ints]:
-    """A file of numbers holds ids. Other symbols count up in the order of the file's alphabet."""
-    if not all(is_token_number(name, 2**31) for name in sequences.symbols):
-        return sequences.tokens
+    """A file of numbers holds ids. Nothing says which id any other symbol is."""
+    if words := [name for name in sequences.symbols if not is_token_number(name, 2**31)]:
+        raise ProbekitError(
+            f"These sequences hold symbols such as {words[0][:40]!r}, and without a process they "
+            "must be the model's own ids. Store the ids; or list the symbols in the model's order "
+            "with symbols=, and in Python pass the .tokens of what was read."
+        )
     ids = np.array(list(map(int, sequences.symbols)))
     return [ids[tokens] for tokens in sequences.tokens]

@@ -63,6 +63,7 @@ class Rows:
     n_symbols: int  # 0 where the tokens are not known
     split: str = "none"  # "subtrees", "blocks", "beliefs", "groups" or "none"
     notes: tuple[str, ...] = ()
+    vocabulary: Ints | None = None  # without a process, the ids that occur: they are the symbols
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -98,7 +99,14 @@ class Rows:
         """The last `count` tokens of each row, the latest first, and -1 before the start."""
         back = self.position[rows, None] - np.arange(count)
         cells = self.offsets[self.sequence[rows], None] + np.maximum(back, 0)
-        return np.where(back >= 0, self.tokens[cells], -1)
+        ids = self.tokens[cells]
+        symbols = ids if self.vocabulary is None else np.searchsorted(self.vocabulary, ids)
+        return np.where(back >= 0, symbols, -1)
+
+    def with_own_vocabulary(self) -> Rows:
+        """Ten tokens get the controls of ten symbols, however large their ids are."""
+        vocabulary = np.unique(self.tokens)
+        return replace(self, vocabulary=vocabulary, n_symbols=len(vocabulary))
 
     def batches(self, max_cells: int = 16_384) -> Iterator[RowBatch]:
         lengths = np.diff(self.offsets)

@@ -17,6 +17,8 @@ from probekit.processes.process import Process
 
 HISTORY_TOKENS = 16
 MAX_CONTROL_WIDTH = 2048
+WHOLE_TOKENS = 2  # the history sees this many, whatever the vocabulary
+COMMON_TOKENS = MAX_CONTROL_WIDTH // HISTORY_TOKENS
 _LOG_FLOOR = 1e-12
 
 
@@ -75,6 +77,10 @@ class History(Control):
         if not rows.n_symbols:
             return None
         recent = rows.recent(slice(None), history_depth(rows))
+        if has_rare_tokens(rows):
+            counts = np.bincount(recent[:, 0], minlength=rows.n_symbols)
+            earlier = recent[:, WHOLE_TOKENS:]
+            earlier[~np.isin(earlier, np.argsort(-counts, kind="stable")[:COMMON_TOKENS])] = -1
         row, lag = np.nonzero(recent >= 0)
         shape = len(rows), recent.shape[1] * rows.n_symbols
         return _one_hot(row, lag * rows.n_symbols + recent[row, lag], shape)
@@ -126,9 +132,9 @@ class NextToken(Control):
 
 
 UNTRAINED, SHUFFLED = Untrained(), Shuffled()
-HISTORY, NGRAM, NEXT_TOKEN = History(), Ngram(), NextToken()
+HISTORY, NGRAM, NEXT_TOKEN, CURRENT_TOKEN = History(), Ngram(), NextToken(), CurrentToken()
 
-CONTROLS: list[Control] = [SHUFFLED, UNTRAINED, HISTORY, NGRAM, NEXT_TOKEN, CurrentToken()]
+CONTROLS: list[Control] = [SHUFFLED, UNTRAINED, HISTORY, NGRAM, NEXT_TOKEN, CURRENT_TOKEN]
 
 
 def control_columns(measure: str = "r2") -> dict[str, str]:
@@ -138,7 +144,17 @@ def control_columns(measure: str = "r2") -> dict[str, str]:
 
 def history_depth(rows: Rows) -> int:
     """How many tokens the history control sees."""
-    return min(HISTORY_TOKENS, rows.length, max(MAX_CONTROL_WIDTH // max(rows.n_symbols, 1), 2))
+    if rows.vocabulary is not None:
+        return min(HISTORY_TOKENS, rows.length)
+    return min(
+        HISTORY_TOKENS, rows.length, max(MAX_CONTROL_WIDTH // max(rows.n_symbols, 1), WHOLE_TOKENS)
+    )
+
+
+def has_rare_tokens(rows: Rows) -> bool:
+    """Whether the history control tells only the commonest tokens apart, past the last few."""
+    is_large = rows.vocabulary is not None and rows.n_symbols > COMMON_TOKENS
+    return is_large and rows.length > WHOLE_TOKENS
 
 
 def ngram_order(rows: Rows, width: int) -> int:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from probekit.arrays import Ints
+from probekit.arrays import Ints, to_numpy
 from probekit.data.folds import MIN_GROUPS, numbered_groups
 from probekit.data.labelled_rows import every_labelled, split_labelled
-from probekit.data.labels import Labels, named_labels, read_labels
+from probekit.data.labels import Labels, are_named, named_labels, read_labels
 from probekit.data.layout import Layout
 from probekit.data.rows import Rows, distinct_prefixes
 from probekit.errors import ProbekitError, require_choice, require_int
@@ -94,10 +96,11 @@ class Request:
     def with_states_of(self, batch: Any) -> Request:
         """A sampled batch knows its true hidden states, which are then the labels."""
         names = [name for name, spec in self.specs.items() if spec == HIDDEN_STATE]
-        if len(names) == 1 and self.labels is not None and not isinstance(self.labels, Mapping):
+        if len(names) == 1 and self.labels is not None and not are_named(self.labels):
             return replace(self, labels={names[0]: self.labels})
-        if names and self.labels is None and getattr(batch, "states", None) is not None:
-            return replace(self, labels=dict.fromkeys(names, batch.states))
+        if names and getattr(batch, "states", None) is not None:
+            others = {} if self.labels is None else named_labels(self.labels)
+            return replace(self, labels=dict.fromkeys(names, batch.states) | others)
         return self
 
 
@@ -148,7 +151,7 @@ class Dataset:
     def has_several_targets(self) -> bool:
         """Whether the result is indexed by target, as it is for a list of one."""
         request = self.request
-        is_named = hasattr(request.labels, "keys") and not request.specs
+        is_named = are_named(request.labels) and not request.specs
         return len(self.targets) > 1 or is_several(request.target) or is_named
 
     @cached_property
@@ -209,13 +212,19 @@ def dataset_of_positions(
     if labels and all(name in labels for name in request.specs):
         used = np.any([label.present for label in labels.values()], axis=0)
     if request.mask is not None:
-        mask = at_rows("mask", request.mask).values
+        given = at_rows("mask", request.mask)
+        mask = np.where(given.known, given.values, 0)
         if mask.ndim > 1 or not np.isin(mask, (0, 1)).all():
             raise ProbekitError("mask must be true or false at each position, true to use it.")
         used &= mask.astype(bool)
     group = default_groups
     if request.groups is not None:
-        group = _groups_at(request.groups, layout, cells, per_row)
+        group = _groups_at(request.groups, layout, cells, per_row, used)
+    if not used.any():
+        raise ProbekitError(
+            f"None of the {len(rows):,} rows has a label that is not masked. None, NaN and -100 "
+            "mark a gap, and mask is true at the rows to use."
+        )
     if request.is_scored:
         kept, rows = split_labelled(rows, used, group, request.seed)
     elif request.needs_folds:
@@ -231,14 +240,25 @@ def dataset_of_positions(
     return _finished(request, rows, labels, None, doubts)
 
 
-def _groups_at(groups: Any, layout: Layout, cells: tuple[Ints, Ints], per_row: bool) -> Ints:
+def _groups_at(
+    groups: Any, layout: Layout, cells: tuple[Ints, Ints], per_row: bool, used: np.ndarray
+) -> Ints:
     """Groups are given for each sequence, or for each position."""
-    is_nested = hasattr(groups, "__len__") and any(map(np.ndim, list(groups[:1])))
+    is_listed = isinstance(groups, list | tuple) or getattr(groups, "ndim", 0) == 1
+    is_nested = any(map(np.ndim, islice(groups, 1))) if is_listed else np.ndim(groups) > 1
     if is_nested and not per_row:
-        names = read_labels("groups", groups, layout.padded, per_row).values
-        return numbered_groups(names, len(names))[layout.flat(*cells)]
-    unit = "rows" if per_row else "sequences"
-    return numbered_groups(groups, len(layout.padded), unit)[layout.locate(*cells)[0]]
+        given = read_labels("groups", groups, layout.padded, per_row)[layout.flat(*cells)]
+        numbers, missing = numbered_groups(given.values, len(given.values)), ~given.present
+    else:
+        unit, sequence = "rows" if per_row else "sequences", layout.locate(*cells)[0]
+        numbers = numbered_groups(groups, len(layout.padded), unit)[sequence]
+        missing = pd.isna(to_numpy(groups))[sequence]
+    if (count := int((missing & used).sum())) > 0:
+        raise ProbekitError(
+            f"{count:,} of the {used.sum():,} labelled rows have no group. Name one for each, or "
+            "mask those rows."
+        )
+    return numbers
 
 
 def _finished(
@@ -249,7 +269,12 @@ def _finished(
     doubts: list[str],
 ) -> Dataset:
     process, specs = request.process, request.specs
-    targets = make_targets(specs, labels, request.classes, process, rows, request.seed)
+    notes = list(rows.notes)
+    targets = make_targets(
+        specs, labels, request.classes, process, rows, request.seed,
+        merged=not request.is_by_position, note=notes.append,
+    )  # fmt: skip
+    rows = replace(rows, notes=tuple(notes))
     others = process.restarts if process is not None and "beliefs" in specs else ()
     restarts = [
         Target.quantity(f"\0restart {number}", rows.gather(other.beliefs))  # no user's name has \0

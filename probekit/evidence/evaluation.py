@@ -19,6 +19,7 @@ from probekit.evidence.readouts.score import Readout, Rivals, Score, Scores, Wan
 from probekit.evidence.rivals import MAX_GIVEN_WIDTH, make_rivals
 from probekit.evidence.sources import GIVEN, ActivationSource, within_budget
 from probekit.evidence.statistics import GroupBootstrap
+from probekit.evidence.token_means import needs_token_means, token_means
 from probekit.progress import progress_bar
 from probekit.threads import sharing_cores
 
@@ -42,6 +43,7 @@ class Scorer:
         *,
         conditional: bool = False,
         memory_gb: float | None = None,
+        with_token_means: bool = False,
     ) -> Scores:
         """Every target at every site. `conditional` adds the losses given each rival."""
         widths = features.sites.values() if conditional else ()
@@ -51,6 +53,10 @@ class Scorer:
             for readout in self._made(windows):
                 for target, by_site in readout.score(some, wanted).items():
                     scores.setdefault(target, {}).update(by_site)
+            if with_token_means:
+                for target, by_site in self.score(token_means(some, self.dataset.rows)).items():
+                    for site, score in by_site.items():
+                        scores[target][site].token_means = score
             del some  # so that the next sites are not read while these are still held
         return scores
 
@@ -144,17 +150,18 @@ def evaluate(
     n_networks = 1 + sum(map(len, source.untrained.values()))
     with progress_bar(n_networks, "Probing", progress) as bar:
 
-        def scored(features: Features, wanted: Wanted) -> Scores:
+        def scored(features: Features, wanted: Wanted, with_token_means: bool = False) -> Scores:
             scores = scorer.score(
-                features, wanted, conditional=is_tested, memory_gb=source.memory_gb
-            )
+                features, wanted, conditional=is_tested, memory_gb=source.memory_gb,
+                with_token_means=with_token_means,
+            )  # fmt: skip
             bar.update()
             return scores
 
         own, twins = (Wanted.EVERYTHING, Wanted.LOSS)
         if scores_only:
             own, twins = Wanted.NESTED | Wanted.REFIT, Wanted.REFIT
-        model = scored(source.features, own)
+        model = scored(source.features, own, is_tested and needs_token_means(scorer.dataset))
         untrained, notes = for_each_untrained(source.untrained, lambda made: scored(made, twins))
     return Evaluation(scorer, source, model, untrained, notes)
 

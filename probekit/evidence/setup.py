@@ -187,12 +187,11 @@ def _dataset_by_position(
     length = length or min(_uncut(longest, max_rows), model.context or longest)
     if process is None:
         pieces = pieces_within(sequences, length, max_rows, seed, merged=False)
-        n_symbols = 1 + max(int(piece.max()) for piece in pieces.tokens)
-        model.run([[n_symbols - 1]])  # refuses an id that the model does not have
+        rows = every_position(pieces.tokens, 0).with_own_vocabulary()
+        model.run([[rows.tokens.max()]])  # refuses an id that the model does not have
     else:
         pieces = readable_pieces(process, sequences, length, max_rows, seed, merged=False)
-        n_symbols = process.n_symbols
-    rows = every_position(pieces.tokens, n_symbols)
+        rows = every_position(pieces.tokens, process.n_symbols)
     rows = replace(rows, notes=pieces.notes, source="sampled" if is_sampled else "data")
     piece = rows.origin[rows.sequence]
     cells = pieces.source[piece], pieces.start[piece] + rows.position

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -140,8 +142,14 @@ def make_targets(
     process: Process | None,
     rows: Rows,
     seed: int,
+    *,
+    merged: bool = True,
+    note: Callable[[str], None] = lambda sentence: None,
 ) -> list[Target]:
-    """`labels` are those of the rows. One named like a spec gives that spec's hidden states."""
+    """`labels` are those of the rows. One named like a spec gives that spec's hidden states.
+
+    `merged` says that the repeats of a prefix are one row. `note` is told what was assumed.
+    """
     marked = [classes] if isinstance(classes, str) else classes
     for name in marked if isinstance(marked, Collection) else ():
         require_choice("name in classes", name, [*specs, *labels])
@@ -154,10 +162,10 @@ def make_targets(
     targets = []
     for name, spec in specs.items():
         if callable(spec):
-            values = rows.gather(lambda tokens, spec=spec: _checked(spec, tokens))  # type: ignore[misc]
+            values = rows.gather(partial(_checked, spec, merged))
             known = ~np.isnan(values) if values.dtype.kind == "f" else np.full(values.shape, True)
             is_text = values.dtype.kind == "U"
-            targets += _of_labels(name, Labels(values, known), as_classes(name, is_text))
+            targets += _of_labels(name, Labels(values, known), as_classes(name, is_text), note)
         elif process is None:
             raise ProbekitError(
                 f"The target {spec!r} is a process's. Pass a process, or your own labels=, or as "
@@ -165,11 +173,23 @@ def make_targets(
             )
         elif spec == HIDDEN_STATE:
             targets.append(_hidden_state(name, labels.get(name), process, rows, seed))
+            note(
+                "Much of a hidden state's log-loss is chance that no observer removes, so every "
+                "gain is small. For a verdict, target='beliefs' is the sharper test."
+            )
         else:
             targets.append(_of_process(name, spec, process, rows))
     for name, given in labels.items():
-        if name not in specs:
-            targets += _of_labels(name, given, as_classes(name, not given.are_floats))
+        if specs.get(name) == HIDDEN_STATE:
+            continue
+        if marked is None and given.are_whole_floats:
+            note(
+                f"{name!r} holds whole numbers stored as floats, so it was read as a quantity. If "
+                "they number classes, pass classes=True."
+            )
+        targets += _of_labels(name, given, as_classes(name, not given.are_floats), note)
+    if repeated := [name for name, n in Counter(t.name for t in targets).items() if n > 1]:
+        raise ProbekitError(f"Two targets are called {repeated[0]!r}. Rename one.")
     return targets
 
 
@@ -183,15 +203,25 @@ def _of_process(name: str, spec: str, process: Process, rows: Rows) -> Target:
     return replace(target, of_belief=function, is_one_hot=is_one_hot)
 
 
-def _of_labels(name: str, labels: Labels, as_classes: bool) -> list[Target]:
+def _of_labels(
+    name: str, labels: Labels, as_classes: bool, note: Callable[[str], None]
+) -> list[Target]:
     """Columns are the coordinates of one quantity, or each a class label of its own."""
     values, known = (a.reshape(len(a), -1) for a in (labels.values, labels.known))
     if not as_classes and values.dtype.kind in "US":
         raise ProbekitError(f"{name!r} holds strings, so it can only be classes.")
     if not as_classes:
-        return [Target.quantity(name, np.where(known, values, np.nan))]
-    names = [name] if values.shape[1] == 1 else [f"{name}.{i}" for i in range(values.shape[1])]
-    return [Target.classes(own, values[:, i], known[:, i]) for i, own in enumerate(names)]
+        return [Target.quantity(name, np.where(known, values.astype(float), np.nan))]
+    if labels.are_whole_floats and np.abs(values[known]).max(initial=0) < 2**53:
+        values = np.where(known, values, 0).astype(np.int64)
+    if values.shape[1] == 1:
+        return [Target.classes(name, values[:, 0], known[:, 0])]
+    columns = {f"{name}.{i}": (values[:, i], known[:, i]) for i in range(values.shape[1])}
+    constant = [own for own, (v, kept) in columns.items() if len(np.unique(v[kept])) < 2]
+    if 0 < len(constant) < len(columns):  # a square that never changes should not stop the rest
+        note(f"Left out, with one class only: {', '.join(constant)}.")
+        columns = {own: column for own, column in columns.items() if own not in constant}
+    return [Target.classes(own, *column) for own, column in columns.items()]
 
 
 def _hidden_state(
@@ -226,7 +256,7 @@ def _name(spec: Any) -> str:
     return "target" if name in ("<lambda>", "beliefs") else name
 
 
-def _checked(function: Callable[[Ints], Any], tokens: Ints) -> np.ndarray:
+def _checked(function: Callable[[Ints], Any], merged: bool, tokens: Ints) -> np.ndarray:
     values = to_numpy(function(tokens))
     if values.shape[:2] != tokens.shape or values.ndim > 3 or values.dtype.kind not in "fiubU":
         raise ProbekitError(
@@ -235,6 +265,8 @@ def _checked(function: Callable[[Ints], Any], tokens: Ints) -> np.ndarray:
             f"{list(values.shape)}."
         )
     values = values.reshape(*tokens.shape, -1)
+    if not merged:
+        return values
     numbers = np.unique(values, return_inverse=True)[1] if values.dtype.kind == "U" else values
     numbers = numbers.reshape(values.shape).astype(float)
     # Repeats of a prefix are merged into one row, so they had better agree. They come sorted.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -165,6 +165,13 @@ def run_tests(evaluation: Evaluation, target: Target, site: str) -> SiteTests:
         ]
         return tests.against_all(score.given[rival], losses) if losses else None
 
+    windows = {k: test for k in score.given if isinstance(k, int) and (test := given(k))}
+    if score.token_means is not None and 1 in windows:
+        both = [windows[1], tests.against(score.by_group, [score.token_means.by_group])]
+        # Where the token leaves nothing to explain, it fixes the label and the site adds nothing.
+        both = [t if t.is_decidable else ControlTest(t.control_r2, 0.0, 1.0) for t in both]
+        least_sure = max(both, key=lambda test: test.p_value)
+        windows[1] = replace(least_sure, gain=min(test.gain for test in both))
     simple = {
         control: tests.against(score.by_group, [draws[0].by_group])
         for control in CONTROLS
@@ -183,7 +190,7 @@ def run_tests(evaluation: Evaluation, target: Target, site: str) -> SiteTests:
         nothing=tests.against(score.by_group, [tests.baseline]),
         predicts=None if error is None or is_models_own else error.is_small,
         window=ngram_order(dataset.rows, evaluation.source.features.sites[site]),
-        windows={k: test for k in score.given if isinstance(k, int) and (test := given(k))},
+        windows=windows,
         next_token=ControlTest(prediction[0].r2, np.nan, np.nan)
         if is_fixed
         else given(NEXT_PREDICTION),

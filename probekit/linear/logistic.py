@@ -21,7 +21,9 @@ from probekit.arrays import Floats, Ints
 from probekit.linear.moments import Moments
 from probekit.linear.ridge import AffineMap, principal_axes
 
-PENALTIES = tuple(10.0**power for power in range(1, -9, -1))  # in units of a typical variance
+# Penalties are powers of ten, in units of a typical variance.
+_WEAKEST_POWER = -8
+_SAME_LOSS, _OVERFITTED = 1.005, 1.5  # as ratios to the least held-out loss
 _BATCH_VALUES = 2**19  # features or logits held at once, to stay in the cache
 _PATH_STEPS = 60  # at each penalty, starting from the fit at the one before
 _PATH_TOLERANCE = 1e-4
@@ -53,6 +55,13 @@ class Design:
         # The median, since a language model has a few coordinates that dwarf the rest.
         varying = own[own > 1e-12 * own.max(initial=0)]
         self.typical_variance = float(np.median(varying)) if len(varying) else 1.0
+
+    @property
+    def penalties(self) -> Floats:
+        """From strong to weak. A typical one-hot is a rare token's, so those start higher."""
+        spread = self.variances.max(initial=0) / self.typical_variance if self.axes is None else 1
+        strongest = np.ceil(np.log10(np.clip(spread, 10, 1000)))
+        return 10.0 ** np.arange(strongest, _WEAKEST_POWER - 1, -1) * self.typical_variance
 
     def on_features(self, fit: Floats, penalty: float) -> AffineMap:
         """The map from the original features to the logits, for a fit [C, r + 1]."""
@@ -113,14 +122,15 @@ class Problem:
 
     def solve(self, penalty: float, start: Floats, steps: int, tolerance: float) -> Floats:
         """By L-BFGS, in coordinates scaled so that the curvature is about the same along each."""
-        first = max(self.loss(start)[0] / len(start), 1e-12)
+        at_start = [self.loss(start)]  # the optimiser asks for this first, too
+        first = max(at_start[0][0] / len(start), 1e-12)
         curvature = min(first, 1.0) / self.n_classes
         scale = np.append(curvature * self.design.variances + penalty, curvature) ** -0.5
         scale *= first**0.5
 
         def objective(flat: Floats) -> tuple[float, Floats]:
             fits = flat.reshape(start.shape) * scale
-            loss, gradient = self.loss(fits)
+            loss, gradient = at_start.pop() if at_start else self.loss(fits)
             gradient[..., :-1] += penalty * fits[..., :-1]
             loss += penalty / 2 * float((fits[..., :-1] ** 2).sum())
             return loss / first, (gradient * scale / first).ravel()
@@ -165,29 +175,47 @@ def cross_validate_classes(
         chances = np.empty((len(classes), n_classes))
         for fit, rows in zip(fits, members, strict=True):
             chances[rows] = softmax(problem.logits(fit[None], rows)[0].T.astype(float), axis=1)
-        return smoothed(chances)
+        # A class that a fold never saw costs about what one row among all of them would.
+        return np.maximum(chances, 1 / chances.size, out=chances)
 
-    path, losses = [problem.start()], []
-    for penalty in PENALTIES:
-        absolute = penalty * design.typical_variance
-        path.append(problem.solve(absolute, path[-1], _PATH_STEPS, _PATH_TOLERANCE))
+    penalties: list[float] = []
+    path: list[Floats] = []
+    losses: list[np.ndarray] = []
+
+    def fit_at(penalty: float, start: Floats) -> Floats:
+        """Returns the held-out loss at each penalty so far."""
+        penalties.append(penalty)
+        path.append(problem.solve(penalty, start, _PATH_STEPS, _PATH_TOLERANCE))
         surprise = -weights * (fold >= 0) * np.log(held_out(path[-1])[each, classes])
         losses.append(np.bincount(np.maximum(fold, 0), surprise, n_folds))
-        totals = np.sum(losses, axis=1)
-        has_settled = absolute < 1e-2 * design.variances.min(initial=np.inf) and (
-            len(totals) > 1 and totals[-1] > 0.995 * totals[-2]
-        )
-        if totals[-1] > 1.005 * totals.min() or totals[-1] < _SEPARATED * totals[0] or has_settled:
+        return np.sum(losses, axis=1)
+
+    for penalty in design.penalties:
+        totals = fit_at(penalty, path[-1] if path else problem.start())
+        if _is_path_done(design, penalty, totals):
             break
     best = int(totals.argmin())
+    if 0 < best < len(totals) - 1:  # a tenfold step can miss the least loss by a few percent
+        beside = best - 1 if totals[best - 1] < totals[best + 1] else best + 1
+        if totals[beside] > _SAME_LOSS * totals[best]:
+            between = (penalties[best] * penalties[beside]) ** 0.5
+            totals = fit_at(between, (path[best] + path[beside]) / 2)
+            best = int(totals.argmin())
     chosen = (totals[:, None] - losses).argmin(axis=0) if own_penalties else [best] * n_folds
-    fits = [path[1 + step][index] for index, step in enumerate(chosen)]
+    fits = [path[step][index] for index, step in enumerate(chosen)]
     return HeldOutClasses(
-        held_out(fits),
-        PENALTIES[best] * design.typical_variance,
-        path[1 + best].mean(axis=0, keepdims=True),
-        fits,
+        held_out(fits), float(penalties[best]), path[best].mean(axis=0, keepdims=True), fits
     )
+
+
+def _is_path_done(design: Design, penalty: float, totals: Floats) -> bool:
+    """The loss may rise and fall again, where large directions mislead and a small one tells."""
+    last, smallest = totals[-1], design.variances.min(initial=np.inf)
+    if last < _SEPARATED * totals[0] or last > _OVERFITTED * totals.min():
+        return True
+    if (design.axes is None or penalty < 0.1 * smallest) and last > _SAME_LOSS * totals.min():
+        return True
+    return bool(penalty < 0.01 * smallest and len(totals) > 1 and _SAME_LOSS * last > totals[-2])
 
 
 def fit_classes(
@@ -206,12 +234,6 @@ def fit_classes(
         rough = problem.solve(penalty, problem.start(), _PATH_STEPS, _PATH_TOLERANCE)
         fit = problem.solve(penalty, rough, 2000, 1e-15)
     return design.on_features(fit[0] - fit[0].mean(axis=0), penalty)
-
-
-def smoothed(chances: Floats) -> Floats:
-    """Mixed with one row's worth of a uniform guess, so that an unseen class has a finite loss."""
-    share = 1 / (len(chances) + 1)
-    return (1 - share) * chances + share / chances.shape[1]
 
 
 def _batches(n_rows: int, width: int) -> Iterator[slice]:

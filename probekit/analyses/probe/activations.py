@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from probekit.analyses.probe.alignment import AlignmentCheck, Sites, usable_untrained
 from probekit.analyses.probe.stored import (
@@ -21,6 +23,7 @@ from probekit.arrays import Ints, equal_rows, side_by_side, to_numpy
 from probekit.data.folds import WANTED_GROUPS
 from probekit.data.layout import Layout, checked_lengths, strip_padding
 from probekit.data.rows import Rows, every_position
+from probekit.data.tokens import Sequences
 from probekit.errors import ProbekitError, require_choice
 from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
 from probekit.evidence.dry_run import end_of_checks
@@ -38,6 +41,11 @@ from probekit.evidence.sources import (
 from probekit.evidence.targets import ClassesSpec
 from probekit.processes.process import Process
 from probekit.processes.rows import rows_of
+
+_NO_GROUPS = (
+    "No groups were given, so the rows were taken to be independent. If several come from one "
+    "sequence, game or speaker, the scores are too high: name that as groups=."
+)
 
 
 def probe_activations(
@@ -129,6 +137,8 @@ def _layout(
 ) -> tuple[list[Ints] | None, Layout]:
     """The sequences of tokens, if there are any, and where they stand in the arrays."""
     first, process = next(iter(arrays.values())), request.process
+    if tokens is not None and not request.specs and process is None:
+        tokens = _numbered(tokens, per_row)
     if tokens is not None and per_row:
         if np.shape(tokens) != (len(first),):
             raise ProbekitError(
@@ -149,6 +159,22 @@ def _layout(
     return None, Layout(padded, np.zeros_like(padded), real)
 
 
+def _numbered(tokens: Any, per_row: bool) -> Any:
+    """No model reads these tokens, so words will do as well as ids."""
+    if isinstance(tokens, Sequences):
+        return tokens.tokens
+    if not isinstance(tokens, list | tuple | np.ndarray | pd.Series):
+        return tokens
+    rows = [tokens] if per_row else tokens
+    if not all(isinstance(row, Sized) for row in rows) or not any(
+        isinstance(token, str) for row in rows for token in islice(row, 1)
+    ):
+        return tokens
+    number: dict[str, int] = {}
+    ids = [[number.setdefault(str(token), len(number)) for token in row] for row in rows]
+    return ids[0] if per_row else ids
+
+
 def _dataset(
     request: Request, model: Sites, sequences: list[Ints] | None, layout: Layout, per_row: bool
 ) -> Dataset:
@@ -157,17 +183,19 @@ def _dataset(
         return dataset_of_prefixes(request, rows_of(process, sequences, numbers=layout.used))
     if sequences is None:
         rows = every_position([np.zeros(n, np.int64) for n in layout.lengths[layout.used]], 0)
+    elif process is None:
+        rows = every_position(sequences, 0).with_own_vocabulary()
     else:
-        seen = 1 + max(int(sequence.max()) for sequence in sequences)
-        rows = every_position(sequences, seen if process is None else process.n_symbols)
+        rows = every_position(sequences, process.n_symbols)
+    # Equal activations stand in for equal tokens, so that repeats are held out together.
     groups = None
-    if request.groups is None and (per_row or sequences is None):
-        # Equal activations stand in for equal tokens, so that repeats are held out together.
+    if per_row and request.groups is None:
         alike = _equal_activations(model, rows)
-        if per_row:  # a few distinct rows are kinds of input, and not repeats of one
-            groups = alike if alike.max() >= WANTED_GROUPS else np.arange(len(rows))
-        else:
-            rows = replace(rows, tokens=alike)
+        # A few distinct rows are kinds of input, and not repeats of one.
+        groups = alike if alike.max() >= WANTED_GROUPS else np.arange(len(rows))
+        rows = replace(rows, notes=(_NO_GROUPS,))
+    elif sequences is None and not per_row:
+        rows = replace(rows, tokens=_equal_activations(model, rows))
     cells = rows.origin[rows.sequence], rows.position
     return dataset_of_positions(
         request, rows, layout, cells, per_row=per_row, default_groups=groups

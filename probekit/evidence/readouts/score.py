@@ -52,6 +52,7 @@ class Score:
     by_fold: list[AffineMap] = field(default_factory=list)  # each fitted without that fold
     predictions: Floats | None = None  # [R, k], held out
     shuffled: Score | None = None
+    token_means: Score | None = None  # of the site's mean for each row's token
     identity_r2: float = np.nan  # of a random vector for each belief
     by_dimensions: Floats | None = None  # [d]: the loss with the 1, 2, ... leading components
 

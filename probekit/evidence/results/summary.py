@@ -8,10 +8,13 @@ from typing import Any
 import pandas as pd
 
 from probekit.evidence.controls import (
+    COMMON_TOKENS,
     HISTORY,
     HISTORY_TOKENS,
     MAX_CONTROL_WIDTH,
     UNTRAINED,
+    WHOLE_TOKENS,
+    has_rare_tokens,
     history_depth,
 )
 from probekit.evidence.evaluation import Evaluation
@@ -253,6 +256,11 @@ def caveats(evaluation: Evaluation, site: str, restarts: pd.DataFrame | None) ->
     depth = history_depth(rows)
     if depth < min(HISTORY_TOKENS, rows.length):
         found.append(f"With this many symbols the history control sees only the last {depth}.")
+    if has_rare_tokens(rows):
+        found.append(
+            f"Before the last {WHOLE_TOKENS} tokens, the history control sees only the "
+            f"{COMMON_TOKENS} commonest of the {rows.n_symbols:,} that occur."
+        )
     if rows.split == "blocks":
         found.append(
             "There were few sequences, so blocks of each were held out, with gaps between them. "
