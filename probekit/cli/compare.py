@@ -37,6 +37,8 @@ def command(
     data: options.Data = None,
     column: options.Column = None,
     group: options.Group = None,
+    unit: options.Unit = "auto",
+    separator: options.Separator = None,
     max_rows: options.MaxRows = None,
     seed: options.Seed = 0,
     device: options.Device = None,
@@ -58,7 +60,7 @@ def command(
 
     with results_to(out, overwrite) as report:
         chosen = chosen_process(process, checkpoints[0])
-        sequences = given_data(data, column, group, chosen.symbols)
+        sequences = given_data(data, column, group, chosen.symbols, unit, separator)
         loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(token_ids)}
         models = [
             load(name, config=config[index % len(config)] if config else None, **loading)

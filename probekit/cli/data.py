@@ -21,11 +21,20 @@ def read_and_print(file: Path, **options: Any) -> Sequences:
 
 
 def given_data(
-    file: Path | None, column: str | None, group: str | None, symbols: tuple[str, ...] | None
+    file: Path | None,
+    column: str | None,
+    group: str | None,
+    symbols: tuple[str, ...] | None,
+    unit: str = "auto",
+    separator: str | None = None,
 ) -> Sequences | None:
     """The sequences of --data, if it was given."""
     if file is not None:
-        return read_and_print(file, symbols=symbols, column=column, group=group)
+        return read_and_print(
+            file, symbols=symbols, column=column, group=group, unit=unit, separator=separator
+        )
     if column is not None or group is not None:
         raise ProbekitError("--column and --group say how to read --data. Name that file too.")
+    if unit != "auto" or separator is not None:
+        raise ProbekitError("--unit and --separator say how to read --data. Name that file too.")
     return None

@@ -21,9 +21,8 @@ def command(
         Path | None, typer.Option(metavar="DIR", help="The folder for the report and process.npz.")
     ] = None,
     method: Annotated[str, typer.Option(help="belief_net, baum_welch or spectral.")] = "belief_net",
-    unit: Annotated[
-        str, typer.Option(help="A token: auto, word, character, or text for one long text.")
-    ] = "auto",
+    unit: options.Unit = "auto",
+    separator: options.Separator = None,
     column: options.Column = None,
     group: options.Group = None,
     skip_rows: Annotated[int | None, typer.Option(help="Lines to leave out at the top.")] = None,
@@ -65,7 +64,7 @@ def command(
     with results_to(out, overwrite, HMMFit.extra_files) as report:
         sequences = read_and_print(
             file, symbols=None if alphabet is None else [str(symbol) for symbol in alphabet],
-            unit=unit, skip_rows=skip_rows, column=column, group=group,
+            unit=unit, skip_rows=skip_rows, column=column, group=group, separator=separator,
         )  # fmt: skip
         fit = fit_hmm(
             sequences, sizes, method=method, validation=validation, chunk_length=chunk_length,

@@ -30,6 +30,8 @@ def command(
     data: options.Data = None,
     column: options.Column = None,
     group: options.Group = None,
+    unit: options.Unit = "auto",
+    separator: options.Separator = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
@@ -43,7 +45,7 @@ def command(
     rows: dict[str, Any] = {} if max_rows is None else {"max_rows": max_rows}
     with results_to(out, overwrite) as report:
         chosen = chosen_process(process, checkpoint)
-        sequences = given_data(data, column, group, chosen.symbols)
+        sequences = given_data(data, column, group, chosen.symbols, unit, separator)
         result = probekit.localise(
             named_model(checkpoint, model, config, loading), chosen, target=target, site=site,
             length=length, data=sequences, seed=seed, device=device, progress=not quiet, **rows,

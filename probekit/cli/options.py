@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -45,6 +45,41 @@ Column = Annotated[str | None, typer.Option(help="The column or key that holds t
 Group = Annotated[
     str | None, typer.Option(help="In a table with a token a row, the column that names sequences.")
 ]
+Unit = Annotated[
+    str, typer.Option(help="A token: auto, word, character, line, or text for one long text.")
+]
+Separator = Annotated[
+    str | None, typer.Option(help="What lies between tokens, if not a comma, tab or space.")
+]
+Labels = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A label for each token, or each row.")
+]
+LabelColumn = Annotated[
+    list[str] | None,
+    typer.Option(help="The column or key of the labels, in --labels or else the data; repeat it."),
+]
+Groups = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A name for each sequence or row. Each is held out whole."),
+]
+GroupsColumn = Annotated[
+    str | None,
+    typer.Option(
+        help="The column or key of those names, if not in --groups then beside the labels."
+    ),
+]
+Classes = Annotated[
+    bool | None,
+    typer.Option(
+        "--classes/--quantities", help="What the labels are. By default floats are quantities."
+    ),
+]
+UntrainedDraws = Annotated[
+    int | None, typer.Option(help="How many untrained networks to make, of each kind.")
+]
+MaxMemory = Annotated[
+    float | None, typer.Option(help="For activations and covariances; 2 by default.")
+]
 TokenIds = Annotated[
     str | None,
     typer.Option(
@@ -58,6 +93,11 @@ TokenIds = Annotated[
 def listed(repeats: list[str] | None) -> list[str] | None:
     """The values of an option that may be repeated or separated by commas."""
     return [name.strip() for names in repeats for name in names.split(",")] if repeats else None
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Those that the user set, so that the others keep the function's defaults."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def token(text: str | None) -> int | str | None:

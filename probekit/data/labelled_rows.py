@@ -56,8 +56,6 @@ def every_labelled(rows: Rows, labelled: np.ndarray, group: Ints | None, seed: i
     kept, group, split = _grouped(rows, labelled, group, seed)
     numbers = np.full(len(rows), TRAIN_ONLY)
     numbers[kept] = np.unique(group[kept], return_inverse=True)[1]
-    if not labelled.any():
-        raise ProbekitError("No position has a label. Check the labels and the mask.")
     return rows.where(labelled).with_groups(numbers[labelled], split, seed)
 
 

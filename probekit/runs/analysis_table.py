@@ -48,6 +48,13 @@ ANALYSES = {
     "probe": Analysis(
         "probe", has_command=True, headline=headlines.probe, ranks_by={"gain": True, "r2": True}
     ),
+    "activations": Analysis(
+        "probe_activations",
+        takes_model=False,
+        stage="activations",
+        headline=headlines.probe,
+        ranks_by={"gain": True, "r2": True},
+    ),
     "checkpoints": Analysis("probe_checkpoints", stage="checkpoints", headline=headlines.scalars),
     "extract": Analysis(
         "extract", needs_process=False, has_command=True, headline=headlines.extract

@@ -9,7 +9,7 @@ from typing import Any
 
 from probekit.errors import ProbekitError
 
-_PATH_KEYS = ("path", "config")
+_PATH_KEYS = ("path", "config", "labels", "groups", "tokens", "untrained")
 
 
 def with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
@@ -17,7 +17,8 @@ def with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: with_paths(value[name], change, name) for name in value}
     if isinstance(value, list):
-        return [with_paths(item, change) for item in value]
+        own = key if key.rpartition(".")[2] == "untrained" else ""  # the one list of paths
+        return [with_paths(item, change, own) for item in value]
     is_path = isinstance(value, str) and key.rpartition(".")[2] in _PATH_KEYS
     return change(value) if is_path else value
 

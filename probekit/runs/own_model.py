@@ -57,7 +57,7 @@ def named_model(
 def probe_own(
     checkpoint: str | None,
     builder: str | None,
-    process: Process,
+    process: Process | None,
     *,
     config: Path | None,
     loading: dict[str, Any],
@@ -72,7 +72,7 @@ def probe_own(
 def probe_opened(
     model: "Model",
     checkpoint: str | None,
-    process: Process,
+    process: Process | None,
     config: Path | None,
     loading: dict[str, Any],
     probing: dict[str, Any],
@@ -80,12 +80,16 @@ def probe_opened(
     """The probe of the model, then the curve against training if it is the last of a folder."""
     from probekit.analyses.probe.checkpoints import probe_checkpoints
     from probekit.analyses.probe.probe import probe
+    from probekit.evidence.results.several_targets import TargetsResult
     from probekit.models.checkpoints.series import is_series
 
+    if paths := probing.get("untrained"):
+        twins = [named_model(str(path), None, config, loading) for path in paths]
+        probing = probing | {"untrained": twins}
     last = probe(model, process, **probing)
     if not is_series(checkpoint):
         return [last]
-    if isinstance(probing.get("target"), list):
+    if isinstance(last, TargetsResult):
         notify("Only the last checkpoint was probed: the curve needs a single target.")
         return [last]
     curve = probe_checkpoints(checkpoint, process, config=config, **loading, **probing)

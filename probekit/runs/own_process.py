@@ -52,7 +52,7 @@ def extract_and_probe(
     sites = split_concat(probing["sites"])[0]
     model = named_model(checkpoint, builder, config, loading, sites)
     model.resolve_sites(sites)
-    shared = {key: probing[key] for key in _SHARED}
+    shared = {key: probing[key] for key in _SHARED if key in probing}
     try:
         dry_run(extract, model, **shared)
     except ProbekitError as error:

@@ -50,6 +50,7 @@ class Run:
     progress: bool = True
     data: Any = None  # the user's sequences, for fitting and training
     held_back: Any = None  # the share of them that is kept for measuring and probing
+    labelling: Options = field(default_factory=dict)  # labels= and groups= of the analysed data
     results: dict[str, Result] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # warnings that the first result will carry
     say: Callable[[str], None] = lambda line: None  # for what the user should see meanwhile
@@ -65,6 +66,11 @@ class Run:
     @process.setter
     def process(self, process: Process) -> None:
         self._process = process
+
+    @property
+    def process_unless_labelled(self) -> Process | None:
+        """Labels need no process."""
+        return self._process if "labels" in self.labelling else self.process
 
     @property
     def model(self) -> Model:

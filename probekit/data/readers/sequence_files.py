@@ -101,7 +101,7 @@ def _read(path: Path, options: Options) -> Stored:
     if path.suffix.lower() in (".npy", ".npz"):
         return array_cells(path, options)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    text = _text(path, suffix)
+    text = file_text(path, suffix)
     if all(unicodedata.is_normalized("NFC", symbol) for symbol in options.alphabet or ()):
         text = unicodedata.normalize("NFC", text)  # an accent typed apart is the same letter
     if suffix in (".json", ".jsonl", ".ndjson"):
@@ -114,7 +114,7 @@ def _read(path: Path, options: Options) -> Stored:
     return Stored(text_cells(text, suffix in (".csv", ".tsv"), options))
 
 
-def _text(path: Path, suffix: str) -> str:
+def file_text(path: Path, suffix: str) -> str:
     content = read_file(path, MAX_TEXT_BYTES)
     if suffix in _NOT_READ:
         raise ProbekitError(f"This is {_NOT_READ[suffix]}.")

@@ -40,8 +40,13 @@ class AnalysisStage:
 
     def _call(self, run: Run, model: Any, options: Options) -> Any:
         function = ANALYSES[self.section].function
-        if "data" in inspect.signature(function).parameters:
+        taken = inspect.signature(function).parameters
+        if "data" in taken:
             options = options | {"data": run.analysed_data}
+        if "labels" in taken and run.labelling:
+            return run.call(
+                function, model, run.process_unless_labelled, **run.labelling, **options
+            )
         return run.call(function, model, process_for(run, self.section), **options)
 
 

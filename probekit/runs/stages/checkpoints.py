@@ -25,14 +25,18 @@ def resolve(options: Options, base: Path) -> Options:
 
 def check(run: Run, options: Options) -> None:
     untrained = [as_if_trained(run, run.model)]
-    dry_run(run.call, probe_checkpoints, untrained, run.process, data=run.analysed_data, **options)
+    dry_run(_call, run, untrained, options)
     checkpoints_of(run, "[checkpoints]")
 
 
 def execute(run: Run, options: Options) -> Result:
     source, loading = checkpoints_of(run, "[checkpoints]")
-    options |= loading
-    return run.call(probe_checkpoints, source, run.process, data=run.analysed_data, **options)
+    return _call(run, source, options | loading)
+
+
+def _call(run: Run, source: Any, options: Options) -> Result:
+    options = options | run.labelling | {"data": run.analysed_data}
+    return run.call(probe_checkpoints, source, run.process_unless_labelled, **options)
 
 
 def checkpoints_of(run: Run, asker: str) -> tuple[Any, Options]:

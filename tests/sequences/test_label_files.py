@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import probekit as pk
+from probekit.data.readers.array_files import read_activations
+from probekit.data.readers.label_files import LabelFiles, read_label_file
+
+pytestmark = pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
+LENGTHS = np.array([3, 2])
+
+
+def read(tmp_path, name, text, column=None, lengths=LENGTHS, **options):
+    (tmp_path / name).write_text(text)
+    found = read_label_file(tmp_path / name, column, lengths, **options)
+    return (
+        [np.ma.array(row).tolist() for row in found] if isinstance(found, list) else found.tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "column"),
+    [
+        ("a.txt", "0 NA 2\n\n1 0\n", None),
+        ("a.txt", "0\n-100\n2\n\n1\n0\n", None),
+        ("a.txt", "[0, -100, 2]\n[1, 0]\n", None),
+        ("a.csv", "0;;2\n1;0;\n", None),
+        ("a.csv", 'A title\nid,depth\n1,"0, NA, 2"\n2,"1, 0"\n', "depth"),
+        ("a.csv", "depth\n0 NA 2\n1 0\n", "depth"),
+        ("a.tsv", "token\tdepth\na\t0\nb\t\nc\t2\na\t1\nb\t0\n", "depth"),
+        ("a.json", "[[0, null, 2], [1, 0]]", None),
+        ("a.json", '{"tokens": [], "labels": [[0, -100, 2], [1, 0, -100]]}', None),
+        ("a.jsonl", '{"y": [0, null, 2]}\n{"y": [1, 0]}\n', "y"),
+    ],
+)
+def test_layouts(tmp_path, name, text, column):
+    found = read(tmp_path, name, text, column)
+    assert json.dumps(found) == "[[0, null, 2], [1, 0]]"
+
+
+def test_types(tmp_path):
+    assert read(tmp_path, "a.txt", "BIO\nOB") == [list("BIO"), list("OB")]
+    assert read(tmp_path, "a.txt", "None 1 x\n1 x")[0] == ["None", "1", "x"]
+    assert read(tmp_path, "a.txt", "0.5 1 2\n1e3 4")[1] == [1000.0, 4.0]
+    rows = {"lengths": np.ones(3, int), "per_row": True}
+    assert read(tmp_path, "a.txt", "in string\n\ncode", **rows) == ["in string", None, "code"]
+    assert read(tmp_path, "a.csv", "0,1\n1,2\n2,0", **rows) == [[0, 1], [1, 2], [2, 0]]
+
+
+def test_a_long_table_is_sorted_as_its_tokens_are(tmp_path):
+    rows = [f"{9 - k % 3},{k},{k},{'ab'[k % 3 == 1]}" for k in range(11)]
+    (path := tmp_path / "long.csv").write_text("\n".join(["game,move,label,player", *rows]))
+    data = pk.read_sequences(path, column="move", group="game")
+    found = LabelFiles(label_column="label", groups_column="player").of_sequences(
+        path, data, "game"
+    )
+    assert [row.tolist() for row in found["labels"]] == [row.tolist() for row in data.tokens]
+    assert [set(row.tolist()) for row in found["groups"]] == [{"a"}, {"b"}, {"a"}]
+    with pytest.raises(pk.ProbekitError, match="out of step"):
+        LabelFiles(labels=path).of_sequences(path, data, "game")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "column", "message"),
+    [
+        ("a.txt", "depth\n0 1 2\n1 0", None, "3 entries, but there are 2 sequences"),
+        ("a.txt", "0 1\n2 1 0", None, "Sequence 0 has 3 tokens and 2 labels"),
+        ("a.csv", "0,5;1,5;2\n1;0,5", None, "decimals with a point"),
+        ("a.csv", "id,depth\n1,0 1 2\n2,1 0", "dept", "Did you mean 'depth'"),
+        ("a.json", '{"labels": 3}', None, "must be a list"),
+        ("a.txt", "", None, "0 entries"),
+        ("a.npy", "0 1 2", None, "not a whole .npy"),
+        ("a.safetensors", "0 1 2", None, "not a whole .safetensors"),
+    ],
+)
+def test_refusals(tmp_path, name, text, column, message):
+    with pytest.raises(pk.ProbekitError, match=message):
+        read(tmp_path, name, text, column)
+
+
+def test_labels_beside_activations_are_never_a_site(tmp_path):
+    x = np.arange(12, dtype=np.float16).reshape(2, 3, 2)
+    save_file({"h": x, "labels": x, "y": x, "ids": x.astype(int)}, tmp_path / "a.safetensors")
+    sites, _ = read_activations(tmp_path / "a.safetensors", ["y"])
+    assert list(sites) == ["h"] and (sites["h"] == x).all()
+
+
+def test_bfloat16(tmp_path):
+    header = json.dumps({"h": {"dtype": "BF16", "shape": [1, 2], "data_offsets": [0, 4]}}).encode()
+    content = len(header).to_bytes(8, "little") + header + bytes.fromhex("803f20c0")
+    (tmp_path / "a.safetensors").write_bytes(content)
+    assert read_activations(tmp_path / "a.safetensors")[0]["h"].tolist() == [[1.0, -2.5]]
