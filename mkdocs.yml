@@ -10,6 +10,7 @@ nav:
       - rows-and-folds.md
       - activations.md
       - targets.md
+      - labels.md
       - interventions.md
       - dimensions.md
       - localising.md

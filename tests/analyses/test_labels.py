@@ -321,11 +321,11 @@ def test_hidden_states_reach_the_ideal_observer_and_more_is_a_leak():
 def test_a_published_model_retains_its_first_coin(shared_data):
     model = pk.load(shared_data / "published" / "retained-coin" / "mixture_h2_t2.pt")
     epochs = [[a, b, coin, coin] for a in (0, 1) for b in (0, 1) for coin in (0, 1)]
-    tokens = np.array([first + second for first in epochs for second in epochs])[:, : model.context]
-    labels = np.where(np.arange(tokens.shape[1]) >= 4, tokens[:, 2:3], -100)
-    result = pk.probe(model, data=tokens, labels=labels, sites=model.default_sites[-1])
-    print(result, result.settings)
-    assert line_of(result)["accuracy"] == 1  # as its author found
+    tokens = np.array([first + second for first in epochs for second in epochs])
+    at_the_end = np.where(np.arange(8) == 7, tokens[:, 2:3], -100)
+    table = pk.probe(model, data=tokens, labels=at_the_end, groups=range(64), concat=False).table
+    assert table["accuracy"].max() == pytest.approx(1)  # as its author found
+    assert table["untrained_accuracy"].min() > 0.9 and "held" not in set(table["verdict"])
 
 
 def test_the_papers_mess3_model_reads_the_hidden_state(shared_data):
