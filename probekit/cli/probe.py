@@ -122,7 +122,7 @@ def command(
             if files != LabelFiles():
                 raise ProbekitError("Groups need labels or a --process. Name one of those too.")
             return report(*extract_and_probe(checkpoint, model, read_data, **given))
-        probing["data"] = read_data(None if chosen is None else chosen.symbols)
+        sequences = probing["data"] = read_data(None if chosen is None else chosen.symbols)
         if data is not None:
-            probing |= files.of_sequences(data, probing["data"], group)
+            probing |= files.of_sequences(data, sequences, group)
         report(*probe_own(checkpoint, model, chosen, **given))

@@ -25,6 +25,8 @@ def command(
     data: options.Data = None,
     column: options.Column = None,
     group: options.Group = None,
+    unit: options.Unit = "auto",
+    separator: options.Separator = None,
     max_rows: options.MaxRows = None,
     directions: Annotated[
         int | None, typer.Option(help="For a product, the directions compared for each factor.")
@@ -55,7 +57,8 @@ def command(
     more: dict[str, Any] = {} if max_rows is None else {"max_rows": max_rows}
     with results_to(out, overwrite) as report:
         chosen = (chosen_process if data is None else known_process)(process, checkpoint)
-        more["data"] = given_data(data, column, group, None if chosen is None else chosen.symbols)
+        symbols = None if chosen is None else chosen.symbols
+        more["data"] = given_data(data, column, group, symbols, unit, separator)
         source = checkpoint if model is None else named_model(None, model, config, loading, sites)
         more |= loading | {"config": config} if model is None else {}
         result = spectrum(

@@ -57,14 +57,9 @@ def probe_stored(
                 "as .npy, padded as the activations are."
             )
         lengths = np.array(list(map(len, given.tokens)))
-        if (
-            mask is not None
-        ):  # the reader has dropped the padding, which a process needs no mask for
-            mask = (
-                None
-                if process is not None
-                else [row[:n] for row, n in zip(mask, lengths, strict=False)]
-            )
+        # The reader has dropped the padding, and with a process a mask marks nothing else.
+        is_needed = mask is not None and process is None
+        mask = [row[:n] for row, n in zip(mask, lengths, strict=False)] if is_needed else None
     options |= files.read(tokens or path, lengths, per_row=per_row, group=reading.get("group"))
     return probe_activations(sites, given, process, untrained=twins, mask=mask, **options)
 
