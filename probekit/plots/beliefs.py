@@ -86,7 +86,8 @@ def cloud(
     ax = axes_or_new(ax, size=(4.0, 3.9))
     xy = projection(values)
     order = np.random.default_rng(0).permutation(len(xy))  # so that no colour is always on top
-    ax.scatter(*xy[order].T, c=projection.colours[order], zorder=2, **marker_for(xy))
+    x, y = xy[order].T
+    ax.scatter(x, y, c=projection.colours[order], zorder=2, **marker_for(xy))
     (left, bottom), (right, top) = projection.limits
     headroom = 0.12 * bool(projection.corner_labels)  # keeps the top label clear of the title
     ax.set(xlim=(left, right), ylim=(bottom, top + headroom))

@@ -46,7 +46,7 @@ def by_site(
     """A line for each site. The first of `values` is filled, and `levels` hold at every site."""
     ax, line = axes_or_new(ax, (6.4, max(2.4, 1.2 + 0.3 * len(sites)))), np.arange(len(sites))
     for index, (name, found) in enumerate(values.items()):
-        style = series(index) | {"linestyle": "", "markersize": 7}
+        style: dict[str, Any] = series(index) | {"linestyle": "", "markersize": 7}
         fill = "none" if index else None
         ax.plot(found, line, label=name, markerfacecolor=fill, clip_on=False, **style)
     for index, (name, level) in enumerate(levels.items(), len(values)):

@@ -16,7 +16,7 @@ _NOT_FOR_TEX = re.compile(r"[^ -~\n]|[\\%&#{}^~<>|]")
 class PlotFigure(Figure):
     """Shows itself when it is the value of a notebook cell, and embeds its fonts as TrueType."""
 
-    def savefig(self, fname: Any, **options: Any) -> None:  # type: ignore[override]
+    def savefig(self, fname: Any, **options: Any) -> None:
         # PdfPages embeds its fonts when it closes, and they must match how its text was set.
         is_page = hasattr(fname, "get_pagecount")
         with mpl.rc_context({} if is_page else _TRUETYPE):

@@ -61,7 +61,7 @@ def as_latex(
         texts = [latex_text(column.heading), *map(_latex_cell, column.cells, column.texts)]
         columns.append([text.ljust(max(map(len, texts))) for text in texts])
         alignment += "r" if column.is_numeric else "l"
-    head, *body = (" & ".join(line) + r" \\" for line in zip(*columns, strict=True))
+    head, *body = [" & ".join(line) + r" \\" for line in zip(*columns, strict=True)]
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body]
     lines += [r"\bottomrule", r"\end{tabular}"]
     if caption is not None or label is not None:
@@ -84,7 +84,7 @@ def _latex_character(character: str) -> str:
         return " "
     if character.isascii() and character.isprintable():
         return character
-    letter, *accents = unicodedata.normalize("NFD", character)
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and len(accents) == 1 and accents[0] in _ACCENTS:
         return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
     return f"{{[}}U+{ord(character):04X}{{]}}"

@@ -41,7 +41,7 @@ class GroupedMoments:
 
     def __init__(self, width: int, weight: Floats, group: Ints) -> None:
         self.whole, self._weight, self._group = Moments.empty(width), weight, group
-        self._mass = np.bincount(group, weight)
+        self._mass = np.bincount(group, weight).astype(float)
         self._sums = np.zeros((len(self._mass), width))
 
     def update(self, part: slice, x: Floats) -> None:
@@ -84,7 +84,7 @@ def site_spectra(
     memory_gb: float | None,
 ) -> dict[str, SiteSpectrum]:
     """`regressors` [R, k] are named for their columns. `drawn` are the sorted rows for figures."""
-    found = {}
+    found: dict[str, SiteSpectrum] = {}
     for some in within_budget(features, dataset, memory_gb):
         found |= _one_pass(some, dataset, regressors, drawn)
         del some  # so that the next sites are not read while these are still held
@@ -124,7 +124,7 @@ def _one_pass(
         shares, axes = components(whole)
         within, _, share_within = moments[site].within_groups()
         total = np.trace(whole.xx) if len(shares) else np.nan
-        figures = {"d95": d95(shares), "d95_within_position": d95(within)}
+        figures: dict[str, float] = {"d95": d95(shares), "d95_within_position": d95(within)}
         figures |= {n: 1 - e[:, start:stop].sum(axis=1).min() / total for n, e in errors.items()}
         figures["position_share"] = max(1 - share_within / freedom, 0) if len(shares) else np.nan
         if np.isnan(freedom):
