@@ -67,6 +67,24 @@ def test_a_live_model_is_steered(trained, live, tmp_path):
         assert list(theirs[column]) == pytest.approx(list(ours[column]), abs=1e-4)
 
 
+def test_a_live_model_is_localised(trained, live, tmp_path):
+    theirs = saved(pk.localise(live, MESS3, **QUIET), tmp_path).table
+    ours = pk.localise(trained, MESS3, **QUIET).table
+    for column in ("share", "ablated_kl"):
+        assert dict(theirs[column]) == pytest.approx(dict(ours[column]), abs=2e-3)
+
+
+def test_its_process_and_its_dimensions_are_found(trained, tmp_path):
+    assert saved(pk.extract(trained, **QUIET), tmp_path / "process").n_states == 3
+    saved(pk.spectrum(trained, MESS3, **QUIET), tmp_path)
+
+
+def test_labels_are_probed(trained, tmp_path):
+    tokens = MESS3.sample(200, 6).tokens
+    result = pk.probe(trained, data=tokens, labels=tokens == 0, untrained_draws=2, **QUIET)
+    assert saved(result, tmp_path).verdict == "not_learned"
+
+
 def test_checkpoints_load(trained, tmp_path):
     tokens = MESS3.sample(4, 6, seed=0).tokens
     again = pk.load(trained.save(tmp_path / "model"))

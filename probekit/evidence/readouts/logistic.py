@@ -14,6 +14,7 @@ from probekit.evidence.readouts.target_set import TargetSet, log_loss
 from probekit.evidence.targets import Target
 from probekit.linear.estimators import LogisticProbe
 from probekit.linear.logistic import Design, HeldOutClasses, cross_validate_classes, fit_classes
+from probekit.threads import parallel_map
 
 
 class LogisticReadout:
@@ -38,19 +39,26 @@ class LogisticReadout:
                     design = Design(features.whole(site), self.sets[0].rows.weight)
             except FloatingPointError:
                 raise NonFiniteActivations.at(site) from None
-            for targets in self.sets:
-                for target in targets.targets:
-                    scores[target.name][site] = self._score(design, targets, target, wanted)
+            jobs = [(design, targets, t, wanted) for targets in self.sets for t in targets.targets]
+            # Several labels are fitted side by side. A lone one has its own fits side by side.
+            each = parallel_map if len(jobs) > 1 else map
+            for job, score in zip(jobs, each(lambda job: self._score(*job), jobs), strict=True):
+                scores[job[2].name][site] = score
         return scores
 
     def _score(self, design: Design, targets: TargetSet, target: Target, wanted: Wanted) -> Score:
-        every_row, nested = slice(0, len(targets.rows)), Wanted.NESTED in wanted
-        found = _held_out(design, targets, target, own_penalties=nested)
+        every_row, offsets = slice(0, len(targets.rows)), self.offsets[target.name]
+        fits: list[tuple[Target, Floats | None, bool]] = [(target, None, Wanted.NESTED in wanted)]
+        fits += [(target, offset, False) for offset in offsets.values()]
+        if Wanted.EXTRAS in wanted:
+            shuffled = replace(target, values=target.values[targets.shuffles[0]])
+            fits.append((shuffled, None, True))
+        found, *others = parallel_map(lambda fit: _held_out(design, targets, *fit), fits)
         score = targets.empty_score(target, Wanted.PREDICTIONS in wanted)
         targets.record(score, target, every_row, found.probabilities)
-        for rival, offset in self.offsets[target.name].items():
-            added = _held_out(design, targets, target, offset).probabilities
-            score.given[rival] = targets.sum_by_group(every_row, log_loss(target.values, added))
+        for rival, added in zip(offsets, others, strict=False):
+            loss = log_loss(target.values, added.probabilities)
+            score.given[rival] = targets.sum_by_group(every_row, loss)
         if Wanted.REFIT in wanted:
             assert target.class_values is not None
             score.fitted = fit_classes(
@@ -60,10 +68,8 @@ class LogisticReadout:
             total = float(targets.weight.sum())
             score.probe = LogisticProbe()._keep_logits(score.fitted, target.class_values, total)
         if Wanted.EXTRAS in wanted:
-            shuffled = replace(target, values=target.values[targets.shuffles[0]])
             score.shuffled = targets.empty_score(target)
-            chances = _held_out(design, targets, shuffled, own_penalties=True).probabilities
-            targets.record(score.shuffled, shuffled, every_row, chances)
+            targets.record(score.shuffled, shuffled, every_row, others[-1].probabilities)
         return score
 
 

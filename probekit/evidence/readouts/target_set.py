@@ -5,6 +5,7 @@ Dimensions: R rows, G groups, L positions, k coordinates or classes.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,9 +63,10 @@ class TargetSet:
     @cached_property
     def shuffles(self) -> list[np.ndarray]:
         """Permutations of the rows that have a value."""
+        rng = copy.deepcopy(self._rng)  # two threads may both ask first
         orders = [np.arange(len(self.kept), dtype=np.int32) for _ in range(N_SHUFFLES)]
         for order in orders:
-            order[self.kept] = self._rng.permutation(order[self.kept])
+            order[self.kept] = rng.permutation(order[self.kept])
         return orders
 
     def empty_score(self, target: Target, with_predictions: bool = False) -> Score:
@@ -94,7 +96,7 @@ class TargetSet:
         position = self.rows.position[part]
         score.by_position += np.bincount(position, weight * loss, len(score.by_position))
         score.r2 = float(1 - score.by_group.sum() / self.baselines[target.name].by_group.sum())
-        if score.confusion is not None:
+        if score.confusion is not None and score.correct_by_group is not None:
             actual = truth if target.is_classes else truth.argmax(axis=1)
             guess, k = predicted.argmax(axis=1), target.width
             score.confusion += np.bincount(actual * k + guess, weight, k * k).reshape(k, k)

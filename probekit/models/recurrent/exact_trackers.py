@@ -6,6 +6,7 @@ direction in which a second layer turns to keep a.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,7 +53,7 @@ def exact_tracker(group: Group, *, drift: float = 0.0) -> Recurrent:
     return model
 
 
-def _set_layers(layers: list[Rotation], drift: float) -> None:
+def _set_layers(layers: list[Any], drift: float) -> None:
     *parities, turner = layers
     turner.angle.weight[0, _TURN] = turner.out.weight[_COS, 0] = turner.out.weight[_SIN, 1] = 1
     turner.drift[0] = drift
