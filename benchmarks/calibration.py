@@ -1,6 +1,6 @@
 """How often is the verdict wrong? Probes models whose truth is known.
 
-python -m benchmarks.calibration [--seeds 5] [--cases cases.csv]
+python -m benchmarks.calibration [--seeds 2] [--negative-seeds 5] [--cases cases.csv]
 """
 
 import argparse
@@ -202,11 +202,16 @@ def measured(about, make):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=2, help="of filters and impostors")
+    parser.add_argument("--negative-seeds", type=int, default=5)
     parser.add_argument("--cases", help="a CSV file for every case's figures")
     arguments = parser.parse_args()
     plan = [
-        case for seed in range(arguments.seeds) for name in PROCESSES for case in cases(name, seed)
+        (about, make)
+        for seed in range(max(arguments.seeds, arguments.negative_seeds))
+        for name in PROCESSES
+        for about, make in cases(name, seed)
+        if seed < (arguments.negative_seeds if about["truth"] == "negative" else arguments.seeds)
     ]
     report(collected((measured(*case) for case in tqdm(plan, disable=None)), arguments.cases))
 

@@ -1,6 +1,6 @@
-"""How often is a belief found where there is one? Probes faint filters, or trained networks.
+"""How often is a belief found where there is one? And what do few rows do to impostors?
 
-python -m benchmarks.power filters|trained [--cases cases.csv]
+python -m benchmarks.power filters|trained|impostors [--cases cases.csv]
 """
 
 import argparse
@@ -10,13 +10,22 @@ import numpy as np
 from tqdm import tqdm
 
 import probekit as pk
-from benchmarks.calibration import MAX_ROWS, PROCESSES, collected, fresh, judge, show_verdicts
+from benchmarks.calibration import (
+    MAX_ROWS,
+    PROCESSES,
+    cases,
+    collected,
+    fresh,
+    judge,
+    show_verdicts,
+)
 from benchmarks.known_networks import Filter, as_model
 
 NAMES = ("Mess3", "RRXOR", "Wing", "Arch")
-FILTER_SEEDS = 4
-NOISES_AND_ROWS = [(noise, MAX_ROWS) for noise in (0.1, 0.3, 1.0, 3.0)]
-NOISES_AND_ROWS += [(0.1, rows) for rows in (2000, 1000, 500, 250)]
+SEEDS = 2
+NOISES_AND_ROWS = [(noise, MAX_ROWS) for noise in (0.1, 0.3, 1.0, 3.0, 10.0)]
+NOISES_AND_ROWS += product((0.1, 3.0), (2000, 1000, 500, 250))
+FEW_ROWS = 500
 
 NETWORKS = {"transformer": 3, "gru": 2, "lstm": 2}  # how many seeds of each
 STEPS, MAX_ROUNDS = 600, 5
@@ -24,11 +33,18 @@ LOW_KL = 0.02  # of the KL of the best constant prediction
 
 
 def filters():
-    plan = list(product(range(FILTER_SEEDS), NAMES, NOISES_AND_ROWS))
+    plan = list(product(range(SEEDS), NAMES, NOISES_AND_ROWS))
     for seed, name, (noise, max_rows) in tqdm(plan, disable=None):
         model = as_model(Filter(PROCESSES[name][0], noise, np.random.default_rng(seed)))
         about = {"process": name, "seed": seed, "noise": noise, "max_rows": max_rows}
         yield about | judge(model, name, seed, max_rows=max_rows)
+
+
+def impostors():
+    for seed, name in tqdm(list(product(range(SEEDS), NAMES)), disable=None):
+        for about, make in cases(name, seed):
+            if about["truth"] == "impostor" and about["left_out"] is None:
+                yield about | judge(make(), name, seed, max_rows=FEW_ROWS)
 
 
 def kl_without_context(process, length):
@@ -61,13 +77,14 @@ def trained():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("filters", "trained"))
+    parser.add_argument("part", choices=("filters", "trained", "impostors"))
     parser.add_argument("--cases", help="a CSV file for every case's figures")
     arguments = parser.parse_args()
     if arguments.part == "filters":
         table = collected(filters(), arguments.cases)
-        show_verdicts("By noise", table[table["max_rows"] == MAX_ROWS], "noise", "process")
-        show_verdicts("By rows", table[table["noise"] == 0.1], "max_rows", "process")
+        show_verdicts("Exact filters", table, "noise", "max_rows")
+    elif arguments.part == "impostors":
+        show_verdicts(f"With max_rows={FEW_ROWS}", collected(impostors(), arguments.cases), "kind")
     else:
         table = collected(trained(), arguments.cases)
         print(table.to_string(), end="\n\n")
