@@ -393,3 +393,12 @@ def test_token_ids_and_symbols_are_one_option(tmp_path):
             assert door(source, **{name: [2, 0, 1]}).symbols == (2, 0, 1)
         with pytest.raises(pk.ProbekitError, match="two names for one option"):
             door(source, token_ids=[2, 0, 1], symbols=[2, 0, 1])
+
+
+def test_a_name_is_looked_up_without_token_ids_only_when_it_says_so(monkeypatch):
+    asked, model = [], pk.transformer(pk.mess3(), n_layers=1)
+    monkeypatch.setattr(loading, "load_hugging_face", lambda name: asked.append(name) or model)
+    with pytest.raises(pk.ProbekitError, match="or write hf://owner/name"):
+        pk.load("owner/name")
+    pk.load("hf://owner/name")
+    assert asked == ["owner/name"]

@@ -23,6 +23,8 @@ from probekit.models.checkpoints.restore import load_model
 from probekit.models.model import Model
 from probekit.models.wrapping.wrap import chosen_token_ids, configured, wrap
 
+_HUB = "hf://"  # says that a name is to be looked up at Hugging Face
+
 
 def load(
     source: PathLike,
@@ -43,7 +45,7 @@ def load(
             stand above a config found in the checkpoint or beside it.
         bos: The token that starts every sequence, if the model was trained with one.
         token_ids: The model's token for each of the process's symbols: ids or, for a Hugging Face
-            model, strings. A Hugging Face name needs them.
+            model, strings. Without them, write a Hugging Face name as `hf://owner/name`.
         symbols: Another name for `token_ids`.
         sites: The sites to read by default, instead of each block's output.
         causal: False runs each prefix alone, for a model that looks at later tokens.
@@ -125,6 +127,9 @@ def build_from_file(
 
 
 def _open(source: PathLike, config: Any, named: bool) -> Model:
+    if isinstance(source, str) and source.startswith(_HUB):
+        _refuse_config(config, source)
+        return load_hugging_face(source.removeprefix(_HUB))
     path = Path(os.path.expanduser(source))  # noqa: PTH111, which raises on an unknown user
     if not path.exists() and not (named and _could_be_hub_name(source)):
         raise _not_found(source, path)
@@ -167,7 +172,8 @@ def _not_found(source: PathLike, path: Path) -> ProbekitError:
         cure = f"Did you mean {path}.safetensors?"
     elif _could_be_hub_name(source):
         cure = (
-            "Check the path. If it is a Hugging Face name, pass token_ids= too, such as ' A', ' B'."
+            "Check the path. If it is a Hugging Face name, pass token_ids= too, such as ' A', "
+            f"' B', or write {_HUB}{source}."
         )
     return ProbekitError(f"There is no file or folder {source}. {cure}")
 
