@@ -1,20 +1,21 @@
-"""The state-tracking table of Chung, Choi and Kim (2026), at small width and on a step budget.
+"""The state-tracking table of Chung, Choi and Kim (2026), at small width and on a CPU budget.
 
-    python benchmarks/reproduce/state_tracking.py CACHE_FOLDER
+    python benchmarks/reproduce/state_tracking.py CACHE_FOLDER --minutes 75
 
-Each cell is one model, trained once. Its weights and figures are kept in the folder, so the same
-command goes on from where it stopped. The tables are printed as Markdown.
+It trains every cell once, then more S3 models for the correlation, then each cell again with other
+settings and seeds. Each run's figures are kept in the folder, so the same command goes on from
+where it stopped, and `--minutes 0` only prints the tables, as Markdown.
 """
 
 import argparse
 import json
-import multiprocessing
+import math
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,191 +24,253 @@ from scipy import stats
 
 import probekit as pk
 from probekit.files import write_file
-from probekit.models.checkpoints.restore import load_model
 from probekit.reporting.record import plain
 
-# Max passing length with one layer and with two, on C2, C6 and S3.
+GROUPS, DEPTHS, LONGEST = ("C2", "C6", "S3"), (1, 2), 1000
+# Max passing length on each group, with one layer and with two.
 PUBLISHED = {
-    "mamba": ("0 / 60", "0 / 60", "0 / 0"),
-    "mamba3": ("200 / 300", "100 / 100", "0 / 60"),
-    "aussm": ("1000 / 0", "200 / 100", "0 / 0"),
-    "simple_aussm": ("300 / 400", "100 / 100", "60 / 100"),
-    "negative_mamba": ("1000 / 1000", "100 / 200", "100 / 200"),
-    "linear": ("0 / 100", "0 / 60", "0 / 0"),
-    "token_gated": ("1000 / 700", "300 / 400", "500 / 1000"),
-    "tanh": ("1000 / 1000",) * 3,
-    "state_gated": ("1000 / 1000",) * 3,
+    "tanh": (1000,) * 6,
+    "state_gated": (1000,) * 6,
+    "token_gated": (1000, 700, 300, 400, 500, 1000),
+    "linear": (0, 100, 0, 60, 0, 0),
+    "negative_mamba": (1000, 1000, 100, 200, 100, 200),
+    "simple_aussm": (300, 400, 100, 100, 60, 100),
+    "aussm": (1000, 0, 200, 100, 0, 0),
+    "mamba3": (200, 300, 100, 100, 0, 60),
+    "mamba": (0, 60, 0, 60, 0, 0),
 }
-GROUPS, LARGER_GROUPS, DEPTHS = ("C2", "C6", "S3"), ("C2xC4", "A4"), (1, 2)
-ON_LARGER_GROUPS = ("tanh", "state_gated", "token_gated", "negative_mamba", "mamba3")
-OTHER_LAYERS = ("gru", "lstm", "s4d", "deltanet", "deltaproduct", "pd_ssm")
-NONLINEARITIES = ("relu", "max", "min", "groupsort", "layernorm", "sphere")
-ONLY_ON_S3 = (*OTHER_LAYERS, *(f"linear+{phi}" for phi in NONLINEARITIES))
+CELLS = list(product(PUBLISHED, GROUPS, DEPTHS))
+CORRELATED = ("token_gated", "negative_mamba")  # the families of the paper's correlation, on S3
 
-WIDTH, BATCH_SIZE = 32, 64
-# These hold or build a matrix at each step, which costs several times more, so they get fewer.
-MATRIX_STATES = {
-    "mamba": 8, "mamba3": 16, "aussm": 4, "simple_aussm": 4, "s4d": 8, "deltanet": 16,
-    "deltaproduct": 16, "pd_ssm": 16,
-}  # fmt: skip
-VECTOR_STEPS, MATRIX_STEPS = 4000, 2000
+EPOCH_STEPS, PASS_ACCURACY, LAST_LENGTH = 40, 0.95, 60
+STALL_EPOCHS, STALL_SHARE = 15, 0.9
+SCORED_SEQUENCES = 500
+ROUNDS, MORE_ON_S3 = 12, 39
 
 
-@dataclass(frozen=True)
-class Cell:
-    model: str  # a layer, or layer+nonlinearity
+class Setting(NamedTuple):
+    d_model: int
+    d_state: int | None
+    batch_size: int
+    learning_rate: float
+    schedule: str
+    epochs: int
+
+
+DENSE = [
+    Setting(64, None, 32, 1e-3, "constant", 100),
+    Setting(64, None, 32, 3e-4, "constant", 100),
+    Setting(64, None, 32, 3e-3, "cosine", 40),
+    Setting(32, None, 32, 1e-3, "constant", 100),
+    Setting(48, None, 32, 1e-3, "cosine", 40),
+    Setting(32, None, 32, 3e-3, "constant", 100),
+]
+UNITARY = [Setting(32, 4, 32, 5e-3, "cosine", 60), Setting(32, 8, 32, 3e-3, "cosine", 100)]
+# Round k of a cell has seed k, and takes its layer's settings in turn.
+SETTINGS = {
+    **dict.fromkeys(["tanh", "state_gated", "token_gated"], DENSE),
+    "linear": [Setting(64, None, 32, 3e-3, "cosine", 80)],
+    "negative_mamba": [
+        Setting(64, 128, 64, 5e-3, "cosine", 120),
+        Setting(128, 128, 64, 3e-3, "cosine", 160),
+    ],
+    "simple_aussm": UNITARY,
+    "aussm": UNITARY,
+    "mamba3": [Setting(32, 16, 32, 1e-2, "cosine", 60), Setting(64, 32, 32, 5e-3, "cosine", 100)],
+    "mamba": [Setting(32, 8, 32, 5e-3, "cosine", 50)],
+}
+RELATIVE_COST = {"token_gated": 1, "negative_mamba": 6}  # of a run; 3 for the other layers
+
+
+class Run(NamedTuple):
+    layer: str
     group: str
     n_layers: int
-    seed: int = 0
-    d_state: int | None = None
+    seed: int
+
+    @property
+    def setting(self) -> Setting:
+        return SETTINGS[self.layer][self.seed % len(SETTINGS[self.layer])]
 
     @property
     def name(self) -> str:
-        size = f"-N{self.d_state}" if self.d_state else ""
-        return f"{self.model}-{self.group}-L{self.n_layers}{size}-seed{self.seed}"
+        return "-".join(map(str, [*self, *self.setting]))
 
 
-def cells() -> list[Cell]:
-    """The paper's table, more affine S3 models for the correlation, then the additions."""
-    token_gated = product(DEPTHS, range(1, 5), (32, 64, 128))
-    others = [("deltaproduct", 1, 6), ("deltanet", 2, 3), ("negative_mamba", 2, 3)]
-    return [
-        *(Cell(*cell) for cell in product(PUBLISHED, GROUPS, DEPTHS)),
-        *(Cell("token_gated", "S3", *cell) for cell in token_gated),
-        *(Cell(m, "S3", depth, seed + 1) for m, depth, seeds in others for seed in range(seeds)),
-        *(Cell(*cell) for cell in product(ONLY_ON_S3, ["S3"], DEPTHS)),
-        *(Cell(*cell) for cell in product(ON_LARGER_GROUPS, LARGER_GROUPS, DEPTHS)),
-    ]
+def plan() -> Iterator[Run]:
+    first = [Run(*cell, 0) for cell in CELLS]
+    more = [Run("token_gated", "S3", 1, seed) for seed in range(1, MORE_ON_S3)]
+    later = [Run(*cell, seed) for seed in range(1, ROUNDS) for cell in CELLS]
+    later.sort(key=lambda run: (run.seed + 1) * RELATIVE_COST.get(run.layer, 3))
+    return iter(dict.fromkeys([*first, *more, *later]))
 
 
-def cached(path: Path, compute) -> dict:
-    if not path.exists():
-        began = time.process_time()
-        record = compute()
-        write_file(path, json.dumps(plain(record | {"seconds": time.process_time() - began})))
-    return json.loads(path.read_text())
+def is_worth_running(run: Run, rows: list[dict]) -> bool:
+    """Not if the cell has reached the longest length, or has twice failed to pass length 4."""
+    if run.layer in CORRELATED and run.group == "S3":
+        return True
+    earlier = [row for row in rows if (row["layer"], row["group"], row["n_layers"]) == run[:3]]
+    hopeless = len(earlier) >= 2 and all(row["reached"] <= 4 for row in earlier)
+    return not hopeless and all(row["max_passing_length"] < LONGEST for row in earlier)
 
 
-def train(cell: Cell, weights: Path, budget: float) -> dict:
-    group = pk.group(cell.group)
-    layer, _, phi = cell.model.partition("+")
-    d_state = cell.d_state or MATRIX_STATES.get(layer, 128 if cell.group in LARGER_GROUPS else 64)
+class StalledError(Exception):
+    """The test error at one length has not fallen by a tenth in 15 epochs."""
+
+
+def stop_when_stalled(tests: list[dict], row: dict) -> None:
+    if "test_accuracy" not in row:
+        return
+    tests.append(row)
+    errors = [1 - test["test_accuracy"] for test in tests if test["length"] == row["length"]]
+    if len(errors) <= STALL_EPOCHS or min(errors) <= 1 - PASS_ACCURACY:
+        return
+    if min(errors[-STALL_EPOCHS:]) > STALL_SHARE * min(errors[:-STALL_EPOCHS]):
+        raise StalledError
+
+
+def train_and_track(run: Run) -> dict:
+    group, setting, tests = pk.group(run.group), run.setting, []
     model = pk.recurrent(
-        group, layer, cell.seed, n_layers=cell.n_layers, d_model=WIDTH, d_state=d_state,
-        nonlinearity=phi or None,
+        group, run.layer, run.seed, n_layers=run.n_layers, d_model=setting.d_model,
+        d_state=setting.d_state,
     )  # fmt: skip
-    steps = MATRIX_STEPS if layer in MATRIX_STATES else VECTOR_STEPS
-    rate = 1e-2 if layer in MATRIX_STATES or layer == "negative_mamba" else 5e-3
+    quietly = {"seed": run.seed, "device": "cpu", "progress": False}
     try:
         history = pk.train(
-            model, group, round(steps * budget), batch_size=BATCH_SIZE, learning_rate=rate,
-            schedule="cosine", patience=steps // 40, checkpoints=0, seed=cell.seed, device="cpu",
-            progress=False,
+            model, group, setting.epochs * EPOCH_STEPS, epoch_steps=EPOCH_STEPS, beta2=0.999,
+            batch_size=setting.batch_size, learning_rate=setting.learning_rate,
+            schedule=setting.schedule, checkpoints=0,
+            callback=lambda row: stop_when_stalled(tests, row), **quietly,
         )  # fmt: skip
+        end = "learned" if history.finished_curriculum else "out of epochs"
+    except StalledError:
+        end = "stalled"
     except pk.ProbekitError as error:
         if "diverged" not in str(error):
             raise
-        return {"affine": model.affine, "learned": False, "reached": None}
-    model.save(weights, overwrite=True)
-    return {
-        "affine": model.affine,
-        "learned": history.finished_curriculum,
-        "reached": model.training_length,
-        "steps": history.table.index[-1],
-    }
+        end = "diverged"
+    row = {"end": end, "epochs": len(tests), "reached": tests[-1]["length"] if tests else 0}
+    row |= {"affine": model.affine, "accuracy": [test["test_accuracy"] for test in tests]}
+    if end != "learned":
+        return row | {"max_passing_length": 0}
 
-
-def track(cell: Cell, weights: Path) -> dict:
-    result = pk.track(load_model(weights), pk.group(cell.group), device="cpu", progress=False)
+    result = pk.track(model, group, n_sequences=SCORED_SEQUENCES, **quietly)
     figures = (
         "max_passing_length", "failure_time", "crossing_time", "moving_crossing_time",
-        "frozen_crossing_time", "verdict",
+        "crossing_time_past_training", "verdict", "return_gain",
     )  # fmt: skip
-    q = result.by_step["q"].get(result.failure_time)
-    return {name: getattr(result, name) for name in figures} | {"q_at_failure": q}
+    row |= {name: getattr(result, name) for name in figures}
+    row["max_passing_length"] = max(result.max_passing_length, LAST_LENGTH)  # as in the paper
+    row["q_at_max_passing"] = result.by_step["q"].get(row["max_passing_length"])
+    return row | {"return_words": result.return_words}
 
 
-def run(cell: Cell, folder: Path, budget: float) -> dict:
-    torch.set_num_threads(1)
-    weights = folder / f"{cell.name}.safetensors"
-    row = cached(folder / f"{cell.name}.train.json", partial(train, cell, weights, budget))
-    if row["learned"]:
-        tracked = cached(folder / f"{cell.name}.track.json", partial(track, cell, weights))
-        row |= tracked | {"seconds": row["seconds"] + tracked["seconds"]}
-    return vars(cell) | row
+def sweep(folder: Path, minutes: float) -> pd.DataFrame:
+    """Every run that the folder holds, after adding runs until they have cost `minutes` in all."""
+    rows: list[dict] = []
+    for run in plan():
+        path = folder / f"{run.name}.json"
+        if not path.exists():
+            spent = sum(row["seconds"] for row in rows) / 60
+            if spent >= minutes or not is_worth_running(run, rows):
+                continue
+            began = time.process_time()
+            row = train_and_track(run) | {"seconds": time.process_time() - began}
+            write_file(path, json.dumps(plain(row)))
+            outcome = [row[key] for key in ("end", "epochs", "reached", "max_passing_length")]
+            print(run.name, *outcome, f"{row['seconds']:.0f} s", file=sys.stderr)
+        rows.append(run._asdict() | json.loads(path.read_text()))
+    return pd.DataFrame(rows)
 
 
-def entry(rows: pd.DataFrame, model: str, group: str) -> str:
-    """One layer / two layers. After a 0 comes the length at which training was stuck."""
-    chosen = rows[(rows.model == model) & (rows.group == group) & (rows.seed == 0)]
-    shown = []
-    for row in chosen.sort_values("n_layers").itertuples():
-        if row.learned:
-            shown.append(f"{row.max_passing_length:.0f}")
-        else:
-            shown.append("0 (diverged)" if pd.isna(row.reached) else f"0 ({row.reached:.0f})")
-    return " / ".join(shown)
+def markdown(header: list[str], lines: list[list]) -> str:
+    lines = [header, ["---"] * len(header), *lines]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def markdown(header: list[str], lines: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+def best_of_each_cell(rows: pd.DataFrame) -> pd.DataFrame:
+    cells = rows.groupby(["layer", "group", "n_layers"]).agg(
+        best=("max_passing_length", "max"), reached=("reached", "max"), runs=("seed", "size")
+    )
+    published = dict(zip(CELLS, np.ravel(list(PUBLISHED.values())), strict=True))
+    return cells.assign(published=[published[cell] for cell in cells.index])
 
 
-def tables(rows: pd.DataFrame) -> list[str]:
-    def beside_published(model: str) -> list[str]:
-        pairs = zip((entry(rows, model, group) for group in GROUPS), PUBLISHED[model], strict=True)
-        return [figure for pair in pairs for figure in pair]
+def main_table(cells: pd.DataFrame) -> str:
+    """One layer / two layers. After a 0 comes the longest length that training reached."""
+    here = cells.best.astype(str).where(cells.best > 0, "0 (" + cells.reached.astype(str) + ")")
 
-    def verdicts(model: str) -> str:
-        chosen = rows[(rows.model == model) & (rows.group == "S3") & (rows.seed == 0)]
-        return " / ".join(chosen.sort_values("n_layers").verdict.fillna("n/a"))
+    def entries(column: pd.Series, layer: str) -> list[str]:
+        by_depth = ([column.get((layer, group, n), "not run") for n in DEPTHS] for group in GROUPS)
+        return [" / ".join(map(str, pair)) for pair in by_depth]
 
+    lines = []
+    for layer in PUBLISHED:
+        pairs = zip(entries(here, layer), entries(cells.published, layer), strict=True)
+        runs = ", ".join(entry.replace(" ", "") for entry in entries(cells.runs, layer))
+        lines.append([f"`{layer}`", *(entry for pair in pairs for entry in pair), runs])
     sources = [f"{group} {source}" for group in GROUPS for source in ("here", "published")]
-    larger = [[m, *(entry(rows, m, group) for group in LARGER_GROUPS)] for m in ON_LARGER_GROUPS]
-    on_s3 = [[model, entry(rows, model, "S3"), verdicts(model)] for model in ONLY_ON_S3]
+    return markdown(["Layer", *sources, "Runs"], lines)
+
+
+def agreement(cells: pd.DataFrame) -> str:
+    nonzero, zero = cells[cells.published > 0], cells[cells.published == 0]
+    close = (nonzero.best / nonzero.published).between(0.5, 2)
+    return (
+        f"Of {len(nonzero)} cells that finish the curriculum in the paper, "
+        f"{(nonzero.best > 0).sum()} finish here and {close.sum()} are within a factor of two. "
+        f"Of the other {len(zero)}, {(zero.best > 0).sum()} finish here."
+    )
+
+
+def correlations(learned: pd.DataFrame) -> list[str]:
+    models = learned[learned.layer.isin(CORRELATED) & (learned.group == "S3")]
+    lines = []
+    for crossing, failure in product(
+        ("crossing_time_past_training", "moving_crossing_time", "crossing_time"),
+        ("max_passing_length", "failure_time"),
+    ):
+        pairs = models[[crossing, failure]].astype(float).dropna()
+        if len(pairs) > 3:
+            fit = stats.pearsonr(*np.log(pairs.to_numpy()).T)
+            interval = "{:.2f} to {:.2f}".format(*fit.confidence_interval())
+            figures = [len(pairs), f"{fit[0]:.2f}", interval, f"{stats.spearmanr(pairs)[0]:.2f}"]
+            lines.append([f"`{crossing}`", f"`{failure}`", *figures])
+    families = ", ".join(f"{n} {layer}" for layer, n in models.layer.value_counts().items())
     return [
-        markdown(["Model", *sources], [[model, *beside_published(model)] for model in PUBLISHED]),
-        markdown(["Model", *LARGER_GROUPS], larger),
-        markdown(["Model", "S3", "Errors"], on_s3),
+        f"{len(models)} S3 models of the paper's families learned ({families}). The median q at "
+        f"their max passing length is {models.q_at_max_passing.astype(float).median():.2f}.",
+        markdown(
+            ["Crossing", "Failure", "Models", "r of logs", "95% interval", "r of ranks"], lines
+        ),
     ]
 
 
-def correlations(rows: pd.DataFrame) -> list[str]:
-    affine = rows[rows.affine & (rows.group == "S3")]
-    learned = affine[affine.learned]
-    lines = []
-    for crossing, failure in product(
-        ("moving_crossing_time", "crossing_time"), ("max_passing_length", "failure_time")
-    ):
-        pairs = learned[[crossing, failure]].astype(float).replace(0, np.nan).dropna()
-        fit = stats.pearsonr(*np.log(pairs.to_numpy()).T)
-        interval = "{:.2f} to {:.2f}".format(*fit.confidence_interval())
-        ranks = stats.spearmanr(pairs)[0]  # a few crossings at the second step sway the logs
-        figures = [str(len(pairs)), f"{fit[0]:.2f}", interval, f"{ranks:.2f}"]
-        lines.append([f"`{crossing}`", f"`{failure}`", *figures])
-    families = ", ".join(f"{count} {name}" for name, count in learned.model.value_counts().items())
-    counts = (
-        f"Of {len(affine)} affine S3 models, {len(affine) - len(learned)} never learned and "
-        f"{len(learned)} did ({families}). Of those, {learned.moving_crossing_time.isna().sum()} "
-        f"never crossed against moving centroids, {learned.crossing_time.isna().sum()} against "
-        f"either kind, and {learned.failure_time.isna().sum()} never failed. The median q at "
-        f"failure was {learned.q_at_failure.median():.2f}."
-    )
-    header = ["Crossing", "Failure", "Models", "r of logs", "95% interval", "r of ranks"]
-    return [counts, markdown(header, lines)]
+def verdicts(learned: pd.DataFrame) -> str:
+    kinds, lines = ("corrects", "carries", "amplifies"), []
+    for layer, models in learned.groupby("layer", sort=False):
+        counts = [(models.verdict == kind).sum() for kind in kinds]
+        affine = "yes" if models.affine.all() else "no"
+        lines.append([f"`{layer}`", affine, *counts, models.verdict.isna().sum()])
+    return markdown(["Layer", "Affine", *(kind.capitalize() for kind in kinds), "None"], lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cache", type=Path, help="a folder for the weights and figures")
-    parser.add_argument("--budget", type=float, default=1.0, help="multiplies the cap on steps")
-    parser.add_argument("--workers", type=int, default=2, help="processes, of one thread each")
+    parser.add_argument("cache", type=Path, help="a folder for each run's figures")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="of CPU, over all calls")
     options = parser.parse_args()
-    work = partial(run, folder=options.cache / f"budget-{options.budget:g}", budget=options.budget)
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        rows = pd.DataFrame(pool.map(work, cells()))
-    cost = f"{len(rows)} models took {rows.seconds.sum() / 60:.0f} CPU minutes."
-    print(*tables(rows), *correlations(rows), cost, sep="\n\n")
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # decayed states would otherwise slow the arithmetic
+    rows = sweep(options.cache, options.minutes)
+    if rows.empty:
+        sys.exit(f"{options.cache} holds no runs yet.")
+    cells, learned = best_of_each_cell(rows), rows[rows.end == "learned"]
+    ends = ", ".join(f"{count} {end}" for end, count in rows.end.value_counts().items())
+    cost = f"{len(rows)} runs ({ends}) took {rows.seconds.sum() / 60:.0f} CPU minutes."
+    parts = main_table(cells), agreement(cells), *correlations(learned), verdicts(learned), cost
+    print(*parts, sep="\n\n")
 
 
 if __name__ == "__main__":
