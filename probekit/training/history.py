@@ -18,7 +18,8 @@ class History(Result):
     """How training went. `table` has the loss and KL(ideal ‖ model), in nats, by step.
 
     For a group it also has `accuracy`, over all positions of full-length sequences, and the
-    `length` that was being trained on. With `epoch_steps`, each epoch's row has `test_accuracy`.
+    `length` that was being trained on. With `epoch_steps`, each epoch's row has `test_accuracy`,
+    and the last row's loss, KL and accuracy are those of the restored best epoch.
 
     Attributes:
         checkpoints: The model at log-spaced steps, by step.

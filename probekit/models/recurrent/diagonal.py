@@ -189,6 +189,7 @@ class Rotation(RecurrentLayer):
     """h = exp(i (direction(x) angle(x) + drift)) h, from h = 1. The exact trackers use it."""
 
     affine, default_d_state = True, 1
+    out: nn.Linear
 
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state)
