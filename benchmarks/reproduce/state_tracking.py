@@ -44,7 +44,7 @@ CORRELATED = ("token_gated", "negative_mamba")  # the families of the paper's co
 
 EPOCH_STEPS, PASS_ACCURACY, LAST_LENGTH = 40, 0.95, 60
 STALL_EPOCHS, STALL_SHARE = 15, 0.9
-SCORED_SEQUENCES = 500
+SCORED_SEQUENCES, FEWEST_CORRELATED = 500, 10
 ROUNDS, MORE_ON_S3 = 12, 39
 
 
@@ -193,25 +193,21 @@ def best_of_each_cell(rows: pd.DataFrame) -> pd.DataFrame:
     cells = rows.groupby(["layer", "group", "n_layers"]).agg(
         best=("max_passing_length", "max"), reached=("reached", "max"), runs=("seed", "size")
     )
-    published = dict(zip(CELLS, np.ravel(list(PUBLISHED.values())), strict=True))
-    return cells.assign(published=[published[cell] for cell in cells.index])
+    cells = cells.reindex(pd.MultiIndex.from_tuples(CELLS), fill_value=0)
+    return cells.assign(published=np.ravel(list(PUBLISHED.values())))
 
 
 def main_table(cells: pd.DataFrame) -> str:
     """One layer / two layers. After a 0 comes the longest length that training reached."""
     here = cells.best.astype(str).where(cells.best > 0, "0 (" + cells.reached.astype(str) + ")")
+    columns = {"here": here.where(cells.runs > 0, "not run"), "published": cells.published}
 
-    def entries(column: pd.Series, layer: str) -> list[str]:
-        by_depth = ([column.get((layer, group, n), "not run") for n in DEPTHS] for group in GROUPS)
-        return [" / ".join(map(str, pair)) for pair in by_depth]
+    def entry(layer: str, group: str, source: str) -> str:
+        return " / ".join(str(columns[source][layer, group, n]) for n in DEPTHS)
 
-    lines = []
-    for layer in PUBLISHED:
-        pairs = zip(entries(here, layer), entries(cells.published, layer), strict=True)
-        runs = ", ".join(entry.replace(" ", "") for entry in entries(cells.runs, layer))
-        lines.append([f"`{layer}`", *(entry for pair in pairs for entry in pair), runs])
-    sources = [f"{group} {source}" for group in GROUPS for source in ("here", "published")]
-    return markdown(["Layer", *sources, "Runs"], lines)
+    places = list(product(GROUPS, columns))
+    lines = [[f"`{layer}`", *(entry(layer, *place) for place in places)] for layer in PUBLISHED]
+    return markdown(["Layer", *map(" ".join, places)], lines)
 
 
 def agreement(cells: pd.DataFrame) -> str:
@@ -220,7 +216,8 @@ def agreement(cells: pd.DataFrame) -> str:
     return (
         f"Of {len(nonzero)} cells that finish the curriculum in the paper, "
         f"{(nonzero.best > 0).sum()} finish here and {close.sum()} are within a factor of two. "
-        f"Of the other {len(zero)}, {(zero.best > 0).sum()} finish here."
+        f"Of the other {len(zero)}, {(zero.best > 0).sum()} finish here. "
+        f"A cell has {cells.runs.min()} to {cells.runs.max()} runs."
     )
 
 
@@ -232,7 +229,7 @@ def correlations(learned: pd.DataFrame) -> list[str]:
         ("max_passing_length", "failure_time"),
     ):
         pairs = models[[crossing, failure]].astype(float).dropna()
-        if len(pairs) > 3:
+        if len(pairs) >= FEWEST_CORRELATED:
             fit = stats.pearsonr(*np.log(pairs.to_numpy()).T)
             interval = "{:.2f} to {:.2f}".format(*fit.confidence_interval())
             figures = [len(pairs), f"{fit[0]:.2f}", interval, f"{stats.spearmanr(pairs)[0]:.2f}"]
