@@ -215,10 +215,9 @@ class SiteSummary:
         rule = f"A pass needs a gain of {LEAST_GAIN} with p under {SIGNIFICANCE}."
         if len(verdicts) > 1:
             alike = int((verdicts == self.tests.verdict.value).sum())
-            rule += (
-                f" {alike} of {len(verdicts)} sites get this verdict; the one shown has the "
-                "strongest, and then the best score."
-            )
+            best = "the strongest verdict, and then " * bool(self.tests.supported)
+            rule += f" {alike} of {len(verdicts)} sites get this verdict; the one shown has {best}"
+            rule += "the best score, with concat counted last."
         if self.tests.supported and process is not None and process.predicts == "state":
             rule += (
                 " A group's state is the training label, so this shows progress on the task, not "
