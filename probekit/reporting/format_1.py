@@ -10,7 +10,11 @@ from probekit.reporting.report import REPORT_FILE
 
 TASK_FILE, TASK_HEADER = "task.toml", "# The resolved task of this run, written by probekit.\n"
 SWEEP_FILE, SWEEP_HEADER = "sweep.toml", "# The sweep of this folder, written by probekit.\n"
-_REPORT_STYLE = b"padding: 1rem 1rem 4rem; max-width: 68rem; color: #1b1b1b"
+# A report of format 1 is known by its style, and a later one by its generator.
+_REPORT_MARKS = (
+    b"padding: 1rem 1rem 4rem; max-width: 68rem; color: #1b1b1b",
+    b'<meta name="generator" content="probekit">',
+)
 _STEP = f"step-{'[0-9]' * 8}"
 _TRAINING = [
     f"{folder}/{file}"
@@ -29,7 +33,7 @@ def recognised_files(folder: Path) -> list[str]:
         patterns += [RESULTS_FILE, *["process.npz"] * ("fit_hmm" in sections)]
     files = [file for pattern in patterns for file in folder.glob(pattern)]
     report = _content(folder / REPORT_FILE)
-    if _REPORT_STYLE in report:
+    if any(mark in report for mark in _REPORT_MARKS):
         files += [folder / REPORT_FILE, folder / RESULTS_FILE]
         for png in folder.glob("figures/*.png"):
             # The report holds a copy of each of its figures, whose names begin with their section.
