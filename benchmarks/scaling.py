@@ -45,7 +45,7 @@ def of_a_long_text():
 
 def of_many_sites():
     sizes = {"n_layers": 24, "d_model": 2048, "n_heads": 1, "attn_only": True}
-    return partial(of_a_transformer(MESS3, 1000, n_ctx=20, **sizes), max_memory_gb=0.5)
+    return partial(of_a_transformer(MESS3, 500, n_ctx=20, **sizes), max_memory_gb=0.1)
 
 
 def of_gpt2():
@@ -87,7 +87,7 @@ def large_inputs():
         {
             "1,000 symbols": of_many_symbols,
             "50 MB of text, read and probed": of_a_long_text,
-            "24 sites of width 2,048, in 0.5 GB": of_many_sites,
+            "24 sites of width 2,048, in 0.1 GB": of_many_sites,
         }
     )
 
