@@ -18,6 +18,7 @@ from probekit.evidence.controls import (
     history_depth,
 )
 from probekit.evidence.evaluation import Evaluation
+from probekit.evidence.sources import GIVEN
 from probekit.evidence.statistics import LEAST_GAIN, SIGNIFICANCE, ControlTest
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import SiteTests
@@ -113,8 +114,12 @@ class SiteSummary:
             "next_token": tests.next_token,
         }[tests.verdict.reason]
         if tests.has_one_draw or (test and test.is_limited_by_draws):
-            is_made = self.evaluation.source.features.stream is not None
-            cure = "raise untrained_draws" if is_made else "pass more of them as untrained="
+            cure = " and ".join(
+                dict.fromkeys(
+                    "pass more of them as untrained=" if name == GIVEN else "raise untrained_draws"
+                    for name in self.evaluation.untrained
+                )
+            )
             return f"the untrained draws are too few to tell its gain from chance: {cure}"
         cures = {"enumerated": "raise length", "sampled": "raise max_rows"}
         return (
