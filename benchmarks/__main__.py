@@ -2,7 +2,7 @@
 
     python -m benchmarks [NAME ...]
 
-Each contest first checks that both sides give the same answer.
+Each contest checks that both sides give the same answer.
 """
 
 import os
@@ -45,12 +45,15 @@ TABLES = {
     "gpt2": scaling.gpt2,
 }
 _SECONDS_EACH = 25
+_SECONDS_FOR_TWO = 300  # a contest that takes longer is run once
 
 
 def best_times(ours, *peers):
     """The least of up to five runs of each, taken in turns. The peer is the fastest one."""
     times, began = [], time.perf_counter()
-    while len(times) < 2 or (len(times) < 5 and time.perf_counter() - began < _SECONDS_EACH):
+    while len(times) < 5:
+        if time.perf_counter() - began > (_SECONDS_FOR_TWO if len(times) < 2 else _SECONDS_EACH):
+            break
         times.append([seconds(function) for function in (ours, *peers)])
     return min(turn[0] for turn in times), min(min(turn[1:]) for turn in times)
 

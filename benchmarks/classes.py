@@ -46,27 +46,26 @@ def classes(rows=50_000, width=768):
     model, *untrained = (activations(tokens, labels, width, s, rng) for s in (0.1, 0, 0, 0, 0))
     groups = np.arange(len(tokens))
     folds = PredefinedSplit(deal(groups, seed=0).repeat(LENGTH))
+    entropy, our_losses = -np.log(np.bincount(labels.ravel()) / rows)[labels].mean(), []
 
     def ours():
-        return pk.probe_activations(
+        line = pk.probe_activations(
             model, tokens, labels=labels, groups=groups, untrained=untrained, progress=False
-        )
-
-    def peer(x):
-        with warnings.catch_warnings(action="ignore"):  # it stops at 100 steps, and says so
-            search = LogisticRegressionCV(cv=folds, scoring="neg_log_loss")
-            return search.fit(x.reshape(-1, width), labels.ravel())
+        ).table.iloc[0]
+        our_losses[:] = line["log_loss"], (1 - line["untrained_r2"]) * entropy
 
     def least_loss(x):
-        return -next(iter(peer(x).scores_.values())).mean(axis=0).max()
+        with warnings.catch_warnings(action="ignore"):  # it stops at 100 steps, and says so
+            search = LogisticRegressionCV(cv=folds, scoring="neg_log_loss")
+            search.fit(x.reshape(-1, width), labels.ravel())
+        return -next(iter(search.scores_.values())).mean(axis=0).max()
 
-    # Speed must not come from stopping early, on the model or on a control.
-    line, entropy = ours().table.iloc[0], -np.log(np.bincount(labels.ravel()) / rows)[labels].mean()
-    np.testing.assert_array_less(line["log_loss"], 1.02 * least_loss(model))
-    np.testing.assert_array_less(
-        (1 - line["untrained_r2"]) * entropy, 1.02 * least_loss(untrained[0])
-    )
-    return ours, lambda: [peer(x) for x in (model, *untrained)]
+    def peer():
+        own, *others = map(least_loss, (model, *untrained))
+        # Speed must not come from stopping early. The peer is too slow to run again for this check.
+        np.testing.assert_array_less(our_losses, 1.02 * np.array([own, np.mean(others)]))
+
+    return ours, peer
 
 
 def negative_case(seed):
