@@ -5,7 +5,7 @@ Every argument named for a loss holds a weighted sum for each held-out group. [G
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +18,9 @@ SIGNIFICANCE = 0.05
 LEAST_GAIN = 0.1
 NOTHING_LEFT = 0.9999  # a control with this R² leaves nothing to explain
 NOTHING_LEFT_OF_CLASSES = 0.999  # the last of a log-loss shows only how far the optimiser went
+# Of the log of the loss, between untrained networks. It is taken where one draw cannot show it, and
+# is above the largest that was measured: 0.31, for a GRU on Wing.
+ASSUMED_SPREAD = 1 / 3
 _RESAMPLES = 1000
 _MAX_GROUPS = 4000  # more are pooled at random, which leaves the variance of a total as it was
 
@@ -99,8 +102,13 @@ class LossTests:
         low, high = self.bootstrap.ratio_interval(loss, self.baseline)
         return 1 - high, 1 - low
 
-    def against(self, loss: Floats, control_draws: Sequence[Floats]) -> ControlTest:
-        """A one-sided test that the control's loss is the larger, on the log of their ratio."""
+    def against(
+        self, loss: Floats, control_draws: Sequence[Floats], spread: float = 0.0
+    ) -> ControlTest:
+        """A one-sided test that the control's loss is the larger, on the log of their ratio.
+
+        `spread` is taken for the deviation of that log between draws, if there is only one.
+        """
         control_r2 = float(np.mean([self.r2(draw) for draw in control_draws]))
         k, every = len(control_draws), np.column_stack([loss, *control_draws])
         logs = np.log(every.sum(axis=0).clip(min=self._floor))
@@ -108,9 +116,9 @@ class LossTests:
         advantage = logs[1:].mean() - logs[0]
         over_groups = np.var(resampled[:, 1:].mean(axis=1) - resampled[:, 0], ddof=1) + 1e-18
         # Were the model untrained, it would be one more draw: hence 1 + 1/k, not 1/k.
-        over_draws = (1 + 1 / k) * logs[1:].var(ddof=1) if k > 1 else 0.0
+        over_draws = (1 + 1 / k) * (logs[1:].var(ddof=1) if k > 1 else spread**2)
         freedom = (over_groups + over_draws) ** 2 / (
-            over_groups**2 / max(self.n_groups - 1, 1) + over_draws**2 / max(k - 1, 1)
+            over_groups**2 / max(self.n_groups - 1, 1) + (over_draws**2 / (k - 1) if k > 1 else 0)
         )
         p_value = stdtr(freedom, -advantage / np.sqrt(over_groups + over_draws)) * self.n_sites
         # Seeing nothing scores 0, so a control below that does not lower the bar.
@@ -119,7 +127,14 @@ class LossTests:
         return ControlTest(control_r2, gain, float(min(p_value, 1)), bool(over_draws > over_groups))
 
     def against_all(self, loss: Floats, families: Sequence[Sequence[Floats]]) -> ControlTest | None:
-        return hardest([self.against(loss, draws) for draws in families]) if families else None
+        spread = ASSUMED_SPREAD if has_one_draw(families) else 0.0
+        tests = [self.against(loss, draws, spread) for draws in families]
+        return hardest(tests) if tests else None
+
+
+def has_one_draw(families: Iterable[Sized]) -> bool:
+    """Whether no family of untrained networks can show how much they vary."""
+    return max(map(len, families), default=0) == 1
 
 
 def hardest(tests: Sequence[ControlTest]) -> ControlTest:

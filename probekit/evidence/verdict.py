@@ -18,6 +18,7 @@ from probekit.evidence.statistics import (
     ControlTest,
     LossTests,
     hardest,
+    has_one_draw,
 )
 from probekit.evidence.targets import Target
 
@@ -48,7 +49,7 @@ class SiteTests:
         window: How many tokens the observer of the verdict sees.
         windows: What the site adds to an observer of each number of tokens.
         next_token: What it adds to the next prediction.
-        has_one_draw: Whether there is a single untrained network, whose spread is then unknown.
+        has_one_draw: Whether there is a single untrained network, whose spread is then assumed.
         leaks: Whether it beats the ideal observer, which no causal model can.
     """
 
@@ -76,7 +77,7 @@ class SiteTests:
     def supported(self) -> bool | None:
         if self.learned is None or not self.learned.is_decidable:
             return None
-        return None if self.learned.is_passed and self.has_one_draw else self.learned.is_passed
+        return self.learned.is_passed
 
     @cached_property
     def recent(self) -> tuple[int, ControlTest] | None:
@@ -122,7 +123,7 @@ class SiteTests:
             return Verdict(None, reason)
         if not self.learned.has_gain:
             return Verdict("not_learned", self._best_reader())
-        if not self.supported:
+        if not self.supported or self.has_one_draw:
             return Verdict("inconclusive", "untrained")
         if self.predicts is False:
             return Verdict("does_not_predict", "predictions")
@@ -166,12 +167,12 @@ def run_tests(evaluation: Evaluation, target: Target, site: str) -> SiteTests:
         return tests.against_all(score.given[rival], losses) if losses else None
 
     windows = {k: test for k in score.given if isinstance(k, int) and (test := given(k))}
-    if score.token_means is not None and 1 in windows:
-        both = [windows[1], tests.against(score.by_group, [score.token_means.by_group])]
-        # Where the token leaves nothing to explain, it fixes the label and the site adds nothing.
-        both = [t if t.is_decidable else ControlTest(t.control_r2, 0.0, 1.0) for t in both]
-        least_sure = max(both, key=lambda test: test.p_value)
-        windows[1] = replace(least_sure, gain=min(test.gain for test in both))
+    if score.token_means is not None:
+        means = tests.against(score.by_group, [score.token_means.by_group])
+        windows = {
+            k: _weaker(test, means) if k == 1 or test.is_decidable else test
+            for k, test in windows.items()
+        }
     simple = {
         control: tests.against(score.by_group, [draws[0].by_group])
         for control in CONTROLS
@@ -181,22 +182,38 @@ def run_tests(evaluation: Evaluation, target: Target, site: str) -> SiteTests:
     prediction = evaluation.draws(NEXT_TOKEN, target.name, site)
     is_fixed = bool(prediction) and prediction[0].r2 >= tests.nothing_left
     error = evaluation.source.prediction_error()
-    is_models_own = dataset.process is not None and dataset.process.extracted
     return SiteTests(
         is_held_out=dataset.protocol == "held_out",
         untrained=tests.against_all(score.by_group, [[d.by_group for d in f] for f in families]),
         history=None if best is None else simple[best],
         history_control=best,
         nothing=tests.against(score.by_group, [tests.baseline]),
-        predicts=None if error is None or is_models_own else error.is_small,
+        predicts=None if error is None or is_models_own(evaluation) else error.is_small,
         window=ngram_order(dataset.rows, evaluation.source.features.sites[site]),
         windows=windows,
         next_token=ControlTest(prediction[0].r2, np.nan, np.nan)
         if is_fixed
         else given(NEXT_PREDICTION),
-        has_one_draw=max(map(len, families), default=0) == 1,
+        has_one_draw=has_one_draw(families),
         leaks=_beats_the_ideal_observer(evaluation, target, site),
     )
+
+
+def is_models_own(evaluation: Evaluation) -> bool:
+    """Whether the process was extracted, and the model agrees with it. It may be another's."""
+    process, error = evaluation.dataset.process, evaluation.source.prediction_error()
+    return process is not None and process.extracted and error is not None and error.is_small
+
+
+def _weaker(window: ControlTest, token_means: ControlTest) -> ControlTest:
+    """A site adds to an observer of recent tokens only if it also beats its own token means."""
+    # Where the token leaves nothing to explain, it fixes the label and the site adds nothing.
+    both = [
+        test if test.is_decidable else ControlTest(test.control_r2, 0.0, 1.0)
+        for test in (window, token_means)
+    ]
+    least_sure = max(both, key=lambda test: test.p_value)
+    return replace(least_sure, gain=min(test.gain for test in both))
 
 
 def ideal_correct_by_group(evaluation: Evaluation, target: Target) -> np.ndarray:

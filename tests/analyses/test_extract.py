@@ -188,6 +188,13 @@ def test_the_process_is_still_the_models_own_after_saving(belief_net, tmp_path, 
     assert "predictions" in result.untested and "hidden states of an HMM" in result.summary
 
 
+def test_another_models_process_is_not_taken_for_its_own(belief_net):
+    theirs = pk.extract(pk.BeliefNet.from_process(pk.mess3(0.07, 0.7)), length=6).process
+    result = pk.probe(belief_net, theirs, length=7)
+    assert result.verdict == "does_not_predict" and "model's own" not in result.summary
+    assert any("predictions are" in warning for warning in result.warnings)
+
+
 def test_a_probe_says_which_parameters_the_model_does_fit(belief_net):
     result = pk.probe(belief_net, pk.mess3(0.07, 0.7), length=7)
     assert result.verdict == "does_not_predict"

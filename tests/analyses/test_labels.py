@@ -94,6 +94,17 @@ def test_a_label_of_the_token_is_not_held_where_many_tokens_are_new(kind):
     assert (result.verdict, result.memory) == ("recent_tokens", 0)
 
 
+def test_a_label_of_the_token_is_not_held_at_a_longer_window():
+    rng, classes = np.random.default_rng(0), np.arange(11) % 2
+    tokens = rng.integers(3, size=(100, 12))
+    tokens[:80:10, 6:] = np.arange(3, 11)[:, None]  # each rare token is in one sequence
+    trained, *others = rng.normal(size=(5, 11, 128))
+    trained[:, 0] = 30 * classes
+    untrained = [table[tokens] for table in others]
+    result = probe(trained[tokens], tokens, labels=classes[tokens], untrained=untrained)
+    assert line_of(result)["window"] == 2 and result.verdict == "recent_tokens"
+
+
 def test_a_label_of_the_context_is_held_with_a_large_vocabulary():
     rng = np.random.default_rng(0)
     tokens, tables = zipf_text(rng), rng.normal(size=(4, 50_000, 12))

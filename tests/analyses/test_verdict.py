@@ -94,6 +94,13 @@ def test_too_few_draws_are_inconclusive_and_more_settle_it():
     assert many.table["supported"].item()
 
 
+@pytest.mark.parametrize(("spread", "supported"), [(0.0035, False), (0.03, True)])
+def test_one_draw_supports_only_a_gain_that_draws_do_not_reach_by_chance(spread, supported):
+    result = probe_noisy(300, 0.003, [spread])  # gains of 0.27 and 0.99
+    assert result.table["supported"].item() == supported and result.verdict == "inconclusive"
+    assert any("one untrained network" in warning for warning in result.warnings)
+
+
 @pytest.mark.parametrize(("draws", "cure"), [(2, "raise untrained_draws"), (16, "raise length")])
 def test_the_summary_names_what_is_scarcest(draws, cure):
     model = built(NgramTable, WING, LENGTH, order=3)

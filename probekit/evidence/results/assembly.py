@@ -20,7 +20,7 @@ from probekit.evidence.results.several_targets import TargetsResult, targets_res
 from probekit.evidence.results.summary import SiteSummary, basis_of, caveats
 from probekit.evidence.results.table import headline_site, site_table
 from probekit.evidence.targets import Target
-from probekit.evidence.verdict import SiteTests, run_tests
+from probekit.evidence.verdict import SiteTests, is_models_own, run_tests
 from probekit.threads import sharing_cores
 
 Remarks = Callable[[str | None], list[str]]  # further sentences for a summary, given its verdict
@@ -60,7 +60,7 @@ def target_result(
     restarts = _restarts(evaluation, table, site) if target.name == "beliefs" else None
     doubts = [*_leaks(table, tests), *source.doubts, *dataset.doubts]
     misfit = []
-    if error is not None and dataset.process is not None and not dataset.process.extracted:
+    if error is not None and dataset.process is not None and not is_models_own(evaluation):
         misfit = prediction_warnings(error, dataset.process, dataset.rows)
     words, verdict = SiteSummary(evaluation, target, table, site, tests[site]), tests[site].verdict
     shared: dict[str, Any] = {

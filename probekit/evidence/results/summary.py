@@ -19,9 +19,9 @@ from probekit.evidence.controls import (
 )
 from probekit.evidence.evaluation import Evaluation
 from probekit.evidence.sources import GIVEN
-from probekit.evidence.statistics import LEAST_GAIN, SIGNIFICANCE, ControlTest
+from probekit.evidence.statistics import LEAST_GAIN, SIGNIFICANCE, ControlTest, has_one_draw
 from probekit.evidence.targets import Target
-from probekit.evidence.verdict import SiteTests
+from probekit.evidence.verdict import SiteTests, is_models_own
 from probekit.processes.process import Process
 from probekit.reporting.checks import Check, opening, summary_of
 from probekit.reporting.tables import format_cell as number
@@ -64,7 +64,8 @@ class SiteSummary:
         if name != "beliefs" or process is None:
             return "the labels" if name == "labels" else f"the target {name!r}"
         if process.extracted:
-            return "the state of the model's own process"
+            whose = "the model's own" if is_models_own(self.evaluation) else "an extracted"
+            return f"the state of {whose} process"
         return f"the {'estimated ' * process.estimated}belief of {process.name}"
 
     def _reading(self) -> str:
@@ -171,8 +172,8 @@ class SiteSummary:
             figures = _NO_PROCESS
         elif error is None:
             figures = "there are no logits, so the filter of a similar process could pass too"
-        elif process.extracted:
-            figures = "the process came from those predictions, so agreeing with it is no evidence"
+        elif is_models_own(self.evaluation):
+            figures = "the process came from predictions, so agreeing with it is no evidence"
         else:
             figures = (
                 f"KL {error.median:.2g} nats at the median position, where up to "
@@ -257,6 +258,11 @@ def caveats(evaluation: Evaluation, site: str, restarts: pd.DataFrame | None) ->
                 f"{int(restarts['supported'].sum())} are supported."
             )
         found.append(f"The targets are estimated: they come from an HMM learned from data. {moved}")
+    if has_one_draw(evaluation.untrained.values()):
+        found.append(
+            "There is one untrained network, so p rests on an assumption of how much such "
+            "networks vary, and the verdict is at best inconclusive. Pass four."
+        )
     depth = history_depth(rows)
     if depth < min(HISTORY_TOKENS, rows.length):
         found.append(f"With this many symbols the history control sees only the last {depth}.")

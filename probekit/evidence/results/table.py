@@ -59,8 +59,7 @@ def _tests(tests: SiteTests) -> dict[str, Any]:
     def figures(prefix: str, test: ControlTest | None) -> dict[str, float]:
         if test is None or not test.is_decidable:
             return {f"{prefix}gain": np.nan, f"{prefix}p_value": np.nan}
-        p_value = np.nan if tests.has_one_draw else test.p_value
-        return {f"{prefix}gain": test.gain, f"{prefix}p_value": p_value}
+        return {f"{prefix}gain": test.gain, f"{prefix}p_value": test.p_value}
 
     window, recent = tests.recent or (tests.window if tests.windows else None, None)
     return {
