@@ -90,6 +90,34 @@ def test_a_settings_line_is_about_one_site_whichever_its_seeds_lead_with(two_mod
     assert [line["r2"], line["sd"], line["n-gram"]] == pytest.approx([0.35, 0.0175**0.5, 0.1])
 
 
+def steered(**closed):
+    """An intervention, from the share that steering closes on each prediction."""
+    effects = {
+        p: {"closed": c, "random_closed": c / 10, "used": c >= 0.5} for p, c in closed.items()
+    }
+    own = "later" if closed["later"] >= 0.5 > closed["next"] else "next"
+    part = {"summary": "", "warnings": [], "site": "a"}
+    part["sites"] = {"a": {"beliefs": {"prediction": own, **effects[own]}}}
+    part["by_prediction"] = {f"a/beliefs/{name}": line for name, line in effects.items()}
+    return {"intervene": part}
+
+
+def test_an_effect_is_averaged_and_subtracted_on_one_named_prediction(tiny):
+    score = "intervene.beliefs.closed"
+    plan = read_plan(tiny, {"process.x": [0.1, 0.2], "seed": range(2)})
+    pairs = zip(plan.cells, [(0.6, 0.9), (0.1, 0.8), (0.5, 0.6), (0.7, 0.4)], strict=True)
+    records = {cell.name: steered(next=a, later=b + 0.1) for cell, (a, b) in pairs}
+    result = conclude(replace(plan, document={"highest": score}), Path(), records, {})
+    assert result.table[score].tolist() == [0.6, 0.9, 0.5, 0.7]
+    assert result.best == result.table.index[0]
+    assert result.spread[f"mean {score}"].tolist() == pytest.approx([0.95, 0.6])
+    assert result.spread["random"].tolist() == pytest.approx([0.095, 0.06])
+    assert result.shown_table()["prediction"].tolist() == ["later", "later"]
+    line = result.difference().loc[score]
+    assert (line["difference"], line["prediction"]) == (pytest.approx(0.35), "later")
+    assert "(later prediction)" in result.plot().axes[0].get_xlabel()
+
+
 def test_settings_go_by_name_and_lead_with_their_verdict(two_models):
     assert two_models.summary.startswith("Held: gru (3 seeds); transformer (3 seeds).")
     assert two_models.to_latex().splitlines()[2].split()[:5:2] == ["setting", "verdict", "site"]

@@ -20,6 +20,7 @@ from probekit.runs.sweeps.settings import joined
 from probekit.runs.sweeps.spread import (
     controls_of,
     leading_part,
+    prediction_of,
     probe_controls,
     probes_in,
     welch_interval,
@@ -61,7 +62,7 @@ class SweepResult(Result):
     spread: pd.DataFrame
     by_site: pd.DataFrame
     errors: Mapping[str, str]
-    _lines: pd.DataFrame  # `table`, with each cell at its setting's site
+    _lines: pd.DataFrame  # `table`, with each cell at its setting's site and prediction
     _names: pd.DataFrame  # from `setting_names`
     _ranked: tuple[str, ...]  # the settings that have a score, the best first
     _cell_warnings: Mapping[str, list[str]]
@@ -74,7 +75,8 @@ class SweepResult(Result):
         """One setting's means less another's, with Welch's 95% interval over seeds.
 
         It has a line for the score, and for a probe's R², gain and controls. Settings go by the
-        names in the printed table, and are by default the two with the best mean scores.
+        names in the printed table, and are by default the two with the best mean scores. An
+        effect of `intervene` has its `prediction` beside it.
         """
         settings, lines = joined(self._names), self._lines
         given = [name for name in (setting, other) if name is not None]
@@ -95,10 +97,13 @@ class SweepResult(Result):
         low, high = zip(*(welch_interval(ours[c], theirs[c]) for c in values), strict=True)
         columns = {f"{pair[0]} (mean)": ours.mean(), f"{pair[1]} (mean)": theirs.mean()}
         columns |= {"difference": ours.mean() - theirs.mean(), "low": low, "high": high}
+        if prediction_of(self.score, lines):
+            named = {c: lines[p].dropna().iloc[0] for c in values if (p := prediction_of(c, lines))}
+            columns["prediction"] = pd.Series(named, values.columns, "string")
         return pd.DataFrame(columns).rename_axis("figure")
 
     def shown_table(self) -> pd.DataFrame:
-        table = self._by_name
+        table, leading = self._by_name, ("verdict", "site", "prediction")
         for probe in probes_in(self._lines):  # its controls need the room
             target = probe.removeprefix("probe.")
             labels = {
@@ -112,7 +117,7 @@ class SweepResult(Result):
                 hidden.append(f"{target}supported")  # the verdict says more
             hidden += [c for c in labels if c in table and table[c].isna().all()]
             table = table.drop(columns=hidden, errors="ignore").rename(columns=labels)
-        return table[sorted(table, key=lambda name: not name.endswith(("verdict", "site")))]
+        return table[sorted(table, key=lambda name: not name.endswith(leading))]
 
     def plots(self) -> dict[str, Plot]:
         plots, probes = {}, probes_in(self._lines)
@@ -186,6 +191,8 @@ class SweepResult(Result):
         if column in (f"{probe}r2" for probe in probes_in(table)):
             xlabel = f"{self._protocol.capitalize()} R²"
             xlabel += f" of {part.removeprefix('probe.')[:-1]}" * (part != "probe.")
+        if prediction := prediction_of(column, self._lines):
+            xlabel += f" ({self._lines[prediction].dropna().iloc[0]} prediction)"
         if site in notes and notes[site].nunique() == 1:
             xlabel += f" at {notes.pop(site).dropna().iloc[0]}"
         return seed_spread(
@@ -226,6 +233,8 @@ mean, sd, min, max: of the score, over those seeds. sd is the sample standard de
 learned: how many finished their curriculum.
 site: where every seed of the setting is read. It has the strongest verdicts; after that a single \
 site comes before concat, and then the one that most seeds lead with.
+prediction: for an effect of intervene, whether every cell is read on the next prediction or on \
+the later ones.
 verdict: the one that all the seeds have there, or else how many have each.
 r2, gain, and the name of each control: the probe's figures there, as means over seeds.
 supported: in how many seeds the probe beat its untrained and history controls."""

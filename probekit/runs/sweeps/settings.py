@@ -1,7 +1,8 @@
-"""What the cells of a setting share over their seeds: a name, and the site that is reported."""
+"""What the cells of a setting share over their seeds: a name, and what their figures are about."""
 
 import json
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import PurePath
 from typing import Any
 
@@ -54,6 +55,37 @@ def at_shared_sites(records: Mapping[str, Part], settings: pd.Series) -> dict[st
     for _, cells in settings[list(records)].groupby(settings, sort=False):
         moved |= zip(cells.index, _moved([records[name] for name in cells.index]), strict=True)
     return moved
+
+
+def at_shared_predictions(records: Mapping[str, Part]) -> dict[str, Part]:
+    """The cells' results, with `intervene`'s effects on a target all about one prediction.
+
+    It is one for the whole sweep, since settings are ranked and subtracted.
+    """
+    moved = dict(records)
+    by_target: dict[str, list[tuple[Any, Part]]] = {}
+    for name, record in records.items():
+        if effects := (part := record.get("intervene", {})).get("by_prediction"):
+            site, sites = part["site"], deepcopy(part["sites"])
+            moved[name] = {**record, "intervene": {**part, "sites": sites}}
+            for target, line in sites[site].items():
+                both: Part = {p: effects[f"{site}/{target}/{p}"] for p in ("next", "later")}
+                by_target.setdefault(target, []).append((line, both))
+    for cells in by_target.values():
+        shared = _shared_prediction(cells)
+        for line, both in cells:
+            line.update(both[shared], prediction=shared)
+    return moved
+
+
+def _shared_prediction(cells: list[tuple[Any, Part]]) -> str:
+    """As for one cell: the one that passes most, then that is tested most, then the next."""
+
+    def rank(prediction: str) -> tuple[int, int, bool]:
+        used = [both[prediction]["used"] for _, both in cells]
+        return used.count(True), used.count(False), prediction == "next"
+
+    return str(max({line["prediction"] for line, _ in cells}, key=rank))
 
 
 def _moved(parts: list[Any]) -> list[Any]:

@@ -36,6 +36,12 @@ def controls_of(score: str, table: pd.DataFrame) -> dict[str, str]:
     return {k: c for k, c in columns.items() if c in table and not score.startswith("probe.")}
 
 
+def prediction_of(figure: str | None, table: pd.DataFrame) -> str | None:
+    """For an effect of `intervene`, the column that names the prediction it is measured on."""
+    column = f"{str(figure).rpartition('.')[0]}.prediction"
+    return column if column.startswith("intervene.") and column in table else None
+
+
 def leading_part(table: pd.DataFrame, score: str | None) -> str:
     """How the columns begin that give a setting its site and verdict, the score's first."""
     parts = [*probes_in(table), f"{str(score).partition('.')[0]}."]
@@ -83,6 +89,8 @@ def by_setting(table: pd.DataFrame, settings: pd.Series, score: str | None) -> p
         for name, describe in (("verdict", tally), ("site", _distinct)):
             if part + name in table:
                 columns[part.removeprefix("probe.") + name] = in_words(part + name, describe)
+    if prediction := prediction_of(score, table):
+        columns["prediction"] = in_words(prediction, _distinct)
     return pd.DataFrame(columns, pd.Index(settings.unique(), name="setting"))
 
 

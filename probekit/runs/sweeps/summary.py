@@ -17,12 +17,18 @@ from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.stage import SECTIONS
 from probekit.runs.sweeps.grid import SETTING, Plan, is_seed
 from probekit.runs.sweeps.result import SweepResult
-from probekit.runs.sweeps.settings import at_shared_sites, joined, setting_names
+from probekit.runs.sweeps.settings import (
+    at_shared_predictions,
+    at_shared_sites,
+    joined,
+    setting_names,
+)
 from probekit.runs.sweeps.spread import (
     by_setting,
     by_site,
     controls_of,
     leading_part,
+    prediction_of,
     probe_controls,
     probes_in,
     tally,
@@ -55,13 +61,17 @@ def conclude(
     errors = {name: str(outcome.error) for name, outcome in failed.items()}
     table, names = cell_table(plan.cells, records, errors), setting_names(plan.cells)
     settings = joined(names)
-    lines = cell_table(plan.cells, at_shared_sites(records, settings), errors)
+    lines = cell_table(
+        plan.cells, at_shared_predictions(at_shared_sites(records, settings)), errors
+    )
     warnings: list[str] = []
     score, highest = _criterion(plan, table, warnings)
     spread = by_setting(lines, settings, score)
     best, ranked = None, []
+    prediction = prediction_of(score, lines)
+    compared = lines if prediction else table  # the cells' own effects are not comparable
     if score is not None:
-        values = table[score].astype(float)
+        values = compared[score].astype(float)
         best = str(values.idxmax() if highest else values.idxmin())
         means = spread[f"mean {score}"].dropna()
         ranked = list(means.sort_values(ascending=not highest, kind="stable").index)
@@ -88,12 +98,14 @@ def conclude(
     sentences = _about_verdicts(lines, settings, leading_part(lines, score))
     sentences.append(f"{len(records)} of {len(table)} cells finished.")
     checks, remarks = [], _about_sites(table, lines)
+    if prediction:
+        remarks.append(f"These are effects on the {lines[prediction].dropna().iloc[0]} prediction.")
     if score is not None and best is not None:
         checks = [_comparison(result.difference(), ranked, highest)] if len(ranked) > 1 else []
         remarks.append(_about_seeds(spread, ranked[0], score))
         seeds = [f"{key} {table.at[best, key]}" for key in plan.keys if is_seed(key)]
         where = ", ".join([*names.loc[best], *seeds]) or best
-        remarks += _about_best(table, where, best, score, highest)
+        remarks += _about_best(compared, where, best, score, highest)
     summary = summary_of(" ".join(sentences), checks, [" ".join(remarks)])
     return replace(result, summary=summary, checks=tuple(checks))
 
@@ -180,7 +192,7 @@ def _about_sites(table: pd.DataFrame, lines: pd.DataFrame) -> list[str]:
 def _comparison(difference: pd.DataFrame, ranked: list[str], highest: bool) -> Check:
     """Between the best two settings. The first line of `difference` is the score."""
     score = difference.index[0]
-    ours, theirs, gap, low, high = difference.iloc[0]
+    ours, theirs, gap, low, high = difference.iloc[0, :5]
     claim = f"{ranked[0]} has a {'higher' if highest else 'lower'} {score} than {ranked[1]}"
     figures = f"{format_cell(ours)} against {format_cell(theirs)}"
     part, _, measure = score.rpartition(".")
