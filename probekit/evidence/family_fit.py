@@ -14,7 +14,7 @@ from scipy.special import entr, xlogy
 
 from probekit.arrays import Floats, Ints
 from probekit.divergence import log_probabilities
-from probekit.evidence.predictions import OUTLIER, tolerated_kl
+from probekit.evidence.predictions import OUTLIER, SHARE_MISSED, tolerated_kl
 from probekit.models.model import Model
 from probekit.processes.families import Family, family_of
 from probekit.processes.process import Process
@@ -33,12 +33,15 @@ class FamilyFit:
         by_position: KL(member ‖ model) in nats. The other way round it would be infinite for a
             family that forbids some word. [L]
         without_context: The KL from the model's predictions to their mean.
+        leaks: After a prefix that the member allows, the model's chance of a token that it
+            forbids. [L - 1]
     """
 
     process: Process
     parameters: dict[str, float]
     by_position: Floats
     without_context: float
+    leaks: Floats
 
     @property
     def kl(self) -> float:
@@ -46,8 +49,31 @@ class FamilyFit:
         return float(np.median(self.by_position))
 
     @property
-    def fits(self) -> bool:
+    def predicts(self) -> bool:
         return self.kl <= tolerated_kl(self.without_context)
+
+    @property
+    def forbidden(self) -> float:
+        """The share of the model's words that the member forbids, and that `kl` leaves out."""
+        return float(1 - np.prod(1 - self.leaks))
+
+    @property
+    def tolerated_forbidden(self) -> float:
+        """A trained network leaks a little at every step, which adds up over a long word.
+
+        A model that also holds another process loses that share early, and then no more.
+        """
+        typical = np.median(self.leaks) if len(self.leaks) else 0.0
+        steady = min(OUTLIER * typical, tolerated_kl(self.without_context))
+        return float(1 - (1 - SHARE_MISSED) * np.prod(1 - np.minimum(self.leaks, steady)))
+
+    @property
+    def allows(self) -> bool:
+        return self.forbidden <= self.tolerated_forbidden
+
+    @property
+    def fits(self) -> bool:
+        return self.predicts and self.allows
 
     @property
     def described(self) -> str:
@@ -83,9 +109,9 @@ def fit_family(family: Family, tokens: Ints, weights: Floats, log_probs: Floats)
     if not is_typical.all():  # a position that was never trained would pull the parameters
         best = descend(best, is_typical)
     found = parameters(best)
-    return FamilyFit(
-        family.make(**found), found, by_position(best), context_information(weights, log_probs)
-    )
+    member, blind = family.make(**found), context_information(weights, log_probs)
+    leaks = _leaks(member, tokens, weights, log_probs)
+    return FamilyFit(member, found, by_position(best), blind, leaks)
 
 
 def family_remarks(model: Model, process: Process, length: int, seed: int) -> list[str]:
@@ -97,9 +123,12 @@ def family_remarks(model: Model, process: Process, length: int, seed: int) -> li
     log_probs = log_probabilities(model.logits(tokens))
     fit = fit_family(family, tokens, np.full(_WORDS, 1 / _WORDS), log_probs)
     if not fit.fits:
+        fault = f"leave KL {fit.kl:.2g} nats"
+        if fit.predicts:
+            fault = f"forbid {fit.forbidden:.0%} of its words"
         return [
-            f"No parameters of {family.title} fit the model's predictions: the closest leave KL "
-            f"{fit.kl:.2g} nats. `extract` looks for a process of any kind."
+            f"No parameters of {family.title} fit the model's predictions: the closest {fault}. "
+            "`extract` looks for a process of any kind."
         ]
     return [
         f"The model's predictions do fit {family.title} with {fit.described} (KL {fit.kl:.2g} "
@@ -116,10 +145,23 @@ def context_information(weights: Floats, log_probs: Floats) -> float:
 
 def _kl_by_position(process: Process, tokens: Ints, weights: Floats, log_model: Floats) -> Floats:
     """Over the prefixes that the process allows. The step to any other has been charged for."""
-    beliefs, log_probs = process._filter(tokens, None)
-    allowed = np.isfinite(log_probs.cumsum(axis=1))
-    ideal = process.next_token_from(np.where(allowed[..., None], beliefs, 0)).clip(min=0)
+    allowed, ideal = _along(process, tokens)
     errors = (xlogy(ideal, ideal) - ideal * log_model).sum(axis=2).clip(min=0)
     mass = weights @ allowed
     nothing_allowed = np.full(len(mass), -_LEAST_LOG)
     return np.divide(weights @ errors, mass, out=nothing_allowed, where=mass > 0)
+
+
+def _leaks(process: Process, tokens: Ints, weights: Floats, log_model: Floats) -> Floats:
+    """The last prediction is past the end of the words, and may never have been trained."""
+    allowed, ideal = _along(process, tokens)
+    leaked = np.where(allowed[..., None] & (ideal == 0), np.exp(log_model), 0).sum(axis=2)
+    mass = weights @ allowed
+    return np.divide(weights @ leaked, mass, out=np.ones(len(mass)), where=mass > 0)[:-1]
+
+
+def _along(process: Process, tokens: Ints) -> tuple[np.ndarray, Floats]:
+    """Which prefixes it allows [n, L], and its prediction after those. [n, L, V]"""
+    beliefs, log_probs = process._filter(tokens, None)
+    allowed = np.isfinite(log_probs.cumsum(axis=1))
+    return allowed, process.next_token_from(np.where(allowed[..., None], beliefs, 0)).clip(min=0)

@@ -174,6 +174,23 @@ def test_the_wrong_family_does_not_fit():
     assert pk.extract(ExactFilter(pk.even(), 6), family="golden_mean").parameters is None
 
 
+@pytest.mark.parametrize("share", [0.5, 0.1])
+def test_a_family_that_forbids_some_of_the_models_words_does_not_fit(share):
+    both = pk.mixture([pk.z1r(), pk.rrxor()], [1 - share, share])
+    result = pk.extract(ExactFilter(both, 32), family="z1r", max_rows=8000)
+    assert result.verdict == "no_fit" and result.process is None
+    assert [check.passed for check in result.checks] == [True, False]
+    forbidden = float(result.checks[1].figures.split()[2].removesuffix("%")) / 100
+    assert forbidden == pytest.approx(share, abs=0.02)
+
+
+def test_a_steady_leak_to_forbidden_words_still_fits():
+    exact = pk.z1r().transitions
+    leaky = pk.HMM(0.99 * exact + 0.01 * exact[::-1])  # one token in a hundred is flipped
+    result = pk.extract(ExactFilter(leaky, 32), family="z1r", max_rows=8000)
+    assert result.verdict == "found" and [check.name for check in result.checks] == ["fit", "words"]
+
+
 @pytest.fixture(scope="module")
 def belief_net():
     return pk.BeliefNet.from_process(pk.mess3())

@@ -72,7 +72,13 @@ def family_result(
 ) -> ExtractionResult:
     tolerated, process = tolerated_kl(fit.without_context), None
     figures = f"KL {fit.kl:.2g} nats at the median position, where up to {tolerated:.2g} passes"
-    check = Check("fit", "Predicts as the model does", fit.fits, figures)
+    checks = [Check("fit", "Predicts as the model does", fit.predicts, figures)]
+    if fit.forbidden > 0:
+        figures = (
+            f"it forbids {fit.forbidden:.1%} of those of {words.length} tokens, where up to "
+            f"{fit.tolerated_forbidden:.1%} passes"
+        )
+        checks.append(Check("words", "Allows the model's words", fit.allows, figures))
     if fit.fits:
         process = fit.process
         process.estimated = process.extracted = True
@@ -85,7 +91,7 @@ def family_result(
         remarks = ["Leave family out to look for a process of any kind."]
     line = {**(fit.parameters if fit.fits else {}), "kl": fit.kl}
     return _result(
-        setting, words, process, finding, (check,), remarks, [],
+        setting, words, process, finding, tuple(checks), remarks, [],
         verdict="found" if fit.fits else "no_fit",
         kl=fit.kl,
         kl_by_position=fit.by_position,
