@@ -78,6 +78,13 @@ def test_named_processes_from_a_context_of_eight(name):
     assert result.comparison.at["states", "given"] == process.n_states
 
 
+@pytest.mark.parametrize(("length", "warns"), [(6, True), (8, False)])
+def test_a_finding_gives_its_length_and_warns_if_that_is_short(length, warns):
+    result = pk.extract(ExactFilter(pk.rrxor(), length))
+    assert f"on words of up to {length} tokens" in result.summary.splitlines()[0]
+    assert (result.n_states < 5) == any("More states may" in w for w in result.warnings) == warns
+
+
 def test_mess3_comes_back_in_its_own_basis():
     process = pk.mess3(0.15, 0.6)
     found = pk.extract(ExactFilter(process, dtype=torch.float32)).process

@@ -24,6 +24,7 @@ from probekit.reporting.checks import Check, opening, summary_of
 from probekit.seeds import Draws, generator
 
 _COMPARED_WORDS = 1024
+_SHORT = 8  # below this length, even an exact filter of RRXOR shows too few states
 _NOT_LEARNING = (
     "This describes the model's predictions. It does not show that they are right, or that the "
     "activations hold the state: `probe` tests that."
@@ -82,7 +83,7 @@ def family_result(
     if fit.fits:
         process = fit.process
         process.estimated = process.extracted = True
-        finding = f"Found: the model's predictions follow {family.title} with {fit.described}."
+        finding = f"Found: {_predictions(words)} follow {family.title} with {fit.described}."
         remarks = [_NOT_LEARNING]
         if fit.without_context <= tolerated:
             remarks.insert(0, "They barely depend on the context, so other parameters fit too.")
@@ -163,19 +164,24 @@ def _states(count: int) -> str:
     return "one state" if count == 1 else f"{count} states"
 
 
+def _predictions(words: Words) -> str:
+    return f"on words of up to {words.length} tokens, the model's predictions"
+
+
 def _finding(found: Search, verdict: str, is_given: bool) -> str:
     process = found.closest.process
     count, start = process.n_states, opening(verdict)
+    predictions = _predictions(found.fitter.words)
     if verdict == "no_fit":
         tried = _states(count) if is_given else f"up to {_states(len(found.candidates))}"
         return f"{start}: no process of {tried} was found that gives the model's predictions."
     if count == 1:
-        return f"{start}: the model's predictions barely depend on the context, which is one state."
+        return f"{start}: {predictions} barely depend on the context, which is one state."
     kind = "an HMM" if process.on_simplex else "a generalised process"
     what = f"{kind} of {count} states, with eigenvalues {listed(eigenvalues_of(process))}"
     if verdict == "found":
-        return f"{start}: the model's predictions follow {what}."
-    return f"{start}: the model's predictions are close to {what}, but nothing marks out {count}."
+        return f"{start}: {predictions} follow {what}."
+    return f"{start}: {predictions} are close to {what}, but nothing marks out {count}."
 
 
 def _fit_check(found: Search) -> Check:
@@ -226,6 +232,12 @@ def _spectral_warnings(found: Search, length: int) -> list[str]:
         warnings.append(
             f"Predictions after {length} tokens are far from those at every other position, so "
             "that position was left out. It may never have been trained."
+        )
+    if found.fits and words.length < _SHORT:
+        warnings.append(
+            f"Words of {words.length} tokens are short. More states may exist that only longer "
+            f"ones tell apart, and then the eigenvalues are wrong too. Use a length of {_SHORT} or "
+            "more, if the model can read that many."
         )
     is_easy = found.candidates[0].kl <= found.fitter.tolerated
     if found.fits and found.closest.rank > 1 and is_easy:
