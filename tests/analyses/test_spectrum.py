@@ -107,6 +107,19 @@ def test_overlap_is_the_squared_cosine_between_the_factors_planes(degrees):
     assert not (degrees == 0 and result.checks[-1].passed)
 
 
+def test_draws_that_tie_in_d95_are_no_proof():
+    def with_tail(tail):
+        """Two components of equal variance, and a third with this share."""
+        axes = np.diag(np.sqrt([(1 - tail) / 2, (1 - tail) / 2, tail]))
+        return table_model(np.vstack([axes, -axes] * 20))
+
+    tokens = np.random.default_rng(0).permuted(np.arange(600) % 120).reshape(-1, 5)
+    twins = [with_tail(tail) for tail in (0.051, 0.06, 0.1, 0.2)]
+    result = pk.spectrum(with_tail(0.049), data=tokens, untrained=twins, progress=False)
+    assert result.table.loc["embed", ["d95", "untrained_d95"]].tolist() == [2, 3]
+    assert not result.checks[0].passed
+
+
 def test_a_constant_site_has_no_dimensions_and_passes_nothing():
     result = pk.spectrum(table_model(np.full((9, 4), 0.3)), PAIR, length=3, **QUICK)
     assert result.table.at["embed", "d95"] == 0

@@ -10,8 +10,15 @@ import pandas as pd
 
 from probekit.analyses.spectrum.measuring import Measured, Measurer
 from probekit.analyses.spectrum.result import Spectrum
-from probekit.analyses.spectrum.summary import D95, MEASURES, OVERLAP, Families, summary
-from probekit.analyses.spectrum.variance import d95
+from probekit.analyses.spectrum.summary import (
+    D95,
+    MEASURES,
+    OVERLAP,
+    UNROUNDED_D95,
+    Families,
+    summary,
+)
+from probekit.analyses.spectrum.variance import d95, unrounded_d95
 from probekit.arrays import Floats
 from probekit.evidence.predictions import prediction_warnings
 from probekit.plots.projection import Projection
@@ -33,7 +40,7 @@ def spectrum_result(
     lines = {s: _line(own, untrained, s) | {"width": widths[s]} for s in setup.sites}
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("site")
     tested = [measure for measure in MEASURES if measure.claim and measure.column in table]
-    checks = tuple(measure.check(lines[site], _families(untrained, site)) for measure in tested)
+    checks = tuple(m.check(_tested_line(own, site), _families(untrained, site)) for m in tested)
     of_beliefs = {name: d95(shares) for name, shares in measurer.belief_shares.items()}
     steps = None
     if len(by_step) > 1:
@@ -70,7 +77,11 @@ def spectrum_result(
 
 
 def _families(untrained: Untrained, site: str) -> Families:
-    return {name: [draw.line(site) for draw in draws] for name, draws in untrained.items()}
+    return {name: [_tested_line(draw, site) for draw in draws] for name, draws in untrained.items()}
+
+
+def _tested_line(network: Measured, site: str) -> dict[str, float]:
+    return network.line(site) | {UNROUNDED_D95.column: unrounded_d95(network.spectra[site].shares)}
 
 
 def _line(own: Measured, untrained: Untrained, site: str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Measure:
     is_share: bool = False  # more is better, up to 1. Otherwise less is, down to 0
     claim: str = ""
     label: str = ""
+    finer: Measure | None = None  # for the p-value of a count, whose draws may all be equal
 
     def shortfalls(self, lines: Sequence[Mapping[str, float]]) -> np.ndarray:
         values = np.array([line[self.column] for line in lines], float)
@@ -41,21 +42,24 @@ class Measure:
     def check(self, line: Mapping[str, float], families: Families) -> Check:
         """It must remove a tenth of each family's shortfall, and lie outside its draws."""
         own, level = self.shortfalls([line])[0], self.untrained_level(families)
-        usable = [d for d in map(self.shortfalls, families.values()) if np.isfinite(d).all()]
+        usable = [d for d in families.values() if np.isfinite(self.shortfalls(d)).all()]
         shown = f"{self.label} {_number(line[self.column])}"
         if line["d95"] == 0 or np.isnan(own):
             return Check(self.column, self.claim, None, "too few directions vary here")
         if not any(len(draws) > 1 for draws in usable):
             return Check(self.column, self.claim, None, f"{shown}, without untrained networks")
-        p_value = max(_p_value(own, draws) for draws in usable if len(draws) > 1)
-        has_gain = all(max(own, _ROUNDING) <= (1 - LEAST_GAIN) * draws.mean() for draws in usable)
+        tested = (self.finer or self).shortfalls
+        p_value = max(_p_value(tested([line])[0], tested(d)) for d in usable if len(d) > 1)
+        least = min(self.shortfalls(draws).mean() for draws in usable)
+        has_gain = max(own, _ROUNDING) <= (1 - LEAST_GAIN) * least
         figures = f"{shown} against {_number(level)}"
         if has_gain:
             figures += ", p < 0.001" if p_value < 0.001 else f", p = {p_value:.3f}"
         return Check(self.column, self.claim, bool(has_gain and p_value < SIGNIFICANCE), figures)
 
 
-D95 = Measure("d95", False, "Takes fewer dimensions than untrained networks", "d95")
+UNROUNDED_D95 = Measure("unrounded_d95")
+D95 = Measure("d95", False, "Takes fewer dimensions than untrained networks", "d95", UNROUNDED_D95)
 WITHIN_POSITION = Measure("d95_within_position")
 BELIEF_SHARE = Measure(
     "belief_share", True, "The belief explains more of it than of untrained networks", "a share of"

@@ -30,6 +30,11 @@ def d95(shares: Floats) -> int:
     return int(np.searchsorted(np.cumsum(shares), LEVEL - 1e-12)) + 1 if len(shares) else 0
 
 
+def unrounded_d95(shares: Floats) -> float:
+    """With only as much of the last component as it takes. `d95` is this, rounded up."""
+    return float(np.interp(LEVEL, np.cumsum([0, *shares]), np.arange(len(shares) + 1)))
+
+
 def components(moments: Moments) -> tuple[Floats, Floats]:
     """Each principal component's share of the variance [r] and direction [d, r], largest first."""
     variances, axes = principal_axes(moments)
