@@ -61,6 +61,7 @@ class Rows:
     fold: Ints  # [R]; likewise
     source: str  # "enumerated", "sampled" or "data"
     n_symbols: int  # 0 where the tokens are not known
+    n_tokens: float  # how many the rows stand for, repeats and all; meaningless if enumerated
     split: str = "none"  # "subtrees", "blocks", "beliefs", "groups" or "none"
     notes: tuple[str, ...] = ()
     vocabulary: Ints | None = None  # without a process, the ids that occur: they are the symbols
@@ -130,7 +131,9 @@ class Rows:
     def where(self, kept: np.ndarray) -> Rows:
         per_row = ("sequence", "position", "beliefs", "group", "fold")
         weight = self.weight[kept] / self.weight[kept].sum()
-        return replace(self, weight=weight, **{name: getattr(self, name)[kept] for name in per_row})
+        fields = {name: getattr(self, name)[kept] for name in per_row}
+        n_tokens = float(np.rint(self.n_tokens * self.weight[kept].sum()))
+        return replace(self, weight=weight, n_tokens=n_tokens, **fields)
 
     def with_folds(self, seed: int) -> Rows:
         """Split distinct prefixes so that none that is held out is among those fitted on."""
@@ -202,7 +205,7 @@ def _laid_out(
     unsplit = np.full(len(weight), TRAIN_ONLY)
     return Rows(
         tokens, np.cumsum([0, *lengths]), origin, sequence, position, weight / weight.sum(),
-        np.empty((len(weight), 0)), unsplit, unsplit, "data", n_symbols,
+        np.empty((len(weight), 0)), unsplit, unsplit, "data", n_symbols, float(weight.sum()),
     )  # fmt: skip
 
 

@@ -65,7 +65,7 @@ def prediction_warnings(error: PredictionError, process: Process, rows: Rows) ->
     typical, mean = error.median, error.mean
     # Where few sequences reach a position, one hard prefix would pass for a bad position.
     mass = np.bincount(rows.position, rows.weight)[by_position.index]
-    well_seen = (rows.source != "data") | (mass >= 20 * rows.weight.min())
+    well_seen = (rows.source != "data") | (np.rint(mass * rows.n_tokens) >= 20)
     outliers = by_position[well_seen & (by_position > max(tolerated, OUTLIER * typical))]
     warnings = []
     if typical > tolerated or (mean > tolerated and outliers.empty):

@@ -81,6 +81,17 @@ def test_the_beliefs_share_is_a_regression_weighted_by_probability():
     assert not any(check.passed for check in result.checks)  # it is untrained
 
 
+def test_data_that_repeats_every_prefix_gives_the_exact_shares():
+    process = pk.z1r()
+    words = process.prefixes(4)
+    tokens = np.repeat(words.tokens, np.rint(words.probabilities * 1200).astype(int), axis=0)
+    model = pk.transformer(process, n_ctx=4, n_layers=1, d_model=16, d_mlp=16)
+    exact, found = (pk.spectrum(model, process, data=data, **QUICK) for data in (None, tokens))
+    columns = ["belief_share", "position_share"]
+    np.testing.assert_allclose(found.table[columns], exact.table[columns], atol=1e-3)
+    assert not any("few" in warning for warning in found.warnings)
+
+
 def test_a_wide_belief_explains_nothing_of_noise():
     process = pk.random_hmm(60, 40)
 

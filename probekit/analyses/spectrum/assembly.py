@@ -25,7 +25,7 @@ from probekit.plots.projection import Projection
 from probekit.plots.projection_3d import Projection3D
 
 Untrained = Mapping[str, Sequence[Measured]]
-_ROWS_A_DIMENSION = 20  # with fewer, a sample's leading components hold too much
+_TOKENS_A_DIMENSION = 20  # with fewer, a sample's leading components hold too much
 
 
 def spectrum_result(
@@ -132,10 +132,10 @@ def _warnings(measurer: Measurer, table: pd.DataFrame, of_beliefs: Mapping[str, 
     if error is not None and process is not None and not process.extracted:
         warnings += prediction_warnings(error, process, rows)
     most = np.nanmax([*table["d95"], *table["untrained_d95"], *of_beliefs.values()])
-    if rows.source != "enumerated" and len(rows) < _ROWS_A_DIMENSION * most:
+    if rows.source != "enumerated" and rows.n_tokens < _TOKENS_A_DIMENSION * most:
         warnings.append(
-            f"{len(rows):,} rows are few for counting {most:.0f} dimensions, so d95 may be too "
-            "low. Raise max_rows, or pass more data."
+            f"{rows.n_tokens:,.0f} tokens are few for counting {most:.0f} dimensions, so d95 may "
+            "be too low. Raise max_rows, or pass more data."
         )
     return [*warnings, *source.notes, *rows.notes]
 

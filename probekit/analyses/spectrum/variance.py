@@ -147,7 +147,7 @@ def _left_by_centring(rows: Rows) -> float:
     """
     if rows.source == "enumerated":
         return 1.0
-    n_tokens, n_positions = 1 / rows.weight.min(), len(np.unique(rows.position))
+    n_tokens, n_positions = rows.n_tokens, len(np.unique(rows.position))
     if n_tokens < _LEAST_SEQUENCES * n_positions:
         return np.nan
     return float((n_tokens - n_positions) / (n_tokens - 1))
@@ -162,7 +162,7 @@ def _folds(rows: Rows) -> Ints:
         return np.full(len(rows), TRAIN_ONLY)
     stretch = np.arange(len(rows)) * N_FOLDS // len(rows)
     fold = rows.sequence % N_FOLDS if len(rows.origin) >= MIN_GROUPS else stretch
-    return np.where(rows.weight < 1.5 * rows.weight.min(), fold, TRAIN_ONLY)
+    return np.where(rows.weight * rows.n_tokens < 1.5, fold, TRAIN_ONLY)
 
 
 def _errors(fit: FoldMoments) -> Floats:
