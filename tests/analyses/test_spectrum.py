@@ -92,6 +92,14 @@ def test_data_that_repeats_every_prefix_gives_the_exact_shares():
     assert not any("few" in warning for warning in found.warnings)
 
 
+def test_a_process_extracted_from_another_model_is_still_warned_of():
+    owner = pk.BeliefNet.from_process(MESS3)
+    process = pk.extract(owner, length=5, progress=False).process
+    for model, warns in ((owner, False), (gru(), True)):
+        warnings = pk.spectrum(model, process, length=4, **QUICK).warnings
+        assert any("predictions are far from" in warning for warning in warnings) == warns
+
+
 def test_a_wide_belief_explains_nothing_of_noise():
     process = pk.random_hmm(60, 40)
 

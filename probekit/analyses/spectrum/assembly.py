@@ -129,7 +129,7 @@ def _warnings(measurer: Measurer, table: pd.DataFrame, of_beliefs: Mapping[str, 
     dataset, source = measurer.setup.dataset, measurer.setup.source
     rows, process, error = dataset.rows, dataset.process, source.prediction_error()
     warnings = list(dataset.doubts)
-    if error is not None and process is not None and not process.extracted:
+    if error is not None and process is not None:
         warnings += prediction_warnings(error, process, rows)
     most = np.nanmax([*table["d95"], *table["untrained_d95"], *of_beliefs.values()])
     if rows.source != "enumerated" and rows.n_tokens < _TOKENS_A_DIMENSION * most:
