@@ -61,6 +61,8 @@ def as_latex(
         texts = [latex_text(column.heading), *map(_latex_cell, column.cells, column.texts)]
         columns.append([text.ljust(max(map(len, texts))) for text in texts])
         alignment += "r" if column.is_numeric else "l"
+    if not columns:
+        raise ProbekitError("That table is empty for this result. Choose another with table=.")
     head, *body = [" & ".join(line) + r" \\" for line in zip(*columns, strict=True)]
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body]
     lines += [r"\bottomrule", r"\end{tabular}"]

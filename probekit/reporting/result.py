@@ -22,7 +22,7 @@ from probekit.reporting.export import as_csv, as_latex
 from probekit.reporting.folder import output_folder
 from probekit.reporting.record import table_record
 from probekit.reporting.report import render_fragment
-from probekit.reporting.tables import described
+from probekit.reporting.tables import described, unrounded
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,9 @@ class Result(ABC):
             label: The key for `\\ref`.
             overwrite: Replace a file that exists.
         """
-        chosen = self._chosen(self.shown_table() if table is None else table, columns)
+        chosen = self._chosen(
+            [self.shown_table(), self.table] if table is None else [table], columns
+        )
         return _written(as_latex(chosen, digits, caption, label), path, overwrite)
 
     def to_csv(
@@ -177,28 +179,49 @@ class Result(ABC):
         overwrite: bool = False,
     ) -> str:
         """Every column of `table` as CSV. The arguments are those of `to_latex`."""
-        chosen = self._chosen(self.table if table is None else table, columns)
+        chosen = self._chosen(
+            [self.table, self.shown_table()] if table is None else [table], columns
+        )
         return _written(as_csv(chosen, digits), path, overwrite)
 
+    def _unrounded_columns(self) -> Sequence[str]:
+        """Those whose numbers are settings, not measurements."""
+        return ()
+
     def _chosen(
-        self, table: str | pd.DataFrame, columns: Sequence[str] | Mapping[str, str] | None
+        self,
+        tables: Sequence[str | pd.DataFrame],
+        columns: Sequence[str] | Mapping[str, str] | None,
     ) -> pd.DataFrame:
+        """The `columns` of the first of `tables` that has them all."""
+        found = [self._table_named(table) for table in tables]
+        if columns is None:
+            return unrounded(found[0], self._unrounded_columns())
+        names = [columns] if isinstance(columns, str) else list(columns)
+        found = [self._with_other_columns(table) for table in found]
+        table = next((t for t in found if all(name in list(t) for name in names)), found[0])
+        for name in names:
+            require_choice("column", name, list(table.columns))
+        table = unrounded(table, self._unrounded_columns())[names]
+        return table.rename(columns=columns if isinstance(columns, Mapping) else {})
+
+    def _table_named(self, table: str | pd.DataFrame) -> pd.DataFrame:
         if not isinstance(table, pd.DataFrame):
             tables = [name for name, value in vars(self).items() if isinstance(value, pd.DataFrame)]
             if not isinstance(getattr(self, str(table), None), pd.DataFrame):
                 require_choice("table", table, tables)
             table = getattr(self, table)
         assert isinstance(table, pd.DataFrame)
-        if columns is None:
-            return table
-        # A column may be named as it prints, or as it is in `self.table`.
+        return table
+
+    def _with_other_columns(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A column may be named as it prints, or as it is in `self.table`."""
         for other in (self.table, self.shown_table()):
+            if other.index.names == table.index.names != [None]:
+                other = other[other.index.isin(table.index)]  # only some lines may print
             if other.index.equals(table.index):
                 table = pd.concat([table, other.loc[:, ~other.columns.isin(table.columns)]], axis=1)
-        names = [columns] if isinstance(columns, str) else list(columns)
-        for name in names:
-            require_choice("column", name, list(table.columns))
-        return table[names].rename(columns=columns if isinstance(columns, Mapping) else {})
+        return table
 
     def __repr__(self) -> str:
         return described(self.summary, self.shown_table(), self.warnings)

@@ -14,6 +14,19 @@ from probekit.errors import require_int
 from probekit.reporting.checks import wrapped
 
 
+class _Unrounded(float):
+    """A number that names something, such as a grid's value, and is shown in full."""
+
+
+def unrounded(table: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
+    """The table, with the numbers of those `columns` that it has kept from rounding."""
+    table = table.copy()
+    for name in (name for name in columns if name in table):
+        cells = [_Unrounded(cell) if is_float(cell) else cell for cell in table[name]]
+        table[name] = pd.Series(cells, table.index, object)
+    return table
+
+
 def format_cell(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
@@ -48,13 +61,15 @@ def format_column(cells: Sequence[Any], digits: int | None = None) -> list[str]:
             digits = min(digits, 2)  # means of a few counts
 
     def shown(number: float) -> str:
-        vanishes = number != 0 and round(number, digits) == 0
+        if isinstance(number, _Unrounded):
+            return str(number)
+        vanishes = number != 0 and round(float(number), digits) == 0
         if are_tiny or abs(number) >= 1e6 or (vanishes and not is_signed):
             return f"{number:.1e}"
         return f"{number:z.{digits}f}"
 
     return [
-        shown(float(cell)) if is_float(cell) and math.isfinite(cell) else format_cell(cell)
+        shown(cell) if is_float(cell) and math.isfinite(cell) else format_cell(cell)
         for cell in cells
     ]
 

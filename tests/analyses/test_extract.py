@@ -153,6 +153,13 @@ def test_a_poor_fit_is_no_finding(untrained, tmp_path):
     assert not (tmp_path / "extracted.json").exists()
 
 
+def test_a_column_is_exported_under_either_name(untrained):
+    result = pk.extract(untrained, max_rows=3000)
+    assert len(result.shown_table()) < len(result.table)
+    assert result.to_latex(columns={"kl": "KL"}) == result.to_latex(columns=["KL"])
+    assert result.to_csv(columns=["KL", "kl_short"]).startswith("n_states,KL,kl_short\n1,")
+
+
 def test_too_few_states_are_given_back_as_a_poor_fit():
     result = pk.extract(ExactFilter(pk.mess3()), n_states=2)
     assert (result.verdict, result.n_states) == ("no_fit", 2)

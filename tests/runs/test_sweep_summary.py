@@ -147,6 +147,19 @@ def test_a_name_holds_what_tells_its_setting_apart(tiny, grid, names):
     assert result.untested == ("difference",)
 
 
+def test_an_export_keeps_the_grids_values_and_takes_either_name_of_a_column(tiny):
+    key = "train.learning_rate"
+    plan = read_plan(tiny, {key: [0.00125, 0.01], "seed": range(2)})
+    records = {cell.name: record(0.3 + cell.values["seed"] / 3) for cell in plan.cells}
+    result = conclude(plan, Path(), records, {})
+    assert ",0.00125,0," in result.to_csv()
+    assert "$0.00125$ & $0.63$" in result.to_latex(columns={key: "r", "probe.gain": "g"}, digits=2)
+    assert result.to_csv(columns=["sd"]).splitlines()[1] == "learning_rate=0.00125,0.2357"
+    without_probe = conclude(plan, Path(), dict.fromkeys(records, steered(next=1, later=1)), {})
+    with pytest.raises(pk.ProbekitError, match="empty"):
+        without_probe.to_latex(table="by_site")
+
+
 def test_a_difference_has_welchs_interval(two_models, concluded):
     test = stats.ttest_ind([0.9, 0.92, 0.97], [0.5, 0.6, 0.7], equal_var=False)
     low, high = test.confidence_interval()

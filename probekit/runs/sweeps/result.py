@@ -15,6 +15,7 @@ from probekit.evidence.controls import CONTROLS, UNTRAINED, control_columns
 from probekit.files import write_csv
 from probekit.plots.sweeps import quality_against_loss, seed_spread
 from probekit.reporting.result import Plot, Result
+from probekit.reporting.tables import unrounded
 from probekit.runs.sweeps.grid import SETTING, is_seed
 from probekit.runs.sweeps.settings import joined
 from probekit.runs.sweeps.spread import (
@@ -160,9 +161,9 @@ class SweepResult(Result):
             details["The best two settings, with 95% intervals over seeds"] = self.difference()
         if len(self.by_site):
             details["Every setting at every site"] = self.by_site
-        details["Every cell"] = self.table
+        details["Every cell"] = cells = unrounded(self.table, self.keys)
         if self.best is not None:
-            details["The best cell"] = self.table.astype(object).loc[[self.best]].T
+            details["The best cell"] = cells.astype(object).loc[[self.best]].T
         warnings = {name: "\n".join(found) for name, found in self._cell_warnings.items()}
         for heading, texts in (("Failed cells", self.errors), ("Each cell's warnings", warnings)):
             if texts:
@@ -173,6 +174,9 @@ class SweepResult(Result):
         kept = {name: getattr(self, name) for name in ("keys", "score", "best", "spread", "errors")}
         difference = self.difference() if len(self._ranked) > 1 else None
         return kept | {"by_site": self.by_site, "difference": difference, "cells": self.table}
+
+    def _unrounded_columns(self) -> tuple[str, ...]:
+        return self.keys
 
     @property
     def _by_name(self) -> pd.DataFrame:
