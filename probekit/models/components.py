@@ -11,6 +11,8 @@ An adapter lists these sites among its own, under transformer-lens's names, and 
 import re
 from collections.abc import Iterable
 
+from probekit.errors import require_choice
+
 # Each site's pattern, its short name, and its step within a block. The stream has no short name.
 _STEPS = (
     (r"hook_embed", "embed", 0),
@@ -34,6 +36,14 @@ def short_names(sites: Iterable[str]) -> dict[str, str]:
     """Each of `sites` that has a short name, by that name, in the order of writing."""
     parsed = sorted((found, site) for site in sites if (found := _parse(site)) and found[1])
     return {name: site for (_, name), site in parsed}
+
+
+def site_among(name: str, sites: Iterable[str]) -> str:
+    """The one of a result's `sites` that a name or a short name stands for."""
+    sites = list(sites)
+    site = short_names(sites).get(str(name), name)
+    require_choice("site", site, sites)
+    return site
 
 
 def components_among(sites: Iterable[str]) -> dict[str, str]:

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from probekit.analyses.intervene.edits import N_RANDOM
 from probekit.analyses.intervene.effects import LEAST_CLOSED, PREDICTIONS, Effects, deciding
 from probekit.analyses.intervene.summary import GLOSSARY, TargetSummary, capitalised, doubts
-from probekit.errors import require_choice
 from probekit.evidence.dataset import Dataset
 from probekit.evidence.named_targets import UNEXPLAINED
 from probekit.evidence.results.several_targets import TargetsResult
+from probekit.models.components import site_among
 from probekit.plots import interventions
 from probekit.reporting.checks import summary_of
 from probekit.reporting.result import Plot, Result
@@ -88,7 +88,7 @@ class InterventionResult(Result):
     def _draw_lags(self, site: str | None = None) -> Figure:
         """Each target at `site`, or by default at the site where steering it does most."""
         if site is not None:
-            require_choice("site", site, self.table.index.unique("site"))
+            site = site_among(site, self.table.index.unique("site"))
         targets = self.table.index.unique("target")
         places = {target: site or _headline_site(self.by_prediction, target) for target in targets}
         # Steering the unexplained part leaves the next ideal prediction as it was.

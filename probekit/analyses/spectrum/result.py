@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from probekit.analyses.spectrum.summary import GLOSSARY
 from probekit.analyses.spectrum.variance import LEVEL, SiteSpectrum
 from probekit.arrays import Floats
-from probekit.errors import require_choice
+from probekit.models.components import site_among
 from probekit.plots import clouds_3d, dimensions
 from probekit.plots.explorer import Frame, View3D, page_data, shown_rows
 from probekit.plots.projection_3d import principal_axes_3d, reach
@@ -141,8 +141,7 @@ class Spectrum(Result):
         return {name: level for name, level in levels.items() if level is not None}
 
     def _known(self, site: str | None) -> str:
-        require_choice("site", self.site if site is None else site, self.table.index)
-        return self.site if site is None else site
+        return site_among(self.site if site is None else site, self.table.index)
 
     def _draw_variance(self, site: str | None = None, ax: Axes | None = None) -> Axes:
         site = self._known(site)

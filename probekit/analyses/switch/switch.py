@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from probekit.analyses.switch.readings import Reading, SwitchTrials
 from probekit.arrays import Floats
 from probekit.data.rows import MAX_ROWS
-from probekit.errors import ProbekitError, require_choice
+from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Request, require_process
 from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import for_each_untrained
@@ -21,6 +21,7 @@ from probekit.evidence.predictions import prediction_warnings
 from probekit.evidence.readouts.features import Features
 from probekit.evidence.setup import activations_at, set_up
 from probekit.evidence.untrained import UNTRAINED_DRAWS
+from probekit.models.components import site_among
 from probekit.models.model import Model
 from probekit.plots import interventions
 from probekit.processes.compositions import Mixture
@@ -58,8 +59,7 @@ class SwitchResult(Result):
         return {"site": self.site, "sites": self.table, "curves": self.curves}
 
     def _draw_curves(self, site: str | None = None, ax: Axes | None = None) -> Axes:
-        require_choice("site", site or self.site, self.table.index)
-        curves = self.curves[site or self.site].dropna(axis=1)
+        curves = self.curves[site_among(site or self.site, self.table.index)].dropna(axis=1)
         return interventions.switch_curves(curves.index, dict(curves), ax=ax)
 
 

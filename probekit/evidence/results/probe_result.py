@@ -11,12 +11,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from probekit.errors import require_choice
 from probekit.evidence.controls import control_columns
 from probekit.evidence.results.explorer import explorer_data
 from probekit.evidence.results.geometry import Points
 from probekit.evidence.results.table import glossary
 from probekit.evidence.statistics import LEAST_GAIN
+from probekit.models.components import site_among
 from probekit.plots import beliefs, clouds_3d, curves, graph, scores
 from probekit.plots.explorer import View3D
 from probekit.plots.projection import Projection
@@ -213,8 +213,7 @@ class ProbeResult(Result):
         return Projection3D(self.points.truth, self.points.labels)
 
     def _known(self, site: str | None) -> str:
-        require_choice("site", self.site if site is None else site, self._readouts)
-        return self.site if site is None else site
+        return site_among(self.site if site is None else site, self._readouts)
 
     def _title(self, name: str, site: str, column: str) -> str:
         return f"{name}\n{self.score_name} {format_cell(self.table.at[site, column])}"
