@@ -1,6 +1,6 @@
 """probekit localise"""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -8,6 +8,7 @@ import probekit
 from probekit.cli import options
 from probekit.cli.data import given_data
 from probekit.cli.output import results_to
+from probekit.errors import ProbekitError
 
 
 def command(
@@ -18,7 +19,10 @@ def command(
     out: options.Out = None,
     target: Annotated[str, typer.Option(help="What to find the components of.")] = "beliefs",
     site: Annotated[
-        str | None, typer.Option(help="Where to read the stream. By default, after the last block.")
+        list[str] | None,
+        typer.Option(
+            "--site", "--sites", help="One site of the stream. By default, after the last block."
+        ),
     ] = None,
     model: options.Builder = None,
     config: options.Config = None,
@@ -32,22 +36,45 @@ def command(
     group: options.Group = None,
     unit: options.Unit = "auto",
     separator: options.Separator = None,
+    labels: options.Labels = None,
+    label_column: options.LabelColumn = None,
+    classes: options.Classes = None,
+    groups: options.Groups = None,
+    groups_column: options.GroupsColumn = None,
+    untrained: options.Untrained = None,
+    untrained_draws: options.UntrainedDraws = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Find which heads and MLPs of a transformer write a belief, and which are needed for it."""
-    from probekit.runs.own_model import chosen_process, named_model, require_one_model
+    """Find which heads and MLPs of a transformer write a belief or label, and which are needed."""
+    from probekit.data.readers.label_files import LabelFiles
+    from probekit.runs.own_model import (
+        chosen_process,
+        known_process,
+        named_model,
+        named_twins,
+        require_one_model,
+    )
 
     require_one_model(checkpoint, model)
     loading = {"bos": options.token(bos), "symbols": options.tokens(token_ids), "causal": causal}
-    rows: dict[str, Any] = {} if max_rows is None else {"max_rows": max_rows}
+    files = LabelFiles(
+        labels=labels, label_column=label_column, groups=groups, groups_column=groups_column
+    )
+    if data is None and files != LabelFiles():
+        raise ProbekitError("Labels and groups go with sequences. Name those with --data.")
+    more = options.given(max_rows=max_rows, classes=classes, untrained_draws=untrained_draws)
     with results_to(out, overwrite) as report:
-        chosen = chosen_process(process, checkpoint)
-        sequences = given_data(data, column, group, chosen.symbols, unit, separator)
+        chosen = (known_process if files.has_labels else chosen_process)(process, checkpoint)
+        symbols = None if chosen is None else chosen.symbols
+        sequences = given_data(data, column, group, symbols, unit, separator)
+        if data is not None and sequences is not None:
+            more |= files.of_sequences(data, sequences, group)
         result = probekit.localise(
-            named_model(checkpoint, model, config, loading), chosen, target=target, site=site,
-            length=length, data=sequences, seed=seed, device=device, progress=not quiet, **rows,
+            named_model(checkpoint, model, config, loading), chosen, target=target,
+            sites=options.listed(site), length=length, data=sequences, seed=seed, device=device,
+            untrained=named_twins(untrained, config, loading), progress=not quiet, **more,
         )  # fmt: skip
         report(result)

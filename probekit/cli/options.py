@@ -74,6 +74,10 @@ Classes = Annotated[
         "--classes/--quantities", help="What the labels are. By default floats are quantities."
     ),
 ]
+Untrained = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="An untrained network's checkpoint; repeat it."),
+]
 UntrainedDraws = Annotated[
     int | None, typer.Option(help="How many untrained networks to make, of each kind.")
 ]

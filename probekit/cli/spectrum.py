@@ -27,6 +27,8 @@ def command(
     group: options.Group = None,
     unit: options.Unit = "auto",
     separator: options.Separator = None,
+    untrained: options.Untrained = None,
+    untrained_draws: options.UntrainedDraws = None,
     max_rows: options.MaxRows = None,
     directions: Annotated[
         int | None, typer.Option(help="For a product, the directions compared for each factor.")
@@ -47,6 +49,7 @@ def command(
         chosen_process,
         known_process,
         named_model,
+        named_twins,
         require_one_model,
     )
 
@@ -54,13 +57,14 @@ def command(
     sites = options.listed(site)
     loading: dict[str, Any] = {"bos": options.token(bos), "token_ids": options.tokens(token_ids)}
     loading["causal"] = causal
-    more: dict[str, Any] = {} if max_rows is None else {"max_rows": max_rows}
+    more = options.given(max_rows=max_rows, untrained_draws=untrained_draws)
     with results_to(out, overwrite) as report:
         chosen = (chosen_process if data is None else known_process)(process, checkpoint)
         symbols = None if chosen is None else chosen.symbols
         more["data"] = given_data(data, column, group, symbols, unit, separator)
         source = checkpoint if model is None else named_model(None, model, config, loading, sites)
         more |= loading | {"config": config} if model is None else {}
+        more["untrained"] = named_twins(untrained, config, loading)
         result = spectrum(
             source, chosen, sites=sites, length=length, directions=directions, seed=seed,
             device=device, progress=not quiet, **more,

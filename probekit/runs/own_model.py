@@ -54,6 +54,13 @@ def named_model(
     return build_from_file(builder, sites=sites, **loading)
 
 
+def named_twins(
+    paths: list[Path] | None, config: Path | None, loading: dict[str, Any]
+) -> list["Model"] | None:
+    """The checkpoints of --untrained, opened as the model is."""
+    return [named_model(str(path), None, config, loading) for path in paths] if paths else None
+
+
 def probe_own(
     checkpoint: str | None,
     builder: str | None,
@@ -83,8 +90,7 @@ def probe_opened(
     from probekit.evidence.results.several_targets import TargetsResult
     from probekit.models.checkpoints.series import is_series
 
-    if paths := probing.get("untrained"):
-        twins = [named_model(str(path), None, config, loading) for path in paths]
+    if twins := named_twins(probing.get("untrained"), config, loading):
         probing = probing | {"untrained": twins}
     last = probe(model, process, **probing)
     if not is_series(checkpoint):

@@ -135,7 +135,8 @@ def test_the_report(by_hand, tmp_path):
         ({"target": ["beliefs", "next_token"]}, "one target"),
         ({"site": "blocks.0.mlp"}, "is a component"),
         ({"site": "blocks.7.hook_resid_post"}, "Unknown site"),
-        ({"site": ["blocks.0.hook_resid_post"]}, "one site"),
+        ({"sites": ["blocks.0.hook_resid_mid", "blocks.0.hook_resid_post"]}, "one site"),
+        ({"site": "embed", "sites": "embed"}, "only one"),
     ],
 )
 def test_mistakes_are_refused(options, message):

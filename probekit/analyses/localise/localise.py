@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ def localise(
     groups: Any = None,
     mask: Any = None,
     site: str | None = None,
+    sites: str | Sequence[str] | None = None,
     length: int | None = None,
     data: Any = None,
     max_rows: int = 20_000,
@@ -71,6 +73,7 @@ def localise(
         groups: A name for each sequence of `data`. A group is held out whole.
         mask: True at the positions of `data` to score. A component is ablated at all of them.
         site: Where in the residual stream to take the readout. By default, after the last block.
+        sites: Another name for `site`, as in the other analyses. It names one site.
         length: The longest prefix, with the default of `probe`.
         data: Your own sequences, in place of the process's.
         max_rows: Every prefix is used if there are no more than this; otherwise a sample.
@@ -80,12 +83,14 @@ def localise(
         device: Where to run the model; CUDA where present.
         progress: Whether to show a bar.
     """
+    if site is not None and sites is not None:
+        raise ProbekitError("sites is another name for site. Give only one of them.")
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
         seed=seed,
     )  # fmt: skip
     ready = ready_model(model, process, device)
-    site = _checked_site(ready, site)
+    site = _checked_site(ready, site if sites is None else sites)
     components, not_a_sum = _components(ready, site)
     setup = set_up(
         ready, request, sites=_steps(ready, site), length=length, data=data, max_rows=max_rows,
@@ -103,9 +108,9 @@ def localise(
     probed: Any = probe.table.loc[site]
     readout = HeldOutReadout(dataset, site, width, evaluation.model[own.name][site].by_fold)
 
-    sites, everywhere = list(components.values()), _at_every_position(dataset)
-    shares = None if not_a_sum else covariances(ready, readout, sites)
-    found = ready.activations(dataset.rows.prefix(0), sites)
+    parts, everywhere = list(components.values()), _at_every_position(dataset)
+    shares = None if not_a_sum else covariances(ready, readout, parts)
+    found = ready.activations(dataset.rows.prefix(0), parts)
     widths = Features({name: x.shape[-1] for name, x in found.items()})
     means = means_by_position(ready, everywhere, widths)
     with progress_bar(len(dataset.rows), "Ablating", progress) as bar:
@@ -143,7 +148,7 @@ def localise(
     )
 
 
-def _checked_site(model: Model, site: str | None) -> str:
+def _checked_site(model: Model, site: str | Sequence[str] | None) -> str:
     if not model.components:
         raise ProbekitError(
             f"{model.missing_components} localise is for transformers. To see which sites of "
@@ -151,8 +156,12 @@ def _checked_site(model: Model, site: str | None) -> str:
         )
     if site is None:
         return (stream_up_to(model.sites) or model.default_sites)[-1]
+    if isinstance(site, list | tuple) and len(site) == 1:
+        (site,) = site
     if not isinstance(site, str):
-        raise ProbekitError(f"site must be the name of one site, got {site!r}.")
+        raise ProbekitError(
+            f"localise takes the name of one site, got {site!r}. Call it once for each."
+        )
     (site,) = model.resolve_sites(site)
     if site in model.components.values():
         raise ProbekitError(
