@@ -104,13 +104,23 @@ def was_corrected(run, figure):
     return "beyond_next_token" in figure  # impostors could earn it
 
 
+def with_tied_directions_pooled(figures):
+    """Mess3's two directions have equal variance, so only their mean score is defined."""
+    if figures.get(".r2_by_direction[variance_share]") != [0.5, 0.5]:
+        return figures
+    return {
+        name: [np.mean(values)] * 2 if name.startswith(".r2_by_direction") else values
+        for name, values in figures.items()
+    }
+
+
 @pytest.mark.parametrize("run", RUNS)
 def test_names_and_figures_are_those_released(run, released):
     found = described(run)
     assert [name for name in released[run]["names"] if name not in found["names"]] == []
     changed = {
         name: (figures, found["figures"][name])
-        for name, figures in released[run]["figures"].items()
+        for name, figures in with_tied_directions_pooled(released[run]["figures"]).items()
         if not was_corrected(run, name)
         and found["figures"][name] != pytest.approx(figures, rel=2e-3, abs=2e-5, nan_ok=True)
     }

@@ -123,7 +123,7 @@ def family_remarks(model: Model, process: Process, length: int, seed: int) -> li
     log_probs = log_probabilities(model.logits(tokens))
     fit = fit_family(family, tokens, np.full(_WORDS, 1 / _WORDS), log_probs)
     if not fit.fits:
-        fault = f"leave KL {fit.kl:.2g} nats"
+        fault = f"leave KL {fit.kl:.2g} nats over the first {tokens.shape[1]} tokens"
         if fit.predicts:
             fault = f"forbid {fit.forbidden:.0%} of its words"
         return [

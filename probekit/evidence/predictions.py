@@ -75,6 +75,8 @@ def prediction_warnings(error: PredictionError, process: Process, rows: Rows) ->
             else "The process may not fit: check its parameters, any BOS token, the order of the "
             "symbols and whatever was assumed on loading. Or the model has not learned it."
         )
+        if process.extracted:
+            causes = "That process may have been extracted from another model."
         warnings.append(
             f"The model's predictions are far from those of {process.name}: KL is {mean:.2g} "
             f"nats, where ignoring the context costs {blind:.2g}. {causes}"

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 
-from probekit.errors import ProbekitError, require_choice
+from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Dataset, Request
 from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
@@ -108,8 +108,7 @@ class CheckpointsResult(Result):
         return self.results[max(self.results)]
 
     def _clouds(self, site: str | None, steps: Sequence[int]) -> dict[str, Any]:
-        site = self.site if site is None else site
-        require_choice("site", site, self._last.table.index)
+        site = self._last._known(site)
         clouds = {}
         for step in steps:
             line = self.results[step].table.loc[site]

@@ -43,10 +43,13 @@ def r2_by_direction(
     variances, axes = np.linalg.eigh(scatter)
     real = np.flatnonzero(variances > 1e-10 * variances[-1])[::-1]
     variances, axes = variances[real], axes[:, real]
+    # Among directions of equal variance, rounding chooses the axes. So they share one score.
+    tie = np.cumsum(np.diff(variances, prepend=variances[:1]) < -1e-9 * variances)
 
     def r2(*draws: Score) -> Floats:
         errors = np.mean([draw.scatter for draw in draws if draw.scatter is not None], axis=0)
-        return 1 - (axes * (errors @ axes)).sum(axis=0) / variances
+        shares = (axes * (errors @ axes)).sum(axis=0) / variances
+        return 1 - (np.bincount(tie, shares) / np.bincount(tie))[tie]
 
     columns = {"variance_share": variances / variances.sum()}
     columns |= {site: r2(score) for site, score in scores.items()}
