@@ -57,6 +57,11 @@ def probe_stored(
                 "as .npy, padded as the activations are."
             )
         lengths = np.array(list(map(len, given.tokens)))
+        if process is None and (by := reading.get("group")):  # that reader strips a word's spaces
+            by = [by] if isinstance(by, str) else by
+            words = read_names(tokens, reading["column"], "tokens", len(lengths), by)
+            if isinstance(words[0][0], str) and list(map(len, words)) == lengths.tolist():
+                given = words
         # The reader has dropped the padding, and with a process a mask marks nothing else.
         is_needed = mask is not None and process is None
         mask = [row[:n] for row, n in zip(mask, lengths, strict=False)] if is_needed else None

@@ -101,3 +101,12 @@ def test_stored_rows_in_a_task(command, files):
 )
 def test_refusals(command, arguments, message):
     assert message in command("probe", *arguments.split(), status=2)
+
+
+def test_the_tokens_of_a_long_table_keep_their_spaces(command, files):
+    table = pd.read_csv("long.csv")
+    table.assign(word=np.array(["a", " a", "b"])[table["move"]]).to_csv("long.csv", index=False)
+    np.save("x.npy", np.eye(3)[TOKENS])
+    reading = ("--tokens", "long.csv", "--column", "word", "--group", "game")
+    command("probe", "--activations", "x.npy", *reading, "--label-column", "colour", "--out", "out")
+    assert recorded()["token_accuracy"] == 1

@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 import probekit as pk
 from probekit.data.readers.array_files import read_activations
-from probekit.data.readers.label_files import LabelFiles, read_label_file
+from probekit.data.readers.label_files import LabelFiles, read_label_file, read_names
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
 LENGTHS = np.array([3, 2])
@@ -92,3 +92,19 @@ def test_bfloat16(tmp_path):
     content = len(header).to_bytes(8, "little") + header + bytes.fromhex("803f20c0")
     (tmp_path / "a.safetensors").write_bytes(content)
     assert read_activations(tmp_path / "a.safetensors")[0]["h"].tolist() == [[1.0, -2.5]]
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        (' the\nthe\n \n\n,"\n', None),
+        ('word\n the\nthe\n \n","""\n', "word"),
+        ('n,word\n1, the\n2,the\n\n3, \n4,","""\n', "word"),
+        ('"word","n"\r\n" the",1\r\n"the",2\r\n" ",3\r\n",""",4\r\n', "word"),
+        ('n, word\n"1,", " the"\n2, the\n3,  \n4, ","""', "word"),
+        ('n\tword\n1\t the\n2\tthe\n3\t \n4\t,"\n', "word"),
+    ],
+)
+def test_tokens_keep_their_spaces(tmp_path, text, column):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert read_names(tmp_path / "a.csv", column, "tokens", 4) == [" the", "the", " ", ',"']

@@ -138,6 +138,18 @@ def split(text: str, separator: str | None, first_line: int | None, quote: str =
     return found.keep(full if stops.all() else _next_marked(full, stops))
 
 
+def verbatim(lines: Iterable[str], separator: str, index: int, *, spaced: bool) -> list[str]:
+    """One column of lines that `split` accepts, with the spaces that it would strip.
+
+    `spaced` says that a space after a separator is part of the separator.
+    """
+    mark = re.escape(separator)
+    cell = rf'(?> *"((?:[^"]|"")*+)" *|([^{mark}]*))'
+    pattern = re.compile(f"(?>{cell}{mark}{' ?' * spaced}){{{index}}}{cell}")
+    found = (pattern.match(line) for line in lines)
+    return ["" if not m else m[4] if m[3] is None else m[3].replace('""', '"') for m in found]
+
+
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 

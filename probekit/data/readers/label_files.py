@@ -18,7 +18,7 @@ import numpy as np
 from probekit.arrays import Ints
 from probekit.data.labels import IGNORED, Labels, read_labels
 from probekit.data.readers.array_files import ARRAY_SUFFIXES, read_arrays
-from probekit.data.readers.cells import Cells, is_number, is_whole, split
+from probekit.data.readers.cells import Cells, is_number, is_whole, split, verbatim
 from probekit.data.readers.lines import first_lines, unbracketed, usual_separator
 from probekit.data.readers.long_tables import by_group, named_column
 from probekit.data.readers.plausibility import notify_of_lookalikes
@@ -150,6 +150,7 @@ def _values(path: Path, column: str | None, usual: str, group: Sequence[str]) ->
     """One column, or each line of a text that has no columns; and whether those are text."""
     suffix, names = Path(path.name.lower().removesuffix(".gz")).suffix, [column or usual, *group]
     is_text = suffix not in (*ARRAY_SUFFIXES, ".json", ".jsonl", ".ndjson")
+    as_written = usual == "tokens"  # " the" and "the" are two tokens
     columns: dict[str, Any]
     if suffix in ARRAY_SUFFIXES:
         columns = read_arrays(path, names[0])
@@ -157,9 +158,14 @@ def _values(path: Path, column: str | None, usual: str, group: Sequence[str]) ->
             columns = {usual: next(iter(columns.values()))}
     else:
         text = unicodedata.normalize("NFC", file_text(path, suffix))
-        if is_text and column is None:
+        if not is_text:
+            columns = _records(text, suffix != ".json", names[0])
+        elif column is not None:
+            columns = _table(text, names, as_written)
+        elif as_written:
+            return text.split("\n"), True
+        else:
             return [line.strip() for line in text.rstrip().split("\n")], True
-        columns = _table(text, names) if is_text else _records(text, suffix != ".json", names[0])
     for name in names:
         if name not in columns:
             raise unknown("column", name, columns)
@@ -177,8 +183,11 @@ def _values(path: Path, column: str | None, usual: str, group: Sequence[str]) ->
     return [[values[k] for k in own] for own in cut(numbers, rows.lengths)], is_text
 
 
-def _table(text: str, names: Sequence[str]) -> dict[str, list[str]]:
-    """The header is the first line that has the first name. Blank rows are left out."""
+def _table(text: str, names: Sequence[str], as_written: bool) -> dict[str, list[str]]:
+    """The header is the first line that has the first name. Blank rows are left out.
+
+    With `as_written`, the cells under the first name keep their spaces.
+    """
     top = first_lines(text)
     widest: list[str] = []
     separator = usual_separator(list(top.values()), is_table=True)
@@ -191,12 +200,19 @@ def _table(text: str, names: Sequence[str]) -> dict[str, list[str]]:
         widest = max(widest, header, key=len)
     else:
         raise unknown("column", names[0], widest)
-    table = split(after_lines(text, index + 1), separator, index + 2)
-    columns = {}
+    body = after_lines(text, index + 1)
+    table, columns = split(body, separator, index + 2), {}
     for name in names:
         column, cells = named_column(table, header, name), np.full(len(table.lengths), "", object)
         cells[column.lengths > 0] = np.array(column.names, object)[column.codes]
-        columns[name] = cells[table.lengths > 0].tolist()
+        filled = table.lengths > 0
+        if as_written and separator and name == names[0]:
+            lines = body.split("\n")[: len(cells)]
+            cells[:] = verbatim(
+                lines, separator, header.index(name), spaced=f"{separator} " in line
+            )
+            filled = filled if len(header) > 1 else cells != ""
+        columns[name] = cells[filled].tolist()
     return columns
 
 
