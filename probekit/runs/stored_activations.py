@@ -7,11 +7,16 @@ import numpy as np
 
 from probekit.analyses.probe.activations import probe_activations
 from probekit.data.readers.array_files import read_activations
+from probekit.data.readers.cells import Cells
 from probekit.data.readers.label_files import LabelFiles, read_names
+from probekit.data.readers.padding import MASKS, within_extents
 from probekit.data.readers.sequence_files import read_sequences
-from probekit.errors import ProbekitError
+from probekit.errors import ProbekitError, notify
 from probekit.files import PathLike, as_path
+from probekit.formats import about_file
 from probekit.processes.process import Process
+
+_TOKENS = ("tokens", "input_ids")
 
 
 def probe_stored(
@@ -32,11 +37,21 @@ def probe_stored(
         raise ProbekitError(
             f"{next(iter(reading))} says how to read the tokens. Name that file too."
         )
-    mask: Any
-    sites, mask = read_activations(path, files.columns)
+    sites, beside = read_activations(path, files.columns)
     say(f"Read {path}: " + ", ".join(f"{site} {list(x.shape)}" for site, x in sites.items()))
     twins = [_like(sites, read_activations(twin, files.columns)[0]) for twin in untrained]
-    shape, given = next(iter(sites.values())).shape, None
+    first = next(iter(sites.values()))
+    if tokens is not None:
+        beside = {name: x for name, x in beside.items() if name not in _TOKENS}
+    if files.groups is not None or files.groups_column is not None:
+        beside.pop("groups", None)
+    try:
+        found, used = _stored_beside(first, beside)
+    except ProbekitError as error:
+        raise about_file(as_path(path), error) from error
+    if used:
+        say(f"Also from {path}: {'; '.join(used)}.")
+    shape, given, mask = first.shape, found.pop("tokens", None), found.pop("mask", None)
     per_row = len(shape) == 2
     lengths = np.full(shape[0], 1 if per_row else shape[1])
     if tokens is not None and per_row:
@@ -62,11 +77,61 @@ def probe_stored(
             words = read_names(tokens, reading["column"], "tokens", len(lengths), by)
             if isinstance(words[0][0], str) and list(map(len, words)) == lengths.tolist():
                 given = words
+        if "lengths" in beside and beside["lengths"].tolist() != lengths.tolist():
+            raise ProbekitError(
+                f"The lengths in {path} are not those of the sequences in {tokens}. Check that the "
+                "two belong together."
+            )
         # The reader has dropped the padding, and with a process a mask marks nothing else.
         is_needed = mask is not None and process is None
         mask = [row[:n] for row, n in zip(mask, lengths, strict=False)] if is_needed else None
-    options |= files.read(tokens or path, lengths, per_row=per_row, group=reading.get("group"))
+    options |= found | files.read(
+        tokens or path, lengths, per_row=per_row, group=reading.get("group")
+    )
     return probe_activations(sites, given, process, untrained=twins, mask=mask, **options)
+
+
+def _stored_beside(
+    site: np.ndarray, beside: Mapping[str, np.ndarray]
+) -> tuple[dict[str, Any], list[str]]:
+    """The tokens, mask and groups that the file of a site holds, and each of those in words."""
+    found: dict[str, Any] = {}
+    used, cells = [], site.shape[:-1]
+    if name := next((name for name in MASKS if name in beside), None):
+        found["mask"] = beside[name]
+        used.append(f"{name}, as the positions to use")
+    if (lengths := beside.get("lengths")) is not None:
+        # As sequences of one feature, so that they are checked as a file of tokens is.
+        feature = np.atleast_2d(site[..., 0])
+        padded = Cells(feature.ravel(), np.full(len(feature), feature.shape[1]), [])
+        mask = found.get("mask", np.ones(cells, bool))
+        if mask.shape != cells:
+            raise ProbekitError(f"{name} must have the shape {list(cells)}.")
+        if site.ndim == 2 and "groups" not in beside:
+            sizes = within_extents(padded, {"lengths": lengths}).lengths
+            if sizes.sum() != len(site):
+                raise ProbekitError(f"lengths must add up to the {len(site):,} rows.")
+            found["groups"] = np.repeat(np.arange(len(sizes)), sizes)
+            used.append("lengths, as runs of rows that are held out whole")
+        elif site.ndim == 3 and not np.array_equal(mask.sum(axis=1), lengths):
+            sizes = within_extents(padded, {"lengths": lengths}).lengths
+            found["mask"] = mask * (np.arange(cells[1]) < sizes[:, None])
+            used.append("lengths, as the number of positions before each sequence's padding")
+    if "groups" in beside:
+        found["groups"] = beside["groups"]
+        used.append("groups, as what is held out whole")
+    if name := next((name for name in _TOKENS if name in beside), None):
+        if beside[name].shape != cells:
+            notify(f"{name} was not read as the tokens, which must have the shape {list(cells)}.")
+            return found, used
+        found["tokens"] = beside[name]
+        if site.ndim == 3 and "attention_mask" in beside and beside[name].dtype.kind != "U":
+            found["tokens"] = {
+                "input_ids": beside[name],
+                "attention_mask": beside["attention_mask"],
+            }
+        used.append(f"{name}, as the tokens")
+    return found, used
 
 
 def _like(sites: Mapping[str, Any], twin: dict[str, Any]) -> dict[str, Any]:

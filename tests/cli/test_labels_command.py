@@ -110,3 +110,37 @@ def test_the_tokens_of_a_long_table_keep_their_spaces(command, files):
     reading = ("--tokens", "long.csv", "--column", "word", "--group", "game")
     command("probe", "--activations", "x.npy", *reading, "--label-column", "colour", "--out", "out")
     assert recorded()["token_accuracy"] == 1
+
+
+ENDS = 6 + np.arange(40) % 7
+AT_THE_END = np.arange(12) >= 12 - ENDS[:, None]
+
+
+@pytest.mark.parametrize(
+    ("shape", "beside", "expected"),
+    [
+        ((40, 12), {"lengths": ENDS, "groups": np.arange(40) // 2}, (ENDS.sum(), 20)),
+        ((480,), {"lengths": np.full(24, 20), "tokens": TOKENS.ravel()}, (480, 24)),
+        (
+            (40, 12),
+            {"input_ids": TOKENS, "attention_mask": AT_THE_END, "lengths": ENDS},
+            None,
+        ),
+    ],
+)
+def test_what_lies_beside_activations_is_used(command, shape, beside, expected):
+    labels = TOKENS.reshape(shape)
+    noise = np.random.default_rng(0).normal(size=(*shape, 2))
+    np.savez("x.npz", h=noise, labels=labels, **beside)
+    printed = command("probe", "--activations", "x.npz", "--label-column", "labels", "--out", "out")
+    line = recorded()
+    assert "Also from x.npz" in printed and expected in (None, (line["rows"], line["groups"]))
+    assert line["rows"] <= beside["lengths"].sum()
+    assert (line.get("token_accuracy") == 1) == ("groups" not in beside)
+
+
+def test_lengths_cannot_mark_activations_padded_at_the_start(command):
+    x = np.random.default_rng(0).normal(size=(40, 12, 2)) * AT_THE_END[..., None]
+    np.savez("x.npz", h=x, labels=TOKENS, lengths=ENDS)
+    asked = ("probe", "--activations", "x.npz", "--label-column", "labels")
+    assert "padded at the start" in command(*asked, status=2)

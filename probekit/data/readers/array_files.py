@@ -6,19 +6,20 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from probekit.data.readers.padding import MASKS
+from probekit.data.readers.padding import EXTENTS
 from probekit.errors import ProbekitError
 from probekit.files import PathLike, as_path, read_file
 from probekit.formats import MAX_ARRAY_BYTES, about_file, read_npy, read_npz
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors")
-_NOT_SITES = ("labels", "groups", "tokens", "input_ids", "logits", *MASKS)
+_BESIDE = ("groups", "tokens", "input_ids", *EXTENTS)
+_NOT_SITES = ("labels", "logits", *_BESIDE)
 
 
 def read_activations(
     path: PathLike, besides: Collection[str] = ()
-) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    """The sites, and the mask if there is one.
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The sites, and any groups, tokens, lengths or mask beside them.
 
     Each array of floats is a site, unless its name says otherwise or is among `besides`.
     """
@@ -37,7 +38,7 @@ def read_activations(
             )
     except ProbekitError as error:
         raise about_file(path, error) from error
-    return sites, next((arrays[name] for name in MASKS if name in arrays), None)
+    return sites, {name: arrays[name] for name in _BESIDE if name in arrays and name not in besides}
 
 
 def read_arrays(path: Path, name: str) -> dict[str, np.ndarray]:
