@@ -85,21 +85,34 @@ def read_labels(name: str, given: Any, lengths: Ints, per_row: bool) -> Labels:
     labels, sizes = _with_gaps(name, cells), np.broadcast_to(sizes, n)
     is_real = np.arange(len(cells)) < np.repeat(np.cumsum(sizes) - sizes + lengths, sizes)
     is_padded = (sizes == sizes[0]).all() and sizes[0] >= longest
-    if (sizes != lengths).any() and not (
-        is_padded and _is_padding(labels[~is_real], sizes, longest)
-    ):
+    if (sizes != lengths).any() and not (is_padded and _is_padded_at_end(labels, lengths)):
         odd = int((sizes != lengths).argmax())
+        counts = f"Sequence {odd} has {lengths[odd]:,} tokens and {sizes[odd]:,} labels"
+        if not is_padded:
+            raise ProbekitError(f"{misshapen} {counts}.")
         raise ProbekitError(
-            f"{misshapen} Sequence {odd} has {lengths[odd]:,} tokens and {sizes[odd]:,} labels."
-            + f" Any padding goes at the end, as {IGNORED} or None." * bool(is_padded)
+            f"{name} has {_shape_of(given)}. {counts}, and it is not clear which are spare. Any "
+            f"padding goes at the end, as {IGNORED} or None; or give each sequence's labels "
+            "without padding."
         )
     return labels[is_real]
 
 
-def _is_padding(spare: Labels, sizes: Ints, longest: int) -> bool:
-    """Cells past the ends that vary would be real labels, out of step with their tokens."""
-    fillers = np.unique(spare.values[spare.known]).tolist()
-    return fillers in ([], [-1]) or (len(fillers) == 1 and sizes[0] == longest)
+def _is_padded_at_end(labels: Labels, lengths: Ints) -> bool:
+    """Whether the cells past the ends are padding, and not labels out of step with their tokens."""
+    n, width = len(lengths), len(labels.values) // len(lengths)
+    at_end = np.arange(width) >= lengths[:, None]
+    end, start = labels[at_end.ravel()], labels[at_end[:, ::-1].ravel()]
+    fillers, rivals = (np.unique(side.values[side.known]).tolist() for side in (end, start))
+    is_marked = fillers in ([], [-1])
+    if not is_marked and (len(fillers) > 1 or width > lengths.max() or rivals in ([], [-1])):
+        return False
+    if len(rivals) > 1 or (rivals and (is_marked or start.known.sum() == 1)):
+        return True
+    # Either side could be the padding. It is the end only if the labels stop with their tokens.
+    is_label = (labels.known & ~np.isin(labels.values, fillers)).reshape(n, width, -1).any(axis=2)
+    beyond = is_label[:, ::-1].argmax(axis=1) + lengths
+    return len(np.unique(beyond[is_label.any(axis=1)])) <= 1
 
 
 def _with_gaps(name: str, cells: np.ndarray) -> Labels:

@@ -77,3 +77,22 @@ def test_the_wrong_shape_is_refused(given, message):
 def test_labels_padded_at_the_start_are_refused():
     with pytest.raises(ProbekitError, match="padding goes at the end"):
         read([[0, 1, 2], [-100, -100, 1], [-100, 1, 0]], np.array([3, 1, 2]))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [[0, 0, 1, 1], [-100, 0, 1, 1], [-100, -100, 0, 1]],
+        [[0, 2, 1, 1], [0, 2, 1, 1], [0, 0, 1, 1]],
+        [[None, 1, None, None], [None, 0, None, None], [None, None, None, None]],
+    ],
+)
+def test_padding_that_could_be_at_either_end_is_refused(given):
+    with pytest.raises(ProbekitError, match="not clear which are spare"):
+        read(given, np.array([4, 3, 2]))
+
+
+def test_a_label_at_each_last_token_shows_that_the_padding_follows():
+    given = np.where(np.arange(5) == [[4], [3], [2]], 1, -100)
+    found = read(given, np.array([5, 4, 3]))[0]
+    assert [cell for cell, label in enumerate(found) if label] == [4, 8, 11]

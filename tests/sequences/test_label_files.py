@@ -108,3 +108,17 @@ def test_bfloat16(tmp_path):
 def test_tokens_keep_their_spaces(tmp_path, text, column):
     (tmp_path / "a.csv").write_bytes(text.encode())
     assert read_names(tmp_path / "a.csv", column, "tokens", 4) == [" the", "the", " ", ',"']
+
+
+def test_a_files_mask_is_applied_to_its_labels(tmp_path):
+    stored = {
+        "input_ids": [[1, 2, 3], [0, 3, 2]],
+        "attention_mask": [[1, 1, 1], [0, 1, 1]],
+        "labels": [[5, 6, 7], [-100, 7, 6]],
+    }
+    np.savez(tmp_path / "a.npz", **stored)
+    (tmp_path / "a.json").write_text(json.dumps(stored))
+    for path in tmp_path.iterdir():
+        data = pk.read_sequences(path, column="input_ids")
+        found = LabelFiles(label_column="labels").of_sequences(path, data, None)["labels"]
+        assert [row.tolist() for row in found] == [[5, 6, 7], [7, 6]]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from probekit.data.readers.array_files import ARRAY_SUFFIXES, read_arrays
 from probekit.data.readers.cells import Cells, is_number, is_whole, split, verbatim
 from probekit.data.readers.lines import first_lines, unbracketed, usual_separator
 from probekit.data.readers.long_tables import by_group, named_column
+from probekit.data.readers.padding import EXTENTS, MASKS
 from probekit.data.readers.plausibility import notify_of_lookalikes
 from probekit.data.readers.sequence_files import file_text
 from probekit.data.readers.text import after_lines
@@ -107,7 +108,7 @@ def read_label_file(
     """A masked array of labels for each sequence, or with `per_row` one for all the rows."""
     path = as_path(path)
     try:
-        values, is_text = _values(path, column, "labels", group)
+        values, is_text = _values(path, column, "labels", group, None if per_row else lengths)
         if is_text:
             values = _typed(values if group else _in_rows(values, column, lengths, per_row))
         if per_row and is_text and set(map(len, values)) == {1}:
@@ -146,7 +147,9 @@ def read_names(
     return values
 
 
-def _values(path: Path, column: str | None, usual: str, group: Sequence[str]) -> tuple[Any, bool]:
+def _values(
+    path: Path, column: str | None, usual: str, group: Sequence[str], lengths: Ints | None = None
+) -> tuple[Any, bool]:
     """One column, or each line of a text that has no columns; and whether those are text."""
     suffix, names = Path(path.name.lower().removesuffix(".gz")).suffix, [column or usual, *group]
     is_text = suffix not in (*ARRAY_SUFFIXES, ".json", ".jsonl", ".ndjson")
@@ -173,7 +176,7 @@ def _values(path: Path, column: str | None, usual: str, group: Sequence[str]) ->
             raise ProbekitError(f"{name!r} must be a list, but it is one value.")
     values = columns[names[0]]
     if not group:
-        return values, is_text
+        return values if lengths is None else _unpadded(values, columns, lengths), is_text
     # The rows' numbers are sorted into sequences just as the tokens were.
     table = Cells.of_rows(list(zip(itertools.count(), *(list(columns[name]) for name in group))))
     rows = by_group(table, ["\0row", *group], "\0row", group)
@@ -181,6 +184,23 @@ def _values(path: Path, column: str | None, usual: str, group: Sequence[str]) ->
     if len(numbers) != len(values):
         raise _miscounted(len(values), f"{group[0]!r} has {len(numbers):,}", column)
     return [[values[k] for k in own] for own in cut(numbers, rows.lengths)], is_text
+
+
+def _unpadded(values: Any, beside: Mapping[str, Any], lengths: Ints) -> Any:
+    """Labels lose the cells that their tokens lost, if their file marks the padding."""
+    if not beside.keys() & EXTENTS or not all(isinstance(r, list | np.ndarray) for r in values):
+        return values
+    mask = next((beside[name] for name in MASKS if name in beside), None)
+    try:
+        if mask is None:
+            rows = [row[: int(n)] for row, n in zip(values, beside["lengths"], strict=True)]
+        else:
+            pairs = (zip(row, real, strict=True) for row, real in zip(values, mask, strict=True))
+            rows = [[label for label, real in row if real] for row in pairs]
+    except (TypeError, ValueError):  # they are not laid out as the labels are
+        return values
+    rows = [row for row in rows if len(row)]
+    return rows if list(map(len, rows)) == lengths.tolist() else values
 
 
 def _table(text: str, names: Sequence[str], as_written: bool) -> dict[str, list[str]]:
