@@ -122,3 +122,10 @@ def test_a_files_mask_is_applied_to_its_labels(tmp_path):
         data = pk.read_sequences(path, column="input_ids")
         found = LabelFiles(label_column="labels").of_sequences(path, data, None)["labels"]
         assert [row.tolist() for row in found] == [[5, 6, 7], [7, 6]]
+
+
+def test_classes_that_are_one_number_stay_apart(tmp_path):
+    for text in ("0 00 1\n01 1", "1.1 1.10 2\n2 1.1"):
+        with pytest.warns(UserWarning, match="are one number"):
+            assert read(tmp_path, "a.txt", text) == [line.split() for line in text.split("\n")]
+    assert read(tmp_path, "a.txt", "1 1.0 -0.0\n0 -0") == [[1, 1, 0], [0, 0]]

@@ -18,7 +18,7 @@ import numpy as np
 from probekit.arrays import Ints
 from probekit.data.labels import IGNORED, Labels, read_labels
 from probekit.data.readers.array_files import ARRAY_SUFFIXES, read_arrays
-from probekit.data.readers.cells import Cells, is_number, is_whole, split, verbatim
+from probekit.data.readers.cells import Cells, is_number, is_whole, plain_number, split, verbatim
 from probekit.data.readers.lines import first_lines, unbracketed, usual_separator
 from probekit.data.readers.long_tables import by_group, named_column
 from probekit.data.readers.padding import EXTENTS, MASKS
@@ -293,10 +293,30 @@ def _typed(rows: Sequence[Sequence[str]]) -> list[list[Any]]:
         if spelled := sorted(every.intersection(_GAPS) - {"", str(IGNORED)}):
             notify(f"The label {spelled[0]!r} was read as a gap. If it is a class, rename it.")
     kind = str if words else int if all(map(is_whole, names)) else float
+    if not words and (pair := _spelled_twice(names, kind)):
+        notify(
+            f"The labels {pair[0]!r} and {pair[1]!r} are one number, so all were read as classes, "
+            "as written. If they are numbers, write each in one way."
+        )
+        kind = str
     value: dict[str, Any] = {name: kind(name) for name in names}
-    if not words and str(IGNORED) in every:
+    if kind is not str and str(IGNORED) in every:
         value[str(IGNORED)] = IGNORED  # which may be one more value of a quantity
     return [[value.get(name) for name in row] for row in rows]
+
+
+def _spelled_twice(names: Sequence[str], kind: type) -> tuple[str, str] | None:
+    """Such as 1 and 01, or 1.1 and 1.10. Programs write 1.0 for 1 and -0 for 0, so not those."""
+    seen: dict[Any, str] = {}
+    for name in names:
+        other = seen.setdefault(kind(name), name)
+        if (
+            other != name
+            and "-0" not in (other, name)
+            and plain_number(other) != plain_number(name)
+        ):
+            return other, name
+    return None
 
 
 def _miscounted(found: int, wanted: str, column: str | None) -> ProbekitError:
