@@ -20,7 +20,7 @@ from probekit.analyses.probe.stored import (
     shapes_of,
 )
 from probekit.arrays import Ints, equal_rows, side_by_side, to_numpy
-from probekit.data.folds import WANTED_GROUPS
+from probekit.data.folds import MIN_GROUPS, WANTED_GROUPS
 from probekit.data.layout import Layout, checked_lengths, strip_padding
 from probekit.data.rows import Rows, every_position
 from probekit.data.tokens import Sequences
@@ -190,16 +190,33 @@ def _dataset(
     # Equal activations stand in for equal tokens, so that repeats are held out together.
     groups = None
     if per_row and request.groups is None:
-        alike = _equal_activations(model, rows)
-        # A few distinct rows are kinds of input, and not repeats of one.
-        groups = alike if alike.max() >= WANTED_GROUPS else np.arange(len(rows))
-        rows = replace(rows, notes=(_NO_GROUPS,))
+        groups, notes = _groups_of_copies(_equal_activations(model, rows), rows)
+        rows = replace(rows, notes=(_NO_GROUPS, *notes))
     elif sequences is None and not per_row:
         rows = replace(rows, tokens=_equal_activations(model, rows))
     cells = rows.origin[rows.sequence], rows.position
     return dataset_of_positions(
         request, rows, layout, cells, per_row=per_row, default_groups=groups
     )
+
+
+def _groups_of_copies(alike: Ints, rows: Rows) -> tuple[Ints, list[str]]:
+    """A few distinct rows may be kinds of input and not repeats of one, so that is said."""
+    count = int(alike.max()) + 1
+    if count > WANTED_GROUPS or count == len(rows):
+        return alike, []
+    few = f"Only {count} of the {len(rows):,} rows differ"
+    # A token's embedding is such a kind, and the token's control is then fitted on its copies too.
+    is_embedding = len(np.unique(rows.tokens[rows.cell] * count + alike)) == rows.n_symbols
+    if count < MIN_GROUPS or is_embedding:
+        return np.arange(len(rows)), [
+            f"{few}, and their copies were split across folds. A readout can learn those rows by "
+            "heart, so a high score shows only that they are told apart."
+        ]
+    return alike, [
+        f"{few}, and each was held out with its copies, so the scores are for rows that the readout "
+        f"never saw. If they are kinds of input that may be seen, pass groups=range({len(rows)})."
+    ]
 
 
 def _equal_activations(model: Sites, rows: Rows) -> Ints:
