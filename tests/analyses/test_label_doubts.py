@@ -28,3 +28,35 @@ def test_copies_of_a_few_rows_are_held_out_together_unless_they_are_the_tokens()
     assert result.table["r2"].item() < 0.3 and said(result, "held out with its copies")
     for result in (probe(x, kind, labels=labels), probe(x[:36], labels=labels[:36])):
         assert result.table["r2"].item() > 0.7 and said(result, "split across folds")
+
+
+def never_trained(seed, tokens):
+    rng, states = np.random.default_rng(seed), [np.zeros((len(tokens), 8))]
+    table, mixing = rng.normal(size=(4, 8)), rng.normal(size=(8, 8)) / 5
+    for column in tokens.T:
+        states.append(np.tanh(table[column] / 2 + states[-1] @ mixing))
+    return np.stack(states[1:], axis=1)
+
+
+@pytest.mark.parametrize("layout", ["sequences", "rows", "later rows and their tokens"])
+@pytest.mark.parametrize("is_aligned", [True, False])
+def test_untrained_arrays_from_other_inputs_leave_no_verdict(layout, is_aligned):
+    tokens, other = np.random.default_rng(0).integers(4, size=(2, 40, 16))
+
+    def laid_out(x):
+        x = x[:, 10:] if "later" in layout else x  # where no two rows are equal
+        return x if layout == "sequences" else x.reshape(-1, *x.shape[2:])
+
+    result = probe(
+        laid_out(never_trained(0, tokens)),
+        laid_out(tokens) if "tokens" in layout else None,
+        labels=laid_out(np.roll(tokens, 1, axis=1) / 2),
+        untrained=[laid_out(never_trained(s, tokens if is_aligned else other)) for s in (1, 2)],
+    )
+    assert (result.verdict is not None) == is_aligned != said(result, "taken on other inputs")
+    assert not said(result, "could not be checked")
+
+
+def test_it_is_said_where_untrained_arrays_cannot_be_checked():
+    result = probe(NOISE, labels=PARITY / 2, untrained=[NOISE[::-1], NOISE[:, ::-1]])
+    assert said(result, "could not be checked")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.analyses.probe.alignment import AlignmentCheck, Sites, usable_untrained
+from probekit.analyses.probe.alignment import AlignmentCheck, RowCheck, Sites, usable_untrained
 from probekit.analyses.probe.stored import (
     StoredSite,
     as_sequences_of_one,
@@ -119,7 +119,11 @@ def probe_activations(
 
     check_memory(features(model), dataset, max_memory_gb)
     check = None if sequences is None or per_row else AlignmentCheck(sequences)
-    twins, faults = usable_untrained(twins, model, dataset.rows, check)
+    checks: list[AlignmentCheck | RowCheck] = [check] if check else []
+    if twins and not (check and check.has_shared_prefixes):
+        rows = _every_position(sequences, layout)
+        checks.append(RowCheck(model, rows, _equal_activations(model, rows), sequences is not None))
+    twins, faults = usable_untrained(twins, model, dataset.rows, checks)
     source = ActivationSource(
         name="activations",
         features=features(model),
@@ -181,12 +185,11 @@ def _dataset(
     process = request.process
     if process is not None and sequences is not None and not request.is_by_position:
         return dataset_of_prefixes(request, rows_of(process, sequences, numbers=layout.used))
-    if sequences is None:
-        rows = every_position([np.zeros(n, np.int64) for n in layout.lengths[layout.used]], 0)
-    elif process is None:
-        rows = every_position(sequences, 0).with_own_vocabulary()
-    else:
-        rows = every_position(sequences, process.n_symbols)
+    rows = _every_position(sequences, layout)
+    if process is not None:
+        rows = replace(rows, n_symbols=process.n_symbols)
+    elif sequences is not None:
+        rows = rows.with_own_vocabulary()
     # Equal activations stand in for equal tokens, so that repeats are held out together.
     groups = None
     if per_row and request.groups is None:
@@ -198,6 +201,12 @@ def _dataset(
     return dataset_of_positions(
         request, rows, layout, cells, per_row=per_row, default_groups=groups
     )
+
+
+def _every_position(sequences: list[Ints] | None, layout: Layout) -> Rows:
+    if sequences is None:
+        sequences = [np.zeros(n, np.int64) for n in layout.lengths[layout.used]]
+    return every_position(sequences, 0)
 
 
 def _groups_of_copies(alike: Ints, rows: Rows) -> tuple[Ints, list[str]]:

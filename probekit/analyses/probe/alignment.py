@@ -22,6 +22,12 @@ _PAIRS = 128
 _NOISY = 1e-4  # of the difference that a token makes, as a variance
 _UNRELATED = 0.4
 _SAME_NETWORK = 0.01  # the squared distance between two draws, over their variance
+_ROW_PAIRS, _LEAST_ROW_PAIRS, _LEAST_TOKEN_PAIRS = 1024, 10, 100
+_FOLLOWS, _IGNORES = 0.8, 0.9  # the share of the variance that is left among rows of one kind
+_UNCHECKED = (
+    "It could not be checked that the untrained activations come from the same inputs, in the same "
+    "order. If they do not, they are too easy to beat, and the verdict is void."
+)
 
 Sites = Mapping[str, StoredSite]
 
@@ -46,6 +52,10 @@ class AlignmentCheck:
         # Those that share the most, since a common first token says little.
         deepest = parting[np.argsort(-shared[parting], kind="stable")][:_PAIRS]
         self.pairs, self.depth = (order[deepest - 1], order[deepest]), shared[deepest]
+
+    @property
+    def has_shared_prefixes(self) -> bool:
+        return bool(self.depth.any())
 
     def warnings(self, sites: Sites) -> list[str]:
         responses = {name: self._response(site) for name, site in sites.items()}
@@ -96,8 +106,67 @@ class AlignmentCheck:
         return ((x - y) ** 2).mean(axis=0), error**2 * (x**2).mean(axis=0)
 
 
+class RowCheck:
+    """Where no prefixes can be compared: rows with one token, or equal in the model, are paired.
+
+    An untrained network's rows should be closer within those pairs than across them.
+    """
+
+    def __init__(self, model: Sites, rows: Rows, alike: Ints, has_tokens: bool) -> None:
+        self.cells = rows.origin[rows.sequence], rows.position
+        self.same_token = _pairs(rows.tokens[rows.cell], _LEAST_TOKEN_PAIRS) if has_tokens else None
+        # Coarse values, such as one-hots, are equal for different inputs too.
+        some = np.unique(alike, return_index=True)[1][:_ROW_PAIRS]
+        ordered = np.sort(np.hstack([self._at(site, some) for site in model.values()]), axis=0)
+        is_fine = (np.diff(ordered, axis=0) > 0).sum(axis=0).max() > max(1, len(some) / 2)
+        self.same_row = _pairs(alike, _LEAST_ROW_PAIRS) if is_fine else None
+        self.model_follows = self._spread(model, self.same_token) < _FOLLOWS
+
+    def fault(self, twin: Sites, model: Sites) -> str | None:
+        if self._spread(twin, self.same_row) > _UNRELATED:
+            return "differ where the model's are equal, as if taken on other inputs"
+        if self.model_follows and self._spread(twin, self.same_token) > _IGNORES:
+            return "do not follow the tokens as the model's do, as if taken on other inputs"
+        return None
+
+    def confirms(self, twin: Sites) -> bool:
+        return any(
+            self._spread(twin, pairs) < _FOLLOWS for pairs in (self.same_row, self.same_token)
+        )
+
+    def _at(self, site: StoredSite, rows: Ints) -> Floats:
+        taken = to_numpy(site.take(self.cells[0][rows], self.cells[1][rows]))
+        return np.nan_to_num(taken.astype(float), posinf=0, neginf=0)
+
+    def _spread(self, network: Sites, pairs: Ints | None) -> float:
+        """The variance within pairs over that across them, at the best site. NaN if unknown."""
+        if pairs is None:
+            return np.nan
+        found = []
+        for site in network.values():
+            x, y = (self._at(site, side) for side in pairs)
+            across = x.var(axis=0) + y.var(axis=0) + (x - y).mean(axis=0) ** 2
+            if (varies := across > 1e-10 * (x**2).mean(axis=0)).any():
+                found.append(np.mean(((x - y) ** 2).mean(axis=0)[varies] / across[varies]))
+        return float(min(found, default=np.nan))
+
+
+def _pairs(kind: Ints, least: int) -> Ints | None:
+    """Random pairs of rows of one kind [2, m], or None if they are too few to judge by."""
+    rng = np.random.default_rng(0)
+    order = np.lexsort((rng.random(len(kind)), kind))
+    _, starts, counts = np.unique(kind[order], return_index=True, return_counts=True)
+    if (counts > 1).sum() < 2:
+        return None
+    # Padding or a BOS token is alike on any input, so no one kind may supply most pairs.
+    most = np.minimum(counts, np.sort(counts[counts > 1])[-2])
+    rank = np.arange(len(kind)) - np.repeat(starts, counts)
+    later = rng.permutation(np.flatnonzero((rank > 0) & (rank < np.repeat(most, counts))))
+    return order[np.stack([later - 1, later])][:, :_ROW_PAIRS] if len(later) >= least else None
+
+
 def usable_untrained(
-    twins: Sequence[Sites], model: Sites, rows: Rows, check: AlignmentCheck | None
+    twins: Sequence[Sites], model: Sites, rows: Rows, checks: Sequence[AlignmentCheck | RowCheck]
 ) -> tuple[list[Sites], list[str]]:
     """The distinct untrained networks, or none if one is in doubt; and what was wrong."""
     chosen = np.unique(np.linspace(0, len(rows) - 1, 512).astype(int))
@@ -111,7 +180,9 @@ def usable_untrained(
     for number, (twin, found) in enumerate(zip(twins, samples, strict=True)):
         constant = [name for name in varying if not np.ptp(found[name], axis=0).any()]
         fault = f"are the same at every row of {constant[0]}" if constant else None
-        if fault := fault or (check.fault(twin, model) if check else None):
+        for check in checks:
+            fault = fault or check.fault(twin, model)
+        if fault:
             return [], [
                 f"The activations of untrained[{number}] {fault}. Such a control is too easy to "
                 "beat, so there is no verdict. Run untrained networks on the very same tokens."
@@ -124,7 +195,10 @@ def usable_untrained(
         f"{len(copies)} of the {len(twins)} untrained networks repeat another, and were left out. "
         "Give each a seed of its own."
     )
-    return [t for i, t in enumerate(twins) if i not in copies], [warning] * bool(copies)
+    notes = [warning] * bool(copies)
+    if any(isinstance(c, RowCheck) and not all(map(c.confirms, twins)) for c in checks):
+        notes.append(_UNCHECKED)
+    return [t for i, t in enumerate(twins) if i not in copies], notes
 
 
 def _are_alike(x: Floats, y: Floats) -> bool:
