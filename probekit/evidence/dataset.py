@@ -17,7 +17,7 @@ from probekit.data.labelled_rows import every_labelled, split_labelled
 from probekit.data.labels import Labels, are_named, named_labels, read_labels
 from probekit.data.layout import Layout
 from probekit.data.rows import Rows, distinct_prefixes
-from probekit.errors import ProbekitError, require_choice, require_int
+from probekit.errors import ProbekitError, notify, require_choice, require_int
 from probekit.evidence.data_checks import unlikely_data_warnings
 from probekit.evidence.named_targets import HIDDEN_STATE
 from probekit.evidence.readouts.target_set import TargetSet, target_sets
@@ -96,11 +96,13 @@ class Request:
     def with_states_of(self, batch: Any) -> Request:
         """A sampled batch knows its true hidden states, which are then the labels."""
         names = [name for name, spec in self.specs.items() if spec == HIDDEN_STATE]
-        if len(names) == 1 and self.labels is not None and not are_named(self.labels):
-            return replace(self, labels={names[0]: self.labels})
         if names and getattr(batch, "states", None) is not None:
             others = {} if self.labels is None else named_labels(self.labels)
             return replace(self, labels=dict.fromkeys(names, batch.states) | others)
+        is_unnamed = self.labels is not None and not are_named(self.labels)
+        if names and is_unnamed and not is_several(self.target):
+            notify("With target='hidden_state', the labels were read as the true hidden states.")
+            return replace(self, labels={names[0]: self.labels})
         return self
 
 

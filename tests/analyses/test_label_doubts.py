@@ -60,3 +60,12 @@ def test_untrained_arrays_from_other_inputs_leave_no_verdict(layout, is_aligned)
 def test_it_is_said_where_untrained_arrays_cannot_be_checked():
     result = probe(NOISE, labels=PARITY / 2, untrained=[NOISE[::-1], NOISE[:, ::-1]])
     assert said(result, "could not be checked")
+
+
+def test_labels_do_not_replace_the_states_of_a_batch():
+    process = pk.mess3()
+    batch = process.sample(40, 5)
+    parity = batch.tokens.cumsum(axis=1) % 2
+    result = probe(np.eye(3)[batch.states], batch, process, target="hidden_state", labels=parity)
+    assert result["hidden_state"].table["accuracy"].item() == pytest.approx(1)
+    assert result["labels"].table["accuracy"].item() < 0.7
