@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from probekit.arrays import Floats, Ints, to_numpy
-from probekit.data.labels import Labels
+from probekit.data.labels import IGNORED, Labels
 from probekit.data.rows import Rows
 from probekit.errors import ProbekitError, require_choice, require_int
 from probekit.evidence.named_targets import (
@@ -163,9 +163,7 @@ def make_targets(
     for name, spec in specs.items():
         if callable(spec):
             values = rows.gather(partial(_checked, spec, merged))
-            known = ~np.isnan(values) if values.dtype.kind == "f" else np.full(values.shape, True)
-            is_text = values.dtype.kind == "U"
-            targets += _of_labels(name, Labels(values, known), as_classes(name, is_text), note)
+            targets += _of_function(name, values, as_classes(name, values.dtype.kind == "U"), note)
         elif process is None:
             raise ProbekitError(
                 f"The target {spec!r} is a process's. Pass a process, or your own labels=, or as "
@@ -201,6 +199,19 @@ def _of_process(name: str, spec: str, process: Process, rows: Rows) -> Target:
     target = Target.quantity(name, function(rows.beliefs), coordinate_names(spec, process))
     is_one_hot = spec == "beliefs" and process.predicts == "state"
     return replace(target, of_belief=function, is_one_hot=is_one_hot)
+
+
+def _of_function(
+    name: str, values: np.ndarray, as_classes: bool, note: Callable[[str], None]
+) -> list[Target]:
+    known = ~np.isnan(values) if values.dtype.kind == "f" else np.full(values.shape, True)
+    is_text = values.dtype.kind == "U"
+    ignored = values == (str(IGNORED) if is_text else IGNORED)
+    if as_classes:
+        known &= ~ignored
+    elif not is_text and ignored.any() and not (values[~ignored] < IGNORED / 2).any():
+        note(f"{name!r} is {IGNORED} at some rows, which was read as a value. For a gap, give NaN.")
+    return _of_labels(name, Labels(values, known), as_classes, note)
 
 
 def _of_labels(
@@ -257,13 +268,16 @@ def _name(spec: Any) -> str:
 
 
 def _checked(function: Callable[[Ints], Any], merged: bool, tokens: Ints) -> np.ndarray:
-    values = to_numpy(function(tokens))
+    given = function(tokens)
+    values = to_numpy(given)
     if values.shape[:2] != tokens.shape or values.ndim > 3 or values.dtype.kind not in "fiubU":
         raise ProbekitError(
             f"A target function takes tokens {list(tokens.shape)} to numbers "
             f"[{tokens.shape[0]}, {tokens.shape[1]}, k], but this one gave {values.dtype} "
             f"{list(values.shape)}."
         )
+    if np.ma.isMaskedArray(given) and given.mask.any():
+        values = np.where(given.mask, str(IGNORED) if values.dtype.kind == "U" else np.nan, values)
     values = values.reshape(*tokens.shape, -1)
     if not merged:
         return values

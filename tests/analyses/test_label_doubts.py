@@ -69,3 +69,21 @@ def test_labels_do_not_replace_the_states_of_a_batch():
     result = probe(np.eye(3)[batch.states], batch, process, target="hidden_state", labels=parity)
     assert result["hidden_state"].table["accuracy"].item() == pytest.approx(1)
     assert result["labels"].table["accuracy"].item() < 0.7
+
+
+@pytest.mark.parametrize(
+    ("function", "classes", "has_gaps"),
+    [
+        (lambda t: np.where(t == 3, -100, t % 2), True, True),
+        (lambda t: np.ma.array(np.where(t % 2, "a", "b"), mask=t == 3), None, True),
+        (lambda t: np.ma.masked_equal(t, 3), None, True),
+        (lambda t: np.where(t == 3, -100, t % 2), None, False),
+    ],
+)
+def test_the_gaps_of_a_function(function, classes, has_gaps):
+    tokens = TOKENS[:, 0].repeat(2)[:, None]
+    result = probe(
+        NOISE[:, :2].reshape(80, 1, 2), tokens, target=function, classes=classes, groups=range(80)
+    )
+    assert result.settings["rows"] == 80 - has_gaps * (tokens == 3).sum()
+    assert said(result, "read as a value") != has_gaps
