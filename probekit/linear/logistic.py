@@ -23,6 +23,7 @@ from probekit.linear.ridge import AffineMap, principal_axes
 
 # Penalties are powers of ten, in units of a typical variance.
 _WEAKEST_POWER = -8
+_BELOW_LEAST = -3  # in units of the least variance, if that is weaker still
 _SAME_LOSS, _OVERFITTED = 1.005, 1.5  # as ratios to the least held-out loss
 _BATCH_VALUES = 2**19  # features or logits held at once, to stay in the cache
 _PATH_STEPS = 60  # at each penalty, starting from the fit at the one before
@@ -55,13 +56,17 @@ class Design:
         # The median, since a language model has a few coordinates that dwarf the rest.
         varying = own[own > 1e-12 * own.max(initial=0)]
         self.typical_variance = float(np.median(varying)) if len(varying) else 1.0
+        self.least_variance = float(varying.min(initial=self.typical_variance))
 
     @property
     def penalties(self) -> Floats:
         """From strong to weak. A typical one-hot is a rare token's, so those start higher."""
         spread = self.variances.max(initial=0) / self.typical_variance if self.axes is None else 1
         strongest = np.ceil(np.log10(np.clip(spread, 10, 1000)))
-        return 10.0 ** np.arange(strongest, _WEAKEST_POWER - 1, -1) * self.typical_variance
+        # The class may lie in coordinates far smaller than most, as in sites side by side.
+        least = 1 if self.axes is None else self.least_variance / self.typical_variance
+        weakest = min(_WEAKEST_POWER, np.floor(np.log10(least)) + _BELOW_LEAST)
+        return 10.0 ** np.arange(strongest, weakest - 1, -1) * self.typical_variance
 
     def on_features(self, fit: Floats, penalty: float) -> AffineMap:
         """The map from the original features to the logits, for a fit [C, r + 1]."""

@@ -87,3 +87,11 @@ def test_the_gaps_of_a_function(function, classes, has_gaps):
     )
     assert result.settings["rows"] == 80 - has_gaps * (tokens == 3).sum()
     assert said(result, "read as a value") != has_gaps
+
+
+@pytest.mark.parametrize("scale", [1e4, 1e5])
+def test_classes_are_read_beside_much_larger_coordinates(scale):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=300)
+    x = (rng.normal(size=(300, 8)) + 8 * np.eye(8)[labels]) * np.where(np.arange(8) < 3, 1, scale)
+    assert probe(x, labels=labels).table["r2"].item() > 0.95
