@@ -40,6 +40,14 @@ class Labels:
         return Labels(self.values[index], self.known[index])
 
 
+def by_character(name: str, example: str) -> str:
+    return (
+        f"{name} has a string for each sequence, such as {example[:40]!r}, and each character was "
+        "read as the label of one token. For one label a sequence, put it at the last token and "
+        "leave gaps before it."
+    )
+
+
 def are_named(labels: Any) -> bool:
     """A table whose columns are only numbered is an array, as pandas shows one."""
     if isinstance(labels, pd.DataFrame):

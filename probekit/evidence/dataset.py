@@ -14,7 +14,7 @@ import pandas as pd
 from probekit.arrays import Ints, to_numpy
 from probekit.data.folds import MIN_GROUPS, numbered_groups
 from probekit.data.labelled_rows import every_labelled, split_labelled
-from probekit.data.labels import Labels, are_named, named_labels, read_labels
+from probekit.data.labels import Labels, are_named, by_character, named_labels, read_labels
 from probekit.data.layout import Layout
 from probekit.data.rows import Rows, distinct_prefixes
 from probekit.errors import ProbekitError, notify, require_choice, require_int
@@ -210,6 +210,10 @@ def dataset_of_positions(
 
     named = {} if request.labels is None else named_labels(request.labels)
     labels = {name: at_rows(name, given) for name, given in named.items()}
+    for name, given in named.items():
+        first = next(iter(given))
+        if not per_row and getattr(given, "ndim", 1) == 1 and isinstance(first, str):
+            rows = replace(rows, notes=(*rows.notes, by_character(repr(name), str(first))))
     used = np.full(len(rows), True)
     if labels and all(name in labels for name in request.specs):
         used = np.any([label.present for label in labels.values()], axis=0)

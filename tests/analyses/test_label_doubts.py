@@ -95,3 +95,7 @@ def test_classes_are_read_beside_much_larger_coordinates(scale):
     labels = rng.integers(3, size=300)
     x = (rng.normal(size=(300, 8)) + 8 * np.eye(8)[labels]) * np.where(np.arange(8) < 3, 1, scale)
     assert probe(x, labels=labels).table["r2"].item() > 0.95
+
+
+def test_it_is_said_that_a_string_is_a_label_for_each_character():
+    assert said(probe(NOISE, labels=["honest", "untrue"] * 20), "each character")

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from probekit.arrays import Ints
-from probekit.data.labels import IGNORED, Labels, read_labels
+from probekit.data.labels import IGNORED, Labels, by_character, read_labels
 from probekit.data.readers.array_files import ARRAY_SUFFIXES, read_arrays
 from probekit.data.readers.cells import Cells, is_number, is_whole, plain_number, split, verbatim
 from probekit.data.readers.lines import first_lines, unbracketed, usual_separator
@@ -269,6 +269,7 @@ def _in_rows(lines: list[str], column: str | None, lengths: Ints, per_row: bool)
         wanted = f"{n:,} rows" if per_row else f"{n:,} sequences, of {total:,} tokens in all"
         raise _miscounted(len(filled), f"there are {wanted}", column)
     if are_single and not per_row and [len(row[0]) for row in filled] == lengths.tolist():
+        notify(by_character("The file of labels", filled[0][0]))
         return [list(row[0]) for row in filled]
     if per_row and len(set(map(len, filled))) > 1:
         raise ProbekitError("Its lines differ in their number of labels. Write NA for a gap.")
