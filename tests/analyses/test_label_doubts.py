@@ -99,3 +99,29 @@ def test_classes_are_read_beside_much_larger_coordinates(scale):
 
 def test_it_is_said_that_a_string_is_a_label_for_each_character():
     assert said(probe(NOISE, labels=["honest", "untrue"] * 20), "each character")
+
+
+def test_activations_in_a_series_or_an_array_of_objects():
+    ragged = [x[: 3 + k % 4] for k, x in enumerate(NOISE)]
+    for x in (pd.Series(ragged, index=range(5, 45)), np.array(ragged, object)):
+        result = probe(x, labels=[own[:, 0] for own in ragged])
+        assert result.settings["rows"] == 180 and result.table["r2"].item() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (sparse.csr_array(NOISE[:, 0]), "toarray"),
+        (pd.DataFrame(NOISE[:, 0]).assign(word="the"), "column of text"),
+    ],
+)
+def test_activations_that_are_not_dense_numbers_are_refused(x, message):
+    with pytest.raises(pk.ProbekitError, match=message):
+        probe(x, labels=PARITY[:, 0])
+
+
+@pytest.mark.parametrize("kind", [list, pd.Categorical])
+def test_words_may_begin_with_a_gap(kind):
+    words, values = kind([None, "None", "the"] * 20), np.array([0.5, 2, 1] * 20)
+    result = probe(NOISE.reshape(-1, 2)[:60], words, labels=values)
+    assert result.table["token_r2"].item() > 0.99

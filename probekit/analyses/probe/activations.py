@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from probekit.analyses.probe.alignment import AlignmentCheck, RowCheck, Sites, usable_untrained
 from probekit.analyses.probe.stored import (
@@ -167,16 +168,22 @@ def _numbered(tokens: Any, per_row: bool) -> Any:
     """No model reads these tokens, so words will do as well as ids."""
     if isinstance(tokens, Sequences):
         return tokens.tokens
-    if not isinstance(tokens, list | tuple | np.ndarray | pd.Series):
+    if not isinstance(tokens, list | tuple | np.ndarray | pd.Series | pd.Index | ExtensionArray):
         return tokens
     rows = [tokens] if per_row else tokens
-    if not all(isinstance(row, Sized) for row in rows) or not any(
-        isinstance(token, str) for row in rows for token in islice(row, 1)
-    ):
+    if not all(isinstance(row, Sized) for row in rows) or not any(map(_has_words, rows)):
         return tokens
-    number: dict[str, int] = {}
-    ids = [[number.setdefault(str(token), len(number)) for token in row] for row in rows]
+    number: dict[tuple[bool, str], int] = {}  # a missing word is not the word "None"
+    ids = [[number.setdefault((_is_gap(t), str(t)), len(number)) for t in row] for row in rows]
     return ids[0] if per_row else ids
+
+
+def _has_words(tokens: Any) -> bool:
+    return isinstance(next(filterfalse(_is_gap, tokens), None), str)
+
+
+def _is_gap(token: Any) -> bool:
+    return token is None or token is pd.NA or (isinstance(token, float) and np.isnan(token))
 
 
 def _dataset(

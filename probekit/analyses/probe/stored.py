@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from probekit.arrays import Ints, LazyRows, is_tensor, to_numpy
 from probekit.data.layout import Layout
@@ -77,7 +78,24 @@ def by_site(activations: Any) -> dict[str, Any]:
             "Pass activations as {site: array [n, L, d]}, with at least one site and none named "
             "'concat'."
         )
-    return {site: x.to_numpy() if hasattr(x, "to_numpy") else x for site, x in arrays.items()}
+    return {site: _of_numbers(site, x) for site, x in arrays.items()}
+
+
+def _of_numbers(site: str, x: Any) -> Any:
+    x = x.to_numpy() if hasattr(x, "to_numpy") else x
+    if isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1:
+        x = list(x)  # an array for each sequence or row
+    if any(map(sparse.issparse, x[:1] if isinstance(x, list | tuple) else [x])):
+        raise ProbekitError(f"The activations at {site} are sparse. Pass their .toarray().")
+    if not isinstance(x, np.ndarray) or x.dtype.kind not in "OUS":
+        return x
+    try:
+        return x.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ProbekitError(
+            f"The activations at {site} must all be numbers ({str(error)[:100]}). Leave out any "
+            "column of text, and any row with a gap."
+        ) from None
 
 
 def shapes_of(array: Any) -> list[tuple[int, ...]]:
