@@ -43,7 +43,7 @@ def split_labelled(
             f"The {labelled.sum():,} labelled rows fall in {len(names)} group"
             f"{'s' * (len(names) != 1)}, and {N_FOLDS} folds need at least {MIN_GROUPS}. "
             + (f"{dropped:,} rows {reason}. " if dropped else "")
-            + "Use more sequences, or finer groups."
+            + (_cure(rows) if split == "subtrees" else "Use more sequences, or finer groups.")
         )
     note = f"{dropped:,} of {labelled.sum():,} labelled rows were left out: they {reason}."
     is_noted = dropped > labelled.sum() * (0.1 if rows.source == "data" else 0.5)
@@ -84,8 +84,14 @@ def _default_groups(rows: Rows) -> tuple[Ints, str]:
     raise ProbekitError(
         f"There are {len(rows.origin):,} sequences, and two thirds of the way through them at most "
         f"{distinct[: max(1, 2 * len(distinct) // 3)].max()} differ. {N_FOLDS} folds need at least "
-        f"{MIN_GROUPS} groups. Use more sequences."
+        f"{MIN_GROUPS} groups. {_cure(rows)}"
     )
+
+
+def _cure(rows: Rows) -> str:
+    if rows.source != "data" or len(rows.origin) < MIN_GROUPS:
+        return "Use more sequences."
+    return "If they share a template, name each sequence as groups=; if not, use more sequences."
 
 
 def _owns_its_prefix(rows: Rows, labelled: np.ndarray, group: Ints, seed: int) -> np.ndarray:

@@ -248,8 +248,9 @@ def pieces_within(
     if len(source) > MIN_SEQUENCES and passes_budget(chosen):
         fitting = int(np.searchsorted(np.cumsum(size[chosen]), max_rows, "right"))
         chosen = chosen[: max(fitting, MIN_SEQUENCES)]
+        pieces = f"the {len(source):,} pieces of " * (len(source) > len(sequences))
         notes.append(
-            f"A random {len(chosen):,} of the data's {len(source):,} sequences were used. "
+            f"A random {len(chosen):,} of {pieces}the data's {len(sequences):,} sequences were used. "
             "Raise max_rows to use more."
         )
     chosen = np.sort(chosen)

@@ -188,19 +188,30 @@ def _dataset_by_position(
     if process is None:
         pieces = pieces_within(sequences, length, max_rows, seed, merged=False)
         rows = every_position(pieces.tokens, 0).with_own_vocabulary()
-        model.run([[rows.tokens.max()]])  # refuses an id that the model does not have
     else:
         pieces = readable_pieces(process, sequences, length, max_rows, seed, merged=False)
         rows = every_position(pieces.tokens, process.n_symbols)
     rows = replace(rows, notes=pieces.notes, source="sampled" if is_sampled else "data")
     piece = rows.origin[rows.sequence]
     cells = pieces.source[piece], pieces.start[piece] + rows.position
+    if process is None:
+        row = rows.tokens.argmax()  # every token is a row
+        _check_id(model, rows.tokens[row], *layout.locate(cells[0][row], cells[1][row]))
     # The pieces of one sequence have much in common, so they stay together if enough are left.
     stay_together = longest > length and len(np.unique(pieces.source)) >= MIN_GROUPS
     groups = cells[0] if stay_together else None
     return dataset_of_positions(
         request.with_states_of(data), rows, layout, cells, default_groups=groups
     )
+
+
+def _check_id(model: Model, token: int, sequence: Ints, position: Ints) -> None:
+    """Refuse an id that the model does not have, at its place in the user's data."""
+    try:
+        model.run([[token]])
+    except ProbekitError as error:
+        place = f"position {position} of sequence {sequence}"
+        raise ProbekitError(str(error).replace("position 0 of sequence 0", place)) from error
 
 
 def _uncut(longest: int, max_rows: int) -> int:

@@ -6,6 +6,7 @@ import pytest
 from scipy import sparse
 
 import probekit as pk
+from probekit.data.rows import pieces_within
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
 TOKENS = np.random.default_rng(0).integers(4, size=(40, 6))
@@ -125,3 +126,22 @@ def test_words_may_begin_with_a_gap(kind):
     words, values = kind([None, "None", "the"] * 20), np.array([0.5, 2, 1] * 20)
     result = probe(NOISE.reshape(-1, 2)[:60], words, labels=values)
     assert result.table["token_r2"].item() > 0.99
+
+
+def test_prompts_that_share_a_template_are_told_of_groups():
+    tokens = np.c_[np.tile(np.arange(5), (40, 1)), np.arange(40)]
+    with pytest.raises(pk.ProbekitError, match=r"share a template.*groups="):
+        probe(NOISE, tokens, labels=PARITY)
+
+
+def test_an_id_that_the_model_lacks_is_reported_where_it_stands():
+    tokens = TOKENS % 3
+    tokens[7, 0], tokens[7, 5] = -1, 9
+    model = pk.recurrent(pk.mess3(), "tanh", d_model=2, d_state=2)
+    with pytest.raises(pk.ProbekitError, match="Token 9 at position 5 of sequence 7"):
+        pk.probe(model, data=tokens, labels=PARITY, length=3, untrained_draws=2)
+
+
+def test_pieces_are_not_counted_as_sequences():
+    note = pieces_within(list(TOKENS), 3, 90, 0, merged=False).notes[-1]
+    assert "30 of the 80 pieces of the data's 40 sequences" in note
