@@ -32,6 +32,11 @@ class Labels:
         return self.are_floats and bool((np.modf(self.values[self.known])[0] == 0).all())
 
     @property
+    def is_constant(self) -> bool:
+        values = self.values[self.known]
+        return bool((values == values[:1]).all())
+
+    @property
     def present(self) -> np.ndarray:
         """[cells]"""
         return np.asarray(self.known.reshape(len(self.known), -1).any(axis=1))

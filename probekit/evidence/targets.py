@@ -177,9 +177,12 @@ def make_targets(
             )
         else:
             targets.append(_of_process(name, spec, process, rows))
-    for name, given in labels.items():
-        if specs.get(name) == HIDDEN_STATE:
-            continue
+    own = {name: given for name, given in labels.items() if specs.get(name) != HIDDEN_STATE}
+    constant = [name for name, given in own.items() if given.is_constant]
+    if 0 < len(constant) < len(own):
+        note(f"Left out, with one value only: {', '.join(constant)}.")
+        own = {name: given for name, given in own.items() if name not in constant}
+    for name, given in own.items():
         if marked is None and given.are_whole_floats:
             note(
                 f"{name!r} holds whole numbers stored as floats, so it was read as a quantity. If "

@@ -145,3 +145,9 @@ def test_an_id_that_the_model_lacks_is_reported_where_it_stands():
 def test_pieces_are_not_counted_as_sequences():
     note = pieces_within(list(TOKENS), 3, 90, 0, merged=False).notes[-1]
     assert "30 of the 80 pieces of the data's 40 sequences" in note
+
+
+def test_one_constant_label_does_not_stop_the_others():
+    labels = pd.DataFrame({"a": NOISE[:, 0, 0], "flat": 1, "level": 0.5})
+    result = probe(NOISE[:, 0], labels=labels)
+    assert list(result.ranking.index) == ["a"] and said(result["a"], "only: flat, level")
