@@ -129,3 +129,11 @@ def test_classes_that_are_one_number_stay_apart(tmp_path):
         with pytest.warns(UserWarning, match="are one number"):
             assert read(tmp_path, "a.txt", text) == [line.split() for line in text.split("\n")]
     assert read(tmp_path, "a.txt", "1 1.0 -0.0\n0 -0") == [[1, 1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("symbols", [None, ["0", "1", "2"]])
+def test_a_long_table_whose_ids_are_symbols_is_remarked_on(tmp_path, symbols):
+    tokens = np.random.default_rng(0).integers(3, size=150)
+    np.savetxt(tmp_path / "a.csv", np.c_[np.arange(150) // 50, tokens], "%d", ",")
+    with pytest.warns(UserWarning, match="column 1 comes in runs"):
+        pk.read_sequences(tmp_path / "a.csv", symbols=symbols)

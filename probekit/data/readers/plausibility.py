@@ -51,6 +51,25 @@ def refuse_long_table(cells: Cells, header: Sequence[str] = ()) -> None:
             )
 
 
+def notify_of_ids(cells: Cells) -> None:
+    """Ids that are symbols too leave only their order to tell a long table by."""
+    lengths = cells.lengths[cells.lengths > 0]
+    if len(lengths) < _MIN_ROWS or not 1 < lengths[0] <= 4 or (lengths != lengths[0]).any():
+        return
+    table = cells.codes.reshape(len(lengths), -1)
+    top = table[:5000]
+    if 2 * len(np.unique(top, axis=0)) > len(top):  # a sorted list of words has no repeats
+        return
+    for index, column in enumerate(table.T):
+        runs = column[np.append(True, column[1:] != column[:-1])]
+        if 1 < len(runs) == len(np.unique(runs)) <= len(column) / 4:
+            return notify(
+                f"Each row was read as a sequence of {lengths[0]} tokens, but column {index + 1} "
+                "comes in runs, as ids do. If this table has one token a row, add a header, and "
+                "name its columns with column= and group=."
+            )
+
+
 def refuse_one_hot(cells: Cells) -> None:
     if set(cells.names) != {"0", "1"}:
         return

@@ -163,6 +163,8 @@ def _sequences(stored: Stored, options: Options) -> Sequences:
                 plausibility.refuse_one_hot(cells)
         alphabet = _alphabet(cells.names)
         plausibility.notify_of_lookalikes(alphabet)
+    if options.skip_rows != 0 and options.column is None and not cells.are_characters:
+        plausibility.notify_of_ids(cells)
     lengths = cells.lengths[cells.lengths > 0]
     tokens = translate(cells.codes, lengths, cells.names, alphabet, as_numbers)
     return Sequences(cut(tokens, lengths), alphabet, as_numbers and options.alphabet is None)
