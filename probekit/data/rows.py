@@ -250,8 +250,8 @@ def pieces_within(
         chosen = chosen[: max(fitting, MIN_SEQUENCES)]
         pieces = f"the {len(source):,} pieces of " * (len(source) > len(sequences))
         notes.append(
-            f"A random {len(chosen):,} of {pieces}the data's {len(sequences):,} sequences were used. "
-            "Raise max_rows to use more."
+            f"A random {len(chosen):,} of {pieces}the data's {len(sequences):,} sequences were "
+            "used. Raise max_rows to use more."
         )
     chosen = np.sort(chosen)
     return Pieces(taken(chosen), source[chosen], start[chosen], tuple(notes))

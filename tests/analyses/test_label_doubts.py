@@ -7,6 +7,7 @@ from scipy import sparse
 
 import probekit as pk
 from probekit.data.rows import pieces_within
+from probekit.evidence.dataset import Request
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
 TOKENS = np.random.default_rng(0).integers(4, size=(40, 6))
@@ -66,10 +67,11 @@ def test_it_is_said_where_untrained_arrays_cannot_be_checked():
 def test_labels_do_not_replace_the_states_of_a_batch():
     process = pk.mess3()
     batch = process.sample(40, 5)
-    parity = batch.tokens.cumsum(axis=1) % 2
-    result = probe(np.eye(3)[batch.states], batch, process, target="hidden_state", labels=parity)
-    assert result["hidden_state"].table["accuracy"].item() == pytest.approx(1)
-    assert result["labels"].table["accuracy"].item() < 0.7
+    request = Request(process=process, target="hidden_state", labels=batch.tokens % 2)
+    labels = request.with_states_of(batch).labels
+    assert labels["hidden_state"] is batch.states and labels["labels"] is request.labels
+    with pytest.warns(UserWarning, match="read as the true hidden states"):
+        assert list(request.with_states_of(batch.tokens).labels) == ["hidden_state"]
 
 
 @pytest.mark.parametrize(

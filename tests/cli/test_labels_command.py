@@ -9,6 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import probekit as pk
+from probekit.data.readers.label_files import LabelFiles
+from probekit.runs.stored_activations import probe_stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
 TOKENS = np.random.default_rng(0).integers(3, size=(40, 12))
@@ -103,13 +105,20 @@ def test_refusals(command, arguments, message):
     assert message in command("probe", *arguments.split(), status=2)
 
 
-def test_the_tokens_of_a_long_table_keep_their_spaces(command, files):
-    table = pd.read_csv("long.csv")
-    table.assign(word=np.array(["a", " a", "b"])[table["move"]]).to_csv("long.csv", index=False)
+def stored(path, say=print, tokens=None, **reading):
+    """As the command does, without the time that saving a report takes."""
+    files = LabelFiles(label_column="labels")
+    options = {"tokens": tokens, "reading": reading, "classes": False, "progress": False}
+    result = probe_stored(path, None, files, say=say, **options)
+    return result.table.iloc[0].to_dict() | result.settings
+
+
+def test_the_tokens_of_a_long_table_keep_their_spaces(command):
+    words = np.array(["a", " a", "b"])[TOKENS.ravel()]
+    table = {"game": np.arange(480) // 12, "word": words, "labels": TOKENS.ravel()}
+    pd.DataFrame(table).to_csv("long.csv", index=False)
     np.save("x.npy", np.eye(3)[TOKENS])
-    reading = ("--tokens", "long.csv", "--column", "word", "--group", "game")
-    command("probe", "--activations", "x.npy", *reading, "--label-column", "colour", "--out", "out")
-    assert recorded()["token_accuracy"] == 1
+    assert stored("x.npy", tokens="long.csv", column="word", group="game")["token_r2"] > 0.99
 
 
 ENDS = 6 + np.arange(40) % 7
@@ -132,11 +141,11 @@ def test_what_lies_beside_activations_is_used(command, shape, beside, expected):
     labels = TOKENS.reshape(shape)
     noise = np.random.default_rng(0).normal(size=(*shape, 2))
     np.savez("x.npz", h=noise, labels=labels, **beside)
-    printed = command("probe", "--activations", "x.npz", "--label-column", "labels", "--out", "out")
-    line = recorded()
-    assert "Also from x.npz" in printed and expected in (None, (line["rows"], line["groups"]))
+    printed = []
+    line = stored("x.npz", printed.append)
+    assert "Also from x.npz" in printed[1] and expected in (None, (line["rows"], line["groups"]))
     assert line["rows"] <= beside["lengths"].sum()
-    assert (line.get("token_accuracy") == 1) == ("groups" not in beside)
+    assert (line.get("token_r2", 0) > 0.99) == ("groups" not in beside)
 
 
 def test_lengths_cannot_mark_activations_padded_at_the_start(command):

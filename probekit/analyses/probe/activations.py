@@ -230,8 +230,8 @@ def _groups_of_copies(alike: Ints, rows: Rows) -> tuple[Ints, list[str]]:
             "heart, so a high score shows only that they are told apart."
         ]
     return alike, [
-        f"{few}, and each was held out with its copies, so the scores are for rows that the readout "
-        f"never saw. If they are kinds of input that may be seen, pass groups=range({len(rows)})."
+        f"{few}, and each was held out with its copies, so the scores are for rows that the "
+        f"readout never saw. If they are kinds of input that recur, pass groups=range({len(rows)})."
     ]
 
 
