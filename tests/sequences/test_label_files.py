@@ -125,9 +125,10 @@ def test_a_files_mask_is_applied_to_its_labels(tmp_path):
 
 
 def test_classes_that_are_one_number_stay_apart(tmp_path):
-    for text in ("0 00 1\n01 1", "1.1 1.10 2\n2 1.1"):
-        with pytest.warns(UserWarning, match="are one number"):
-            assert read(tmp_path, "a.txt", text) == [line.split() for line in text.split("\n")]
+    with pytest.warns(UserWarning, match="read as classes"):
+        assert read(tmp_path, "a.txt", "0 00 1\n01 1") == [["0", "00", "1"], ["01", "1"]]
+    with pytest.warns(UserWarning, match="read as one"):
+        assert read(tmp_path, "a.txt", "0.5 0.50 2\n2 0.5") == [[0.5, 0.5, 2], [2, 0.5]]
     assert read(tmp_path, "a.txt", "1 1.0 -0.0\n0 -0") == [[1, 1, 0], [0, 0]]
 
 

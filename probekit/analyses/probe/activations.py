@@ -25,7 +25,7 @@ from probekit.data.folds import MIN_GROUPS, WANTED_GROUPS
 from probekit.data.layout import Layout, checked_lengths, strip_padding
 from probekit.data.rows import Rows, every_position
 from probekit.data.tokens import Sequences
-from probekit.errors import ProbekitError, require_choice
+from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
 from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
@@ -40,6 +40,7 @@ from probekit.evidence.sources import (
     wants_concat,
 )
 from probekit.evidence.targets import ClassesSpec
+from probekit.models.components import site_among
 from probekit.processes.process import Process
 from probekit.processes.rows import rows_of
 
@@ -93,9 +94,8 @@ def probe_activations(
     ).with_states_of(tokens)  # fmt: skip
     arrays = by_site(activations)
     asked, demanded = split_concat(sites)
-    for site in asked or ():
-        require_choice("site", site, arrays)
-    arrays = {site: arrays[site] for site in asked or arrays}
+    names = [site_among(site, arrays) for site in asked or arrays]
+    arrays = {site: arrays[site] for site in names}
     per_row = process is None and has_only_rows(arrays)
     padding = None if process is None else mask
     sequences, layout = _layout(request, arrays, tokens, lengths, padding, per_row)

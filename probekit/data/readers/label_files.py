@@ -295,11 +295,13 @@ def _typed(rows: Sequence[Sequence[str]]) -> list[list[Any]]:
             notify(f"The label {spelled[0]!r} was read as a gap. If it is a class, rename it.")
     kind = str if words else int if all(map(is_whole, names)) else float
     if not words and (pair := _spelled_twice(names, kind)):
-        notify(
-            f"The labels {pair[0]!r} and {pair[1]!r} are one number, so all were read as classes, "
-            "as written. If they are numbers, write each in one way."
+        reading = (
+            "so all were read as classes, as written. If they are numbers, write each in one way"
+            if kind is int
+            else "and were read as one. If they are different classes, put a letter before each"
         )
-        kind = str
+        notify(f"The labels {pair[0]!r} and {pair[1]!r} are one number, {reading}.")
+        kind = str if kind is int else kind
     value: dict[str, Any] = {name: kind(name) for name in names}
     if kind is not str and str(IGNORED) in every:
         value[str(IGNORED)] = IGNORED  # which may be one more value of a quantity
