@@ -53,9 +53,11 @@ def test_one_doubtful_control_leaves_no_verdict(fault):
 
 
 def test_copies_of_one_network_are_one_draw_which_cannot_decide():
+    result = probe([read(0), read(1), read(0)])
+    assert result.settings["untrained_draws"] == {"given": 2} and "repeat" in result.warnings[0]
     result = probe([read(0), read(0), read(0).astype(np.float16)])
-    assert result.settings["untrained_draws"] == {"given": 1} and "repeat" in result.warnings[0]
-    assert result.verdict == "inconclusive" and result.table["supported"].isna().all()
+    assert "all repeat one" in result.warnings[0]
+    assert result.verdict is None and result.table["supported"].isna().all()
 
 
 def test_a_model_with_no_twin_has_a_score_and_no_verdict(monkeypatch):

@@ -191,6 +191,11 @@ def usable_untrained(
         b for a, b in combinations(range(len(twins)), 2)
         if any(_are_alike(samples[a][name], samples[b][name]) for name in varying[-1:])
     }  # fmt: skip
+    if copies and len(copies) == len(twins) - 1:
+        return [], [
+            "The untrained networks all repeat one, so there is no verdict. Give each a seed of "
+            "its own."
+        ]
     warning = (
         f"{len(copies)} of the {len(twins)} untrained networks repeat another, and were left out. "
         "Give each a seed of its own."
