@@ -160,6 +160,18 @@ def test_the_legacy_format_keeps_views_types_and_modules(tmp_path):
             read_torch_file(path)
 
 
+@pytest.mark.parametrize("tensor", [torch.empty(0), torch.ones(1), torch.ones(256).bool()])
+def test_a_legacy_file_cut_anywhere_in_its_last_tensor_is_refused(tmp_path, tensor):
+    # torch orders tensors by their address in memory, so only one alone is sure to come last.
+    path = tmp_path / "old.pt"
+    torch.save(tensor, path, _use_new_zipfile_serialization=False)
+    content = path.read_bytes()
+    for lost in range(1, tensor.nbytes + 10):
+        path.write_bytes(content[:-lost])
+        with pytest.raises(pk.ProbekitError, match="truncated"):
+            read_torch_file(path)
+
+
 def test_checkpoints_left_out_of_the_order_are_named(tmp_path):
     for name in ("step-1", "step-2", "final"):
         small_model().save(tmp_path / name)

@@ -156,8 +156,9 @@ def _read_legacy(file: BinaryIO, path: Path) -> Any:
     for key in keys.load():
         if (kind := objects.storage_types[key]) not in _STORAGES:
             raise ProbekitError(f"{path} holds a {kind}. Save its tensors as float32.")
-        n_bytes = int.from_bytes(file.read(8), "little") * _STORAGES[kind].itemsize
-        if n_bytes > size - file.tell():
+        length = file.read(8)
+        n_bytes = int.from_bytes(length, "little") * _STORAGES[kind].itemsize
+        if len(length) < 8 or n_bytes > size - file.tell():
             raise EOFError("a tensor ends early")
         storages[key] = file.read(n_bytes)
     return _Interpreter(storages.pop, path).interpreted(saved)
