@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -13,6 +14,20 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
+
+
+# torch starts each process from a new seed, so it is seeded before each module, fixture and test.
+# The seeds differ, or a test's fresh network would be the same as its fixture's.
+def pytest_collectstart():
+    torch.manual_seed(1001)
+
+
+def pytest_fixture_setup():
+    torch.manual_seed(1002)
+
+
+def pytest_runtest_call():
+    torch.manual_seed(1003)
 
 
 @pytest.fixture(scope="session")
