@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from probekit.arrays import Floats, Ints
+from probekit.hmm_fitting import drawing
 from probekit.hmm_fitting.forward_backward import Tables
 from probekit.hmm_fitting.matching import HMMMatch, match
 from probekit.hmm_fitting.states import likeliest_path
 from probekit.hmm_fitting.validation import Holdout
-from probekit.plots import learned as draw
 from probekit.processes.hmm import HMM
 from probekit.processes.process import Process
 from probekit.reporting.result import Plot, Result
@@ -85,7 +85,7 @@ class HMMFit(Result):
                 "Loss by number of states. The choice is the fewest that are not clearly worse "
                 "than the best.",
                 partial(
-                    draw.loss_by_states, self.table.index, self.table["training_loss"],
+                    drawing.loss_by_states, self.table.index, self.table["training_loss"],
                     self.table["validation_loss"], self.process.n_states,
                 ),
                 question="How many states are there?",
@@ -94,7 +94,7 @@ class HMMFit(Result):
             plots["spectrum"] = Plot(
                 "Singular values of the table of symbol pairs. Each state needs one that stands "
                 "clear of the noise.",
-                partial(draw.spectrum, self.singular_values, self.process.n_states),
+                partial(drawing.spectrum, self.singular_values, self.process.n_states),
                 question="How many states are there?",
             )
         if isinstance(self.process, HMM) and self.process.matrices is not None:
@@ -117,22 +117,24 @@ class HMMFit(Result):
             "loss": Plot(
                 "Loss while fitting the best restart. Belief Net and splitting measure the "
                 "training loss on a fixed sample.",
-                partial(draw.loss_curve, *curve),
+                partial(drawing.loss_curve, *curve),
                 question="Did the fit settle?",
             ),
             "transition": Plot(
                 "Transitions. States are numbered along their busiest transitions.",
-                partial(draw.transition_map, hmm.transition),
+                partial(drawing.transition_map, hmm.transition),
                 question="What was learned?",
             ),
             "emission": Plot(
                 "Emissions. Symbols are ordered by the state that emits them most.",
-                partial(draw.emission_map, hmm.emission, symbols, self.states["share"].to_numpy()),
+                partial(
+                    drawing.emission_map, hmm.emission, symbols, self.states["share"].to_numpy()
+                ),
                 question="What was learned?",
             ),
             "states": Plot(
                 "Held-out data, with the likeliest path of states beneath it.",
-                partial(draw.coloured_stretch, names, paths),
+                partial(drawing.coloured_stretch, names, paths),
                 question="What was learned?",
             ),
         }

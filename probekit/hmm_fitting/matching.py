@@ -13,8 +13,8 @@ from scipy.optimize import linear_sum_assignment
 from probekit.arrays import Floats
 from probekit.data.corpus import Corpus
 from probekit.errors import ProbekitError
+from probekit.hmm_fitting.drawing import loss_bars, matched_matrices
 from probekit.hmm_fitting.validation import Holdout, process_surprisals
-from probekit.plots.learned import loss_bars, matched_matrices
 from probekit.processes.hmm import HMM
 from probekit.processes.process import Process
 from probekit.processes.state_emitting import state_emitting

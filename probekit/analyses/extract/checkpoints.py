@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.analyses.extract import drawing
 from probekit.analyses.extract.extract import extract
 from probekit.analyses.extract.result import ExtractionResult
 from probekit.models.checkpoints.loading import load
 from probekit.models.checkpoints.series import checkpoint_openers
-from probekit.plots import curves, extraction
+from probekit.plots import curves
 from probekit.processes.process import Process
 from probekit.progress import progress_bar
 from probekit.reporting.checks import summary_of
@@ -50,7 +51,7 @@ class ExtractionCheckpointsResult(Result):
             "singular_values": Plot(
                 "The canonical correlations between past and future, across training. A state "
                 "appears as a value that rises clear of the rest. The first is always 1.",
-                partial(extraction.across_training, values.index, values, n_states=self._n_states),
+                partial(drawing.across_training, values.index, values, n_states=self._n_states),
             ),
             "kl": Plot(
                 "KL from each checkpoint to its own process, and to a constant prediction.",

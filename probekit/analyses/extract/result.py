@@ -13,9 +13,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from probekit.analyses.extract import drawing
 from probekit.arrays import Floats
 from probekit.evidence.results.summary import basis_of
-from probekit.plots import beliefs, extraction
+from probekit.plots import beliefs
 from probekit.plots.curves import position_curves
 from probekit.plots.style import panels
 from probekit.processes.operators import OperatorProcess
@@ -106,7 +107,7 @@ class ExtractionResult(Result):
             )
             plots["singular_values"] = Plot(
                 "The canonical correlations between past and future. A process of S states has S.",
-                partial(extraction.singular_values, self.singular_values, n_states=self.n_states),
+                partial(drawing.singular_values, self.singular_values, n_states=self.n_states),
                 question=_HOW_MANY,
             )
         if "states" in plots:
@@ -171,13 +172,13 @@ class ExtractionResult(Result):
     def _draw_kl(self, ax: Axes | None = None) -> Axes:
         table = self.table if self.n_states is None else self.table.loc[: self.n_states + 12]
         lines = {"longer words, not used": table["kl"], "short words": table["kl_short"]}
-        return extraction.kl_by_size(
+        return drawing.kl_by_size(
             table.index, lines, threshold=self.tolerated_kl, n_states=self.n_states, ax=ax
         )
 
     def _draw_eigenvalues(self, ax: Axes | None = None) -> Axes:
         spectra = {"extracted": self.eigenvalues, "given": eigenvalues_of(self._given)}
-        return extraction.eigenvalues({k: v for k, v in spectra.items() if v is not None}, ax=ax)
+        return drawing.eigenvalues({k: v for k, v in spectra.items() if v is not None}, ax=ax)
 
     def _draw_positions(self, ax: Axes | None = None) -> Axes:
         kl = self.kl_by_position

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from probekit.analyses.localise import drawing
 from probekit.analyses.localise.table import GLOSSARY
 from probekit.evidence.results.classes_result import ClassesResult
 from probekit.evidence.results.probe_result import ProbeResult
-from probekit.plots import components
 from probekit.reporting.result import Plot, Result
 
 _SHOWN = ["share", "writes", "ablated_r2", "ablated_kl", "needed"]
@@ -59,7 +59,7 @@ class LocalisationResult(Result):
             "components": Plot(
                 f"Each component's share of the readout at {self.site}, and what replacing it by "
                 "its mean does, with 95% intervals. Filled marks pass their panel's test.",
-                partial(components.component_effects, self.table, self.settings["reference"]),
+                partial(drawing.component_effects, self.table, self.settings["reference"]),
                 several_panels=True,
                 question="What writes it, and what is needed for it?",
             )
@@ -103,11 +103,11 @@ class LocalisationResult(Result):
         for site, line in table.iterrows():
             scores = f"R² {line['r2']:.3f} (untrained {line['untrained_r2']:.2f})"
             clouds[f"{site}\n{scores}"] = points.readout[str(site)]
-        return components.steps(clouds, self.probe.projection())
+        return drawing.steps(clouds, self.probe.projection())
 
     def _draw_attention(self) -> Figure:
         first = self.decay[self.decay.index.astype(str).str.startswith("blocks.0.")].dropna()
         if self.predicted_decay is None or first.empty:
-            return components.attention_by_lag(self.attention)
+            return drawing.attention_by_lag(self.attention)
         nearest = str(first["predicted_misfit"].idxmin())
-        return components.attention_by_lag(self.attention, (nearest, abs(self.predicted_decay)))
+        return drawing.attention_by_lag(self.attention, (nearest, abs(self.predicted_decay)))

@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 
+from probekit.analyses.probe.movie import movie
 from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Dataset, Request
 from probekit.evidence.dry_run import end_of_checks
@@ -26,7 +27,6 @@ from probekit.models.checkpoints.loading import load
 from probekit.models.checkpoints.series import checkpoint_openers
 from probekit.plots import beliefs, curves
 from probekit.plots.explorer import View3D
-from probekit.plots.movie import movie
 from probekit.processes.process import Process
 from probekit.progress import progress_bar
 from probekit.reporting.checks import opening, summary_of

@@ -12,11 +12,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from probekit.analyses.spectrum import drawing
 from probekit.analyses.spectrum.summary import GLOSSARY
 from probekit.analyses.spectrum.variance import LEVEL, SiteSpectrum
 from probekit.arrays import Floats
 from probekit.models.components import site_among
-from probekit.plots import clouds_3d, dimensions
+from probekit.plots import clouds_3d
 from probekit.plots.explorer import Frame, View3D, page_data, shown_rows
 from probekit.plots.projection_3d import principal_axes_3d, reach
 from probekit.reporting.result import Plot, Result
@@ -149,13 +150,13 @@ class Spectrum(Result):
         beliefs = (curve for _, curve in self.belief_explained.items())
         curves |= dict(zip(self._levels, beliefs, strict=True))
         drawn = {name: curve for name, curve in curves.items() if curve is not None}
-        return dimensions.explained_variance(drawn, level=LEVEL, ax=ax)
+        return drawing.explained_variance(drawn, level=LEVEL, ax=ax)
 
     def _draw_sites(
         self, column: str, label: str, levels: Mapping[str, float], ax: Axes | None = None
     ) -> Axes:
         values = {"model": self.table[column], "untrained": self.table[f"untrained_{column}"]}
-        return dimensions.by_site(list(self.table.index), values, levels, xlabel=label, ax=ax)
+        return drawing.by_site(list(self.table.index), values, levels, xlabel=label, ax=ax)
 
     def _draw_steps(self, column: str, site: str | None = None, ax: Axes | None = None) -> Axes:
         assert self.by_step is not None
@@ -164,7 +165,7 @@ class Spectrum(Result):
         levels = {"untrained": self.table.at[site, f"untrained_{column}"]}
         levels |= self._levels if column == "d95" else {}
         label = column if column == "d95" else column.replace("_", " ").capitalize()
-        return dimensions.by_step(values.index, values, levels, name=site, ylabel=label, ax=ax)
+        return drawing.by_step(values.index, values, levels, name=site, ylabel=label, ax=ax)
 
     def _draw_components(self, site: str | None = None, ax: Axes | None = None) -> Axes:
         site = self._known(site)

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from probekit.errors import ProbekitError, require_choice
 from probekit.evidence.controls import CONTROLS, UNTRAINED, control_columns
 from probekit.files import write_csv
-from probekit.plots.sweeps import quality_against_loss, seed_spread
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import unrounded
+from probekit.runs.sweeps.drawing import quality_against_loss, seed_spread
 from probekit.runs.sweeps.grid import SETTING, is_seed
 from probekit.runs.sweeps.settings import joined
 from probekit.runs.sweeps.spread import (

@@ -16,9 +16,9 @@ from scipy.special import log_softmax
 from probekit.arrays import Floats
 from probekit.divergence import kl
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.plots.counterexamples import filter_costs, gap_and_cost
 from probekit.progress import progress_bar
 from probekit.reporting.result import Plot, Result
+from probekit.similarity.counterexamples.drawing import filter_costs, gap_and_cost
 from probekit.similarity.counterexamples.switching import FILTERS, SwitchingHMM, quotient_distance
 
 _LEAST_PROBABILITY = 1e-15

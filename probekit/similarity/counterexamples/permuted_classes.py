@@ -11,8 +11,8 @@ from scipy.special import log_softmax
 
 from probekit.arrays import Floats
 from probekit.errors import ProbekitError, require_int, require_number
-from probekit.plots.counterexamples import permuted_classes
 from probekit.reporting.result import Plot, Result
+from probekit.similarity.counterexamples.drawing import permuted_classes
 from probekit.similarity.identification import identifiability
 from probekit.similarity.measures import cca, svd_distance
 
