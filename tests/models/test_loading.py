@@ -180,6 +180,29 @@ def test_checkpoints_left_out_of_the_order_are_named(tmp_path):
     assert note.endswith("final.safetensors.")
 
 
+@pytest.mark.parametrize(
+    ("read", "other", "named"),
+    [
+        ("checkpoints/step-1", "final", "final.safetensors"),
+        ("checkpoint-5/model", "final/model", "final"),
+        ("step_1/model", "step_2_best/model", "step_2_best"),
+    ],
+)
+def test_weights_elsewhere_in_the_folder_are_named(tmp_path, read, other, named):
+    for name in (read, other):
+        small_model().save(tmp_path / name)
+    (note,) = pk.load(tmp_path).assumptions
+    assert note.endswith(f"order: {named}.")
+
+
+def test_an_empty_checkpoints_folder_hides_nothing(tmp_path):
+    (tmp_path / "a/checkpoints").mkdir(parents=True)
+    small_model().save(tmp_path / "a/final")
+    assert not pk.load(tmp_path / "a").assumptions
+    with pytest.raises(pk.ProbekitError, match=r"folders in it that do: a\.$"):
+        pk.load(tmp_path)
+
+
 def test_each_bad_file_has_its_own_message(tmp_path):
     torch.save(WEIGHTS, tmp_path / "good.pt")
     save_file(WEIGHTS, tmp_path / "good.safetensors")
@@ -321,6 +344,15 @@ def test_own_checkpoints_and_run_folders(tmp_path):
         ("mess3-v2.pt mess3-v10.pt", [2, 10]),
         ("tokens_500M.pt tokens_1.5B.pt", [500_000_000, 1_500_000_000]),
         ("step_500.pt step_1e4.pt step_2.5e4.pt", [500, 10_000, 25_000]),
+        ("step_500_a.pt step_5e4_a.pt step_1e5_a.pt", [500, 50_000, 100_000]),
+        ("step_500.pt step_1,000.pt step_2,500.pt", [500, 1000, 2500]),
+        ("step_100_128.pt step_200_128.pt", [100, 200]),
+        ("step1_lr0.3.pt step2_lr0.1.pt", [1, 2]),
+        ("epoch1_loss1.2e-03.pt epoch2_loss9.1e-04.pt", [1, 2]),
+        ("epoch=1-loss=0.52.ckpt epoch=2-loss=0.4.ckpt epoch=3-loss=nan.ckpt", [1, 2, 3]),
+        ("optimal_1.pt optimal_2.pt optim_2.pt", [1, 2]),
+        ("step_1.pt best_step_2.pt step_3.pt best_step_4.pt killed_step_5.pt", [1, 2, 3, 4, 5]),
+        ("step1_3fa9.pt step2_3fa9.pt step3_b71c.pt step4_b71c.pt", [1, 2, 3, 4]),
     ],
 )
 def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
@@ -339,6 +371,14 @@ def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
         "s0_10.pt s1_20.pt",
         "a1.pt a2.pt b3.pt b4.pt",
         "epoch=3.ckpt epoch=3-v1.ckpt",
+        "epoch_0_step_900.pt epoch_1_step_100.pt",
+        "gelu_step100.pt gelu_step200.pt relu_step150.pt relu_step300.pt",
+        "seed0_step100.pt seed1_step150.pt",
+        "lr0.1_step100.pt lr0.3_step150.pt",
+        "step_500.pt step_2_500.pt",
+        "seed0.pt seed1.pt",
+        "lr1e-3.pt lr1e-4.pt",
+        "model_2layers.pt model_4layers.pt",
         "model-00001-of-00002.safetensors model-00002-of-00002.safetensors",
     ],
 )

@@ -1,18 +1,27 @@
 """Which checkpoints a folder holds, and in what order."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from probekit.errors import ProbekitError
 from probekit.files import PathLike
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-_COMPANIONS = re.compile(r"optim|schedul|scaler|rng|training_args|history|losses|metrics")
+_COMPANIONS = re.compile(r"optim(?!al|um)|schedul|scaler|rng|training_args|history|losses|metrics")
 _STEP = re.compile(r"(?:step|iter|iteration|tokens)s?[-_=]?(\d+)")
-_METRIC = re.compile(r"\d+\.\d+(?![\dkmb]|e\+?\d)")  # a loss in the name
+_EPOCH = re.compile(r"epoch[-_=]?(\d+)")
+# A loss in the name.
+_METRIC = re.compile(r"\d+(\.\d+)?e-\d+|\d+\.\d+(?![\dkmb]|e\+?\d)|(?<==)(nan|inf)\b")
+# Numbers that tell runs apart, and not the moments of one.
+_SETTING = re.compile(
+    r"(?<![a-z])(?:seed|fold|trial)[-_=]?\d+|\d+(?:layer|head)"
+    r"|lr[-_=]?\d+(?:\.\d+|e-\d+)+(?=.*(?:step|iter|epoch))"  # after the step, it may be decaying
+)
 _VERSION = re.compile(r"-v\d+$")  # Lightning adds it to a name that is taken
 _SHARD = re.compile(r"-\d+-of-\d+$")
-_STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch)[-_=]?\d+")
+STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch)[-_=]?\d+")
 
 
 def checkpoint_files(folder: PathLike) -> list[tuple[int, Path]]:
@@ -41,7 +50,7 @@ def last_checkpoint(folder: Path) -> tuple[Path, list[str]]:
     """The checkpoint with the highest number, and a note if some have no place in the order."""
     files = _weight_files(folder)
     ordered = files if len(files) == 1 else [file for _, file in checkpoint_files(folder)]
-    if left_out := [file.name for file in files if file not in ordered]:
+    if left_out := [file.name for file in _all_weights(folder) if file not in ordered]:
         return ordered[-1], [
             f"{ordered[-1].name} was read as the last checkpoint. The names of these give them no "
             f"place in the order: {', '.join(left_out[:5])}."
@@ -52,24 +61,31 @@ def last_checkpoint(folder: Path) -> tuple[Path, list[str]]:
 def _weight_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise ProbekitError(f"{folder} is not a folder. Name a folder of checkpoints.")
-    inner = folder / "checkpoints"
-    entries = sorted((inner if inner.is_dir() else folder).iterdir())
-    files = list(filter(_is_weight_file, entries))
-    folders = [
-        entry
-        for entry in entries
-        if _STEP_FOLDER.fullmatch(entry.name)
-        and entry.is_dir()
-        and any(map(_is_weight_file, entry.iterdir()))
-    ]
-    # The numbers of a sharded model's files are not steps.
-    files = [file for file in files if not _SHARD.search(file.stem)] + folders
-    if not files:
+    found = _all_weights(folder)
+    files = [entry for entry in found if entry.is_file() or STEP_FOLDER.fullmatch(entry.name)]
+    if files:
+        return [file for file in files if file.parent == folder / "checkpoints"] or files
+    if found:
         raise ProbekitError(
-            f"{folder} holds no checkpoint ({', '.join(SUFFIXES)}). Check that it is the right "
-            "folder, and that training got far enough to save one."
+            f"{folder} holds no checkpoint of its own. Name one of the folders in it that do: "
+            f"{', '.join(str(entry.relative_to(folder)) for entry in found[:10])}."
         )
-    return files
+    raise ProbekitError(
+        f"{folder} holds no checkpoint ({', '.join(SUFFIXES)}). Check that it is the right "
+        "folder, and that training got far enough to save one."
+    )
+
+
+def _all_weights(folder: Path) -> list[Path]:
+    """The weight files in it and in its checkpoints/, and the folders there that hold some."""
+    inner = folder / "checkpoints"
+    return [
+        entry
+        for entry in sorted([*folder.iterdir(), *inner.glob("*")])
+        # The numbers of a sharded model's files are not steps.
+        if (_is_weight_file(entry) and not _SHARD.search(entry.stem))
+        or (entry != inner and entry.is_dir() and any(map(_is_weight_file, entry.glob("*"))))
+    ]
 
 
 def _is_weight_file(file: Path) -> bool:
@@ -85,8 +101,11 @@ def _numbers(files: list[Path]) -> dict[Path, int]:
     if len({bare[f] for f in numbered}) > 1 or any("epoch" in bare[f] for f in numbered):
         stems = bare  # otherwise, as in model-v1 and model-v2, the version is the only order
     steps = {file: _STEP.search(stem) for file, stem in stems.items()}
-    if any(steps.values()):
-        return {file: int(match[1]) for file, match in steps.items() if match}
+    if named := {file: int(match[1]) for file, match in steps.items() if match}:
+        in_order = [stems[file] for file in sorted(named, key=named.__getitem__)]
+        if _settings_differ(named) or not _is_one_series(in_order):
+            raise _no_order(files)
+        return named
     # Split into text and numbers, and keep the commonest pattern: "mess3_best" is not step 3.
     patterns: dict[tuple[str, ...], dict[Path, list[int]]] = {}
     for file, stem in stems.items():
@@ -99,18 +118,40 @@ def _numbers(files: list[Path]) -> dict[Path, int]:
     columns = list(zip(*series.values(), strict=True))
     varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
     rivals = sum(len(other) > 1 or len(other) == len(series) for other in patterns.values())
-    if len(varying) > 1 or rivals > 1:
-        raise ProbekitError(
-            f"The names in {files[0].parent} do not show one order: "
-            f"{', '.join(file.name for file in files[:6])}. Keep one run in a folder, with names "
-            "such as step-100.pt, or name one file."
-        )
+    if len(varying) > 1 or rivals > 1 or _settings_differ(series):
+        raise _no_order(files)
     return dict(zip(series, varying[0], strict=True))
 
 
+def _settings_differ(files: Iterable[Path]) -> bool:
+    return len({tuple(_SETTING.findall(file.stem.lower())) for file in files} - {()}) > 1
+
+
+def _is_one_series(stems: list[str]) -> bool:
+    """In order of step, the epochs never go back, no two runs take turns, and none is in doubt."""
+    # step_2_500 may be step 2500, or step 2 with a score.
+    short = (re.search(r"steps?[-_=]?\d{1,3}((?:_\d{3})*)$", stem) for stem in stems)
+    if len({match[1] for match in short if match}) > 1:
+        return False
+    epochs = [int(match[1]) for stem in stems if (match := _EPOCH.search(stem))]
+    usual = [stem for stem in stems if not re.search("best|last|latest|final", stem)]
+    words = Counter(tuple(filter(str.isalpha, re.split(r"[\W_]", stem))) for stem in usual)
+    return epochs == sorted(epochs) and sum(count > 1 for count in words.values()) < 2
+
+
+def _no_order(files: list[Path]) -> ProbekitError:
+    return ProbekitError(
+        f"The names in {files[0].parent} do not show one order: "
+        f"{', '.join(file.name for file in files[:6])}. Keep one run in a folder, with names "
+        "such as step-100.pt, or name one file."
+    )
+
+
 def _spelled_out(stem: str) -> str:
-    """With 1.5k as 1500, 2m as 2000000 and 1e5 as 100000."""
+    """With 1.5k as 1500, 2m as 2000000, 1e5 as 100000, and 2,500 as 2500."""
     units = {"k": 1e3, "m": 1e6, "b": 1e9}
     pattern = r"(\d+(?:\.\d+)?)([kmb])(?![a-z])"
-    stem = re.sub(r"(?<![\d.])\d(\.\d+)?e\+?\d\d?\b", lambda m: f"{float(m[0]):.0f}", stem)
+    stem = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", stem)
+    power = r"(?<![\d.])\d(\.\d+)?e\+?\d\d?(?![\da-z])"
+    stem = re.sub(power, lambda match: f"{float(match[0]):.0f}", stem)
     return re.sub(pattern, lambda match: str(round(float(match[1]) * units[match[2]])), stem)
