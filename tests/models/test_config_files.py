@@ -2,6 +2,7 @@
 
 import argparse
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -31,6 +32,7 @@ LAYOUTS = {
     ".hydra/config.yaml": HYDRA,
     "hparams.yaml": yaml.dump({"cfg": argparse.Namespace(**OPTIONS)}),
     "config.yaml": yaml.safe_dump(WANDB | {"wandb_version": 1, "_wandb": {"value": {"t": 1}}}),
+    "model_config.yaml": yaml.dump(OPTIONS | {"attn_scale": np.sqrt(8), "eps": np.float64(0.01)}),
     "cfg.yaml": yaml.safe_dump({"model": {"value": OPTIONS}}),
     "train_config.yaml": "a: &a {act_fn: gelu}\nb: {<<: *a, eps: 1.e-2, parallel_attn_mlp: true}",
 }
@@ -62,6 +64,12 @@ def test_each_layout_is_found_and_read(tmp_path, name):
 def test_what_cannot_be_read_is_refused(tmp_path, text, message):
     with pytest.raises(pk.ProbekitError, match=message):
         pk.load(run_folder(tmp_path, "config.yaml", text))
+
+
+def test_a_number_that_the_script_read_as_text_agrees_with_its_file(tmp_path):
+    (tmp_path / "config.yaml").write_text(HYDRA)
+    torch.save({"model": WEIGHTS, "cfg": OPTIONS | {"eps": "1e-2"}}, tmp_path / "m.pt")
+    assert pk.load(tmp_path / "m.pt").architecture()["eps"] == 0.01
 
 
 def test_a_tag_calls_nothing(tmp_path):

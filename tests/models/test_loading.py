@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,18 @@ def prefixed(prefix):
 
 
 OPTIMISER = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"eps": 1e-8}]}
+
+
+@dataclass(slots=True)
+class Slotted:
+    act_fn: str = "gelu"
+    parallel_attn_mlp: bool = True
+
+
+AVERAGED = {"n_averaged": torch.tensor(3), **prefixed("module.")}
 FORMS = {
+    "averaged.pt": {"model": AVERAGED, "cfg": CONFIG},
+    "slots.pt": {"model": WEIGHTS, "cfg": Slotted(), "note": np.str_("")},
     "model.pt": {"model": WEIGHTS, "config": CONFIG | {"attn_scale": np.sqrt(8)}},
     "trained.pth": {"model_state_dict": prefixed("module."), "optim": OPTIMISER, "cfg": CONFIG},
     "lightning.ckpt": {"state_dict": prefixed("net._orig_mod."), "hyper_parameters": CONFIG},
@@ -71,6 +83,11 @@ def test_a_config_beside_passed_or_in_the_header(tmp_path):
     assert is_exact(pk.load(tmp_path / "old.pt", config={"act_fn": "gelu"}))
 
 
+def test_a_header_that_holds_each_option_as_text(tmp_path):
+    save_file(WEIGHTS, tmp_path / "m.safetensors", {key: str(x) for key, x in CONFIG.items()})
+    assert is_exact(pk.load(tmp_path / "m.safetensors"))
+
+
 def rewrite(path, change, compression=zipfile.ZIP_STORED):
     """Change the members of a torch file and keep its checksums right."""
     with zipfile.ZipFile(path) as archive:
@@ -94,6 +111,65 @@ def test_a_whole_pickled_model_whose_classes_are_gone():
     assert worst_error(model, expected["tokens"], expected) < 1e-4
     assert not model.assumptions
     assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+class Compiled:
+    """Is pickled as torch.compile's wrapper is."""
+
+    def __init__(self, module):
+        self.module = module
+
+    def __reduce__(self):
+        return Compiled, (self.module, None)
+
+
+def test_a_compiled_module_is_read_as_the_one_inside(tmp_path):
+    torch.save(Compiled(torch.nn.Linear(1, 1)), tmp_path / "m.pt")
+    names = f"{__name__}\nCompiled".encode(), b"torch._dynamo.eval_frame\nOptimizedModule"
+    rewrite(tmp_path / "m.pt", lambda _, content: content.replace(*names))
+    assert read_torch_file(tmp_path / "m.pt").name == "torch.nn.modules.linear.Linear"
+
+
+class Node:
+    """Is pickled as OmegaConf's nodes are."""
+
+    def __init__(self, value, parent=None):
+        self._parent = parent
+        if isinstance(value, dict):
+            self._content = {key: Node(item, self) for key, item in value.items()}
+        else:
+            self._val = value
+
+
+class Fields:
+    """Keeps its keys as ml_collections' ConfigDict does."""
+
+    n_layers = 2
+
+    def __init__(self, fields):
+        self._fields = fields
+
+    def to_dict(self):
+        return self._fields
+
+
+@pytest.mark.parametrize(
+    ("config", "package"),
+    [
+        (Node(CONFIG), "omegaconf.nodes"),
+        (Node({"a": {"b": "gelu"}, "model": CONFIG | {"act_fn": "${a.b}"}}), "omegaconf.nodes"),
+        (Fields({"model": Fields(CONFIG)}), "ml_collections.config_dict"),
+    ],
+)
+def test_a_config_librarys_object_inside(tmp_path, config, package):
+    torch.save({"state_dict": WEIGHTS, "hyper_parameters": {"cfg": config}}, tmp_path / "m.ckpt")
+    rewrite(tmp_path / "m.ckpt", lambda _, x: x.replace(__name__.encode(), package.encode()))
+    assert is_exact(pk.load(tmp_path / "m.ckpt"))
+
+
+def test_a_config_librarys_object_passed(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "m.pt")
+    assert is_exact(pk.load(tmp_path / "m.pt", config=Fields(CONFIG)))
 
 
 def test_a_pickled_subclass_may_compute_anything_so_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Config files: where training scripts leave them, and what they hold as plain values."""
 
 import re
+import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,9 @@ def _plain(value: Any, root: Any, done: dict[int, Any], depth: int) -> Any:
             for key in reference[1].split("."):
                 target = target[key]
             return _plain(target, root, done, depth - 1)
+    match value:
+        case [{"args": ["f8", *_]}, bytes(data)] if len(data) == 8:  # yaml.dump's NumPy float
+            return struct.unpack("<d", data)[0]
     if not isinstance(value, dict):
         return value
     if value.keys() - {"desc"} == {"value"}:  # wandb's layout

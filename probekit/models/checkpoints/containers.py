@@ -14,6 +14,7 @@ from probekit.models.checkpoints.torch_files import Pickled, is_torch_file, read
 _LANDMARKS = ("embed.W_E", "unembed.W_U", "blocks.0.attn.W_Q")
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights")
 _DEPTH = 4
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # a header holds only str(value)
 
 
 class Contents(NamedTuple):
@@ -65,7 +66,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
         try:
             metadata[key] = json.loads(text)
         except (ValueError, RecursionError):
-            metadata[key] = text
+            metadata[key] = _PYTHON_WORDS.get(text, text)
     metadata.pop("format", None)
     return {"weights": read_tensors(path), "metadata": metadata}
 

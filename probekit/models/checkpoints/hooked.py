@@ -19,7 +19,8 @@ from probekit.models.checkpoints.hooked_options import gather_options
 from probekit.models.model import Model
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_TABLES = re.compile(r"blocks\.\d+\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)")
+# What is not a weight: attention's tables, and the counter of torch's AveragedModel.
+_TABLES = re.compile(r"blocks\.\d+\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)|n_averaged")
 
 
 def load_hooked(path: Path, config: Any = None) -> Model:

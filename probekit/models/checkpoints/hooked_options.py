@@ -5,6 +5,7 @@ An option is either computed, known to change nothing, or refused. None is passe
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor
 from probekit.errors import ProbekitError
 from probekit.models.checkpoints.config_files import config_files_beside, read_config_file
 from probekit.models.checkpoints.containers import dicts_in
+from probekit.models.checkpoints.torch_files import Pickled
 from probekit.models.transformer.config import TransformerConfig
 
 _SWITCHES = {
@@ -105,6 +107,8 @@ def _passed(config: Any) -> list[tuple[str, dict[str, Any]]]:
         raise ProbekitError(
             f"config must be a dict, or a JSON, TOML or YAML file, got {type(config).__name__}."
         )
+    if hasattr(config, "to_dict"):  # ml_collections keeps its keys out of vars()
+        config = config.to_dict()
     return [("config=", dict(config if isinstance(config, Mapping) else vars(config)))]
 
 
@@ -160,6 +164,9 @@ def _is_off(key: str, value: Any) -> bool:
 
 
 def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
+    if key in ("eps", "attn_scale", "rotary_base") and isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)  # PyYAML gave the training script 1e-5 as text
     is_unset = value is None or (isinstance(value, int | float) and value == -1)
     if is_unset and key != "normalization_type":
         return  # HookedTransformerConfig's two ways to say "work it out"
@@ -171,7 +178,10 @@ def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
     else:
         expected, fits = "a number or a name", type(value) in (int, float, str, type(None))
     if not fits:
-        raise ProbekitError(f"{origin} has {key}={_shown(value)}, where {expected} is expected.")
+        raise ProbekitError(
+            f"{origin} has {key}={_shown(value)}, where {expected} is expected. Give its value "
+            f"with config={{{key!r}: ...}}."
+        )
     if key in options.values and options.values[key] != value:
         raise ProbekitError(
             f"{key} is {options.values[key]!r} in {options.origins[key]} but {value!r} in "
@@ -181,4 +191,5 @@ def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
 
 
 def _shown(value: Any) -> str:
-    return repr(value)[:80] if isinstance(value, int | float | str) else f"a {type(value).__name__}"
+    is_short = isinstance(value, int | float | str | Pickled)
+    return repr(value)[:80] if is_short else f"a {type(value).__name__}"

@@ -12,6 +12,7 @@ import pickletools
 import re
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -211,11 +212,18 @@ class _Interpreter:
             return self.interpreted(value.args[0])
         if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", value.name):
             return _numpy_scalar(*value.args)
+        if value.name == "torch._dynamo.eval_frame.OptimizedModule" and value.args:
+            return self.interpreted(value.args[0])  # the module that was compiled
+        if value.name.startswith(("omegaconf.", "ml_collections.")) and value.state:
+            return self.interpreted(_held_by(value))
         if value.entries or value.name == "collections.OrderedDict":
             pairs = value.args[0] if value.args and not value.entries else ()  # Python 2's form
             return self.interpreted(value.entries) or {k: self.interpreted(x) for k, x in pairs}
         record = Pickled()
         record.name, record.state = value.name, self.interpreted(value.state)
+        match record.state:
+            case [None, dict(slots)]:  # an object with __slots__
+                record.state = slots
         return record
 
     def _tensor(self, storage: Any, offset: int, shape: Any, stride: Any, *rest: Any) -> Tensor:
@@ -235,9 +243,27 @@ class _Interpreter:
         return -tensor if len(rest) > 2 and rest[2] and rest[2].get("neg") else tensor
 
 
+def _held_by(node: Pickled) -> Any:
+    """The table or value inside a node of an OmegaConf or ml_collections config."""
+    state = node.state if isinstance(node.state, dict) else {}
+    held = next((state[key] for key in ("_content", "_val", "_fields") if key in state), None)
+    if isinstance(held, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", held)):
+        with suppress(KeyError, TypeError):
+            target = _root_of(node)
+            for key in reference[1].split("."):
+                target = target.state["_content"][key]
+            return target
+    return held
+
+
+def _root_of(node: Pickled) -> Pickled:
+    parent = node.state["_parent"]
+    return _root_of(parent) if isinstance(parent, Pickled) else node
+
+
 def _numpy_scalar(dtype: Pickled, data: Any) -> Any:
-    if isinstance(data, Pickled):  # protocol 2 writes bytes as a call to _codecs.encode
-        data = data.args[0].encode("latin-1")
+    if isinstance(data, Pickled):  # protocol 2 writes bytes as a call to _codecs.encode, or bytes()
+        data = data.args[0].encode("latin-1") if data.args else b""
     code = dtype.args[0]
     if re.fullmatch(r"U\d+", code):
         return data.decode("utf-32-le")
