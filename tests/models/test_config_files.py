@@ -72,6 +72,40 @@ def test_a_number_that_the_script_read_as_text_agrees_with_its_file(tmp_path):
     assert pk.load(tmp_path / "m.pt").architecture()["eps"] == 0.01
 
 
+def test_two_files_that_disagree_are_refused(tmp_path):
+    run_folder(tmp_path, "config.yaml", HYDRA)
+    (tmp_path / "config.json").write_text('{"act_fn": "relu"}')
+    (tmp_path / "hparams.yaml").write_text("{ cut short")
+    with pytest.raises(pk.ProbekitError, match=r"'relu' in .*config.json but 'gelu' in .*yaml"):
+        pk.load(tmp_path)
+    model = pk.load(tmp_path, config={"act_fn": "gelu"})
+    assert model.architecture()["parallel_attn_mlp"]
+    assert f"parallel_attn_mlp=True in {tmp_path / 'config.yaml'}." in model.assumptions[0]
+    (tmp_path / "checkpoints/model.json").write_text('{"act_fn": "silu"}')
+    assert pk.load(tmp_path).architecture()["act_fn"] == "silu"
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("{n_layers: 2, act_fn: gelu, lr: 1e-3, eps: 1e-8}", ["eps=1e-08 in"]),
+        ("{model: {n_layers: 2}, data: {n_ctx: 7, eps: 0.1}}", ["eps=0.1 in", "under 'data'"]),
+        ("{model: {n_layers: 2}, sae: {act_fn: relu}}", ["act_fn='relu' in", "under 'sae'"]),
+    ],
+)
+def test_an_option_that_may_be_something_elses_is_named(tmp_path, text, named):
+    assumptions = " ".join(pk.load(run_folder(tmp_path, "config.yaml", text)).assumptions)
+    assert all(words in assumptions for words in named)
+
+
+def test_the_runs_config_is_found_from_inside_and_below(tmp_path, monkeypatch):
+    monkeypatch.chdir(run_folder(tmp_path, "config.yaml", HYDRA) / "checkpoints")
+    (tmp_path / "checkpoints/step_5").mkdir()
+    torch.save(WEIGHTS, "step_5/model.pt")
+    for source in ("model.pt", "step_5", tmp_path):
+        assert pk.load(source).architecture()["act_fn"] == "gelu"
+
+
 def test_a_tag_calls_nothing(tmp_path):
     marker = tmp_path / "marker"
     assert parse_yaml(f"!!python/object/apply:os.mkdir ['{marker}']") == [str(marker)]

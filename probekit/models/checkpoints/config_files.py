@@ -9,6 +9,7 @@ from typing import Any
 from probekit.errors import ProbekitError
 from probekit.files import read_text
 from probekit.formats import about_file, parse_json, parse_toml, parse_yaml
+from probekit.models.checkpoints.folders import STEP_FOLDER
 
 MAX_CONFIG_BYTES = 10_000_000
 
@@ -21,7 +22,9 @@ _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 def config_files_beside(checkpoint: Path) -> list[Path]:
     """The files that may hold its config, the likeliest first."""
     stem, folder = checkpoint.stem, checkpoint.parent
-    places = [folder, folder.parent] if folder.name == "checkpoints" else [folder]
+    places = [folder]
+    while (name := places[-1].absolute().name) == "checkpoints" or STEP_FOLDER.fullmatch(name):
+        places.append((places[-1] if places[-1].name else places[-1].absolute()).parent)
     stems = [folder / name for name in (stem, f"{stem}_config", f"{stem}.config")]
     stems += [place / name for place in places for name in (*_NAMES, ".hydra/config")]
     files = [Path(f"{start}{suffix}") for start in stems for suffix in _PARSERS]

@@ -50,14 +50,14 @@ def is_safetensors(path: Path) -> bool:
     return not is_torch_file(start) and (start[8:9] == b"{" or path.suffix == ".safetensors")
 
 
-def dicts_in(saved: Any) -> Iterator[dict[Any, Any]]:
-    """Whatever in `saved` could be a config: dicts, objects' attributes and a model's `cfg`."""
-    for _, value in _dicts(saved):
+def dicts_in(saved: Any) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Whatever could be a config, and where: dicts, objects' attributes and a model's `cfg`."""
+    for place, value in _dicts(saved):
         if "_modules" in value:  # a whole model, perhaps inside DataParallel or torch.compile
             held = (_as_dict(module.get("cfg")) for _, module in _modules(value))
-            yield next((config for config in held if config is not None), {})
+            yield ".".join(place), next((config for config in held if config is not None), {})
         else:
-            yield value
+            yield ".".join(place), value
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:

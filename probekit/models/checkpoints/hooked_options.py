@@ -24,6 +24,8 @@ _SWITCHES = {
     "use_attn_scale", "use_local_attn", "rotary_adjacent_pairs", "post_embedding_ln",
 }  # fmt: skip
 _COMPUTED = {*TransformerConfig.model_fields, *_SWITCHES}
+_SIZES = {key for key in _COMPUTED if key.startswith(("n_", "d_"))}
+_ARGUMENT = "config="
 
 # Not computed, so each must be off: None, False or not above 0.
 _UNSUPPORTED = {
@@ -63,53 +65,96 @@ class Options(NamedTuple):
     assumptions: list[str]
 
 
+class _Table(NamedTuple):
+    origin: str
+    config: dict[str, Any]
+    is_main: bool = True  # False if it may describe something else, such as a probe or an old run
+
+
 def gather_options(path: Path, saved: Any, passed: Any) -> Options:
     """The options that the configs state. What the user passed stands above what was found."""
-    inside = _configs(saved)
-    found = [(f"the config in {path.name}", config) for config in inside]
-    if not isinstance(passed, str | Path) and not any(map(_is_whole, inside)):
+    found = _tables(f"the config in {path.name}", saved)
+    if not isinstance(passed, str | Path) and not any(_is_whole(t.config) for t in found):
         found += _beside(path)
     given = _passed(passed)
-    overridden = {key for _, config in given for key in config}
+    overridden = {key for table in given for key in table.config}
     options = Options({}, {}, [])
-    for origin, config in found:
+    for origin, config, _ in found:
         kept = {key: value for key, value in config.items() if key not in overridden}
         _add(options, origin, kept, strict=_is_whole(config))
-    for origin, config in given:
+    for origin, config, _ in given:
         _add(options, origin, config, strict=_is_whole(config) or isinstance(passed, Mapping))
+    if doubtful := _doubtful(options, found + given):
+        options.assumptions.append(
+            f"These were taken to be the transformer's options, and not something else's: "
+            f"{'; '.join(doubtful)}. Pass config= if any is not."
+        )
     return options
 
 
-def _configs(saved: Any) -> list[dict[str, Any]]:
-    return [found for found in dicts_in(saved) if _MARKS & found.keys()]
+def _doubtful(options: Options, tables: list[_Table]) -> list[str]:
+    """The options that no weight can confirm, and that no table surely the model's states."""
+    sure = set(_SIZES)
+    for origin, config, is_main in tables:
+        if origin == _ARGUMENT or _is_whole(config):
+            sure |= config.keys()
+        elif is_main:
+            sure |= config.keys() - {"eps"}  # optimisers and processes have one too
+    return [
+        f"{key}={value!r} in {options.origins[key]}"
+        for key, value in options.values.items()
+        if key not in sure and (key, value) != ("eps", 1e-5)
+    ]
 
 
-def _beside(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    for file in config_files_beside(path):
-        if configs := _configs(read_config_file(file)):
-            return [(str(file), config) for config in configs]
-    return []
+def _tables(origin: str, saved: Any) -> list[_Table]:
+    found = [(place, config) for place, config in dicts_in(saved) if _MARKS & config.keys()]
+    if len(found) == 1:
+        return [_Table(origin, found[0][1])]
+    return [
+        _Table(f"{origin} under {place!r}" if place else origin, config, "n_layers" in config)
+        for place, config in found
+    ]
 
 
-def _passed(config: Any) -> list[tuple[str, dict[str, Any]]]:
+def _beside(path: Path) -> list[_Table]:
+    """The likeliest file's tables, and what the other files say that the weights cannot show."""
+    files = iter(config_files_beside(path))
+    for file in files:
+        if tables := _tables(str(file), read_config_file(file)):
+            break
+    else:
+        return []
+    is_its_own = file.stem in (path.stem, f"{path.stem}_config", f"{path.stem}.config")
+    if is_its_own or any(_is_whole(table.config) for table in tables):
+        return tables
+    for file in files:
+        with suppress(ProbekitError):  # it need not be a config at all
+            for origin, config, _ in _tables(str(file), read_config_file(file)):
+                kept = {key: x for key, x in config.items() if key in _MARKS - _SIZES}
+                tables.append(_Table(origin, kept, is_main=False))
+    return tables
+
+
+def _passed(config: Any) -> list[_Table]:
     if config is None:
         return []
     if isinstance(config, str | Path):
         saved = read_config_file(Path(config))
-        configs = _configs(saved)
-        if not configs and not (isinstance(saved, dict) and _COMPUTED & saved.keys()):
+        tables = _tables(str(config), saved)
+        if not tables and not (isinstance(saved, dict) and _COMPUTED & saved.keys()):
             raise ProbekitError(
                 f"{config} has none of HookedTransformerConfig's options, such as act_fn. "
                 "Check that it is the model's config."
             )
-        return [(str(config), found) for found in configs or [saved]]
+        return tables or [_Table(str(config), saved)]
     if not isinstance(config, Mapping) and not hasattr(config, "n_layers"):
         raise ProbekitError(
             f"config must be a dict, or a JSON, TOML or YAML file, got {type(config).__name__}."
         )
     if hasattr(config, "to_dict"):  # ml_collections keeps its keys out of vars()
         config = config.to_dict()
-    return [("config=", dict(config if isinstance(config, Mapping) else vars(config)))]
+    return [_Table(_ARGUMENT, dict(config if isinstance(config, Mapping) else vars(config)))]
 
 
 def _is_whole(config: dict[str, Any]) -> bool:
@@ -139,7 +184,7 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
         elif value is not None and not _INERT.fullmatch(key):
             nearest = get_close_matches(key.lower()[:100], sorted(_COMPUTED), n=1, cutoff=0.8)
             # A size under another name does no harm, since the weights show every size.
-            is_near = nearest and not nearest[0].startswith(("n_", "d_"))
+            is_near = nearest and nearest[0] not in _SIZES
             architectural = is_near or _ARCHITECTURAL.search(key.lower())
             if not architectural and _TRAINING.search(key):
                 continue
