@@ -184,3 +184,25 @@ def test_a_trainers_folder_gives_its_highest_step(tmp_path):
     (tmp_path / "runs").mkdir()
     assert [step for step, _ in checkpoint_files(tmp_path)] == [500, 1000]
     assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+    network.config.save_pretrained(tmp_path)  # as scripts do before training
+    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod."])
+def test_weights_saved_from_inside_a_wrapper(tmp_path, prefix):
+    network = language_model()
+    network.config.save_pretrained(tmp_path)
+    torch.save(network.state_dict(prefix=prefix), tmp_path / "pytorch_model.bin")
+    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+
+
+def test_an_older_file_is_not_read_in_place_of_the_shards(tmp_path):
+    language_model().save_pretrained(tmp_path, max_shard_size="4KB")
+    save_file({"older": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(pk.ProbekitError, match=r"both model\.safetensors and shards"):
+        pk.load(tmp_path)
+
+
+def test_naming_the_weights_file_points_to_its_folder(folder):
+    with pytest.raises(pk.ProbekitError, match="name its folder"):
+        pk.load(folder / "model.safetensors")

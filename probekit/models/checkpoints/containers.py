@@ -161,7 +161,9 @@ def _not_hooked(saved: Any, path: Path) -> ProbekitError:
     kind = "an unknown architecture"
     if any(name.endswith(("attn.q.weight", "attn.q._original_component.weight")) for name in names):
         kind = "a transformer-lens 4 model, whose weights do not record its number of heads"
+    cure = "Build the model yourself and pass it to wrap(), or use --model my_file.py:build."
+    if path.with_name("config.json").is_file():
+        cure += " If save_pretrained wrote it, name its folder."
     return ProbekitError(
-        f"{path} is not a HookedTransformer but {kind} (it has {', '.join(names[:3])}). Build the "
-        "model yourself and pass it to wrap(), or use --model my_file.py:build."
+        f"{path} is not a HookedTransformer but {kind} (it has {', '.join(names[:3])}). {cure}"
     )

@@ -13,6 +13,7 @@ from probekit.errors import ProbekitError, require_int
 from probekit.files import read_text
 from probekit.formats import parse_json
 from probekit.models.checkpoints import store
+from probekit.models.checkpoints.config_files import read_config_file
 from probekit.models.checkpoints.containers import is_safetensors
 from probekit.models.checkpoints.torch_files import read_torch_file
 from probekit.models.transformer.config import MAX_LAYERS, MAX_PARAMETERS
@@ -25,6 +26,17 @@ _WEIGHT_FILES = (
 _MAX_INDEX_BYTES = 10_000_000
 # Constants that older versions of transformers saved with the weights, and newer ones compute.
 _OLD_BUFFERS = re.compile(r"(attn|attention)\.(masked_bias|bias|causal_mask)$")
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+|(?<=\.)_orig_mod\.")  # compile and DataParallel
+
+
+def is_hugging_face(folder: Path) -> bool:
+    """Whether it holds such a model itself. Other configs have a model_type too."""
+    if not (folder / "config.json").is_file():
+        return False
+    config = read_config_file(folder / "config.json")
+    if not isinstance(config, dict) or "model_type" not in config or "d_head" in config:
+        return False
+    return "transformers_weights" in config or any((folder / n).exists() for n in _WEIGHT_FILES)
 
 
 def load_hugging_face(name: str) -> HuggingFaceModel:
@@ -65,13 +77,18 @@ def _read_weights(name: str, config: Any) -> dict[str, Tensor]:
     """Read here, because transformers would hand a .bin file to an unpickler that calls classes."""
     if (Path(name) / "adapter_config.json").is_file():
         raise ProbekitError("It holds an adapter, which has to be merged into the weights first.")
+    if (Path(name) / _WEIGHT_FILES[0]).is_file() and any(
+        Path(name).glob("model-*-of-*.safetensors")
+    ):
+        # save_pretrained leaves the one file behind when it next writes shards.
+        raise ProbekitError("It holds both model.safetensors and shards. Remove the older.")
     weights: dict[str, Tensor] = {}
     for file in _weight_files(name, config):
         store.check_weight_file(file)
         saved = store.read_tensors(file) if is_safetensors(file) else read_torch_file(file)
         if not isinstance(saved, dict) or not all(isinstance(x, Tensor) for x in saved.values()):
             raise ProbekitError(f"{file.name} is not a plain state dict.")
-        weights |= saved
+        weights |= {_WRAPPERS.sub("", key): x for key, x in saved.items()}
     return {
         key: x for key, x in weights.items() if not (_OLD_BUFFERS.search(key) and x.ndim in (0, 4))
     }

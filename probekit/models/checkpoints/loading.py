@@ -14,11 +14,10 @@ from probekit.errors import ProbekitError, notify, unknown
 from probekit.files import PathLike, read_file
 from probekit.models.belief_net import BeliefNet
 from probekit.models.checkpoints import store
-from probekit.models.checkpoints.config_files import read_config_file
 from probekit.models.checkpoints.containers import is_safetensors
 from probekit.models.checkpoints.folders import SUFFIXES, last_checkpoint
 from probekit.models.checkpoints.hooked import load_hooked
-from probekit.models.checkpoints.hugging_face import load_hugging_face
+from probekit.models.checkpoints.hugging_face import is_hugging_face, load_hugging_face
 from probekit.models.checkpoints.restore import load_model
 from probekit.models.model import Model
 from probekit.models.wrapping.wrap import chosen_token_ids, configured, wrap
@@ -133,7 +132,7 @@ def _open(source: PathLike, config: Any, named: bool) -> Model:
     path = Path(os.path.expanduser(source))  # noqa: PTH111, which raises on an unknown user
     if not path.exists() and not (named and _could_be_hub_name(source)):
         raise _not_found(source, path)
-    if not path.exists() or _is_hugging_face(path):
+    if not path.exists() or is_hugging_face(path):
         _refuse_config(config, source)
         return load_hugging_face(str(path) if path.exists() else str(source))
     if path.is_dir():
@@ -176,10 +175,3 @@ def _not_found(source: PathLike, path: Path) -> ProbekitError:
             f"' B', or write {_HUB}{source}."
         )
     return ProbekitError(f"There is no file or folder {source}. {cure}")
-
-
-def _is_hugging_face(path: Path) -> bool:
-    if not (path / "config.json").is_file():
-        return False
-    config = read_config_file(path / "config.json")
-    return isinstance(config, dict) and "model_type" in config and "d_head" not in config
