@@ -72,15 +72,16 @@ def test_a_number_that_the_script_read_as_text_agrees_with_its_file(tmp_path):
     assert pk.load(tmp_path / "m.pt").architecture()["eps"] == 0.01
 
 
-def test_two_files_that_disagree_are_refused(tmp_path):
-    run_folder(tmp_path, "config.yaml", HYDRA)
+def test_of_two_files_that_disagree_the_first_is_read_and_the_other_named(tmp_path):
+    run_folder(tmp_path, "model_config.yaml", HYDRA)
     (tmp_path / "config.json").write_text('{"act_fn": "relu"}')
     (tmp_path / "hparams.yaml").write_text("{ cut short")
-    with pytest.raises(pk.ProbekitError, match=r"'relu' in .*config.json but 'gelu' in .*yaml"):
-        pk.load(tmp_path)
-    model = pk.load(tmp_path, config={"act_fn": "gelu"})
-    assert model.architecture()["parallel_attn_mlp"]
-    assert f"parallel_attn_mlp=True in {tmp_path / 'config.yaml'}." in model.assumptions[0]
+    model = pk.load(tmp_path)
+    assert model.architecture()["act_fn"] == "relu"
+    assert not model.architecture()["parallel_attn_mlp"]
+    for option in ("act_fn='gelu'", "parallel_attn_mlp=True"):
+        assert f"{option} in {tmp_path / 'model_config.yaml'}" in model.assumptions[0]
+    assert "others differ" not in " ".join(pk.load(tmp_path, config=OPTIONS).assumptions)
     (tmp_path / "checkpoints/model.json").write_text('{"act_fn": "silu"}')
     assert pk.load(tmp_path).architecture()["act_fn"] == "silu"
 

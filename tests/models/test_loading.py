@@ -271,6 +271,27 @@ def test_weights_elsewhere_in_the_folder_are_named(tmp_path, read, other, named)
     assert note.endswith(f"order: {named}.")
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "epoch_1_step_100 epoch_0_step_900",
+        "gelu_step100 gelu_step200 relu_step150 relu_step300",
+        "seed0_step100 seed1_step150",
+        "lr0.1_step100 lr0.3_step150",
+        "step_500 step_2_500",
+        "seed0 seed1",
+        "model_2layers model_4layers",
+    ],
+)
+def test_what_may_be_several_runs_gives_no_curve_and_loads_with_a_note(tmp_path, names):
+    for name in names.split():
+        small_model().save(tmp_path / f"{name}.safetensors")
+    with pytest.raises(pk.ProbekitError, match="one order"):
+        checkpoint_files(tmp_path)
+    (note,) = pk.load(tmp_path).assumptions
+    assert "may not be steps of one run" in note
+
+
 def test_an_empty_checkpoints_folder_hides_nothing(tmp_path):
     (tmp_path / "a/checkpoints").mkdir(parents=True)
     small_model().save(tmp_path / "a/final")
@@ -447,14 +468,7 @@ def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
         "s0_10.pt s1_20.pt",
         "a1.pt a2.pt b3.pt b4.pt",
         "epoch=3.ckpt epoch=3-v1.ckpt",
-        "epoch_0_step_900.pt epoch_1_step_100.pt",
-        "gelu_step100.pt gelu_step200.pt relu_step150.pt relu_step300.pt",
-        "seed0_step100.pt seed1_step150.pt",
-        "lr0.1_step100.pt lr0.3_step150.pt",
-        "step_500.pt step_2_500.pt",
-        "seed0.pt seed1.pt",
         "lr1e-3.pt lr1e-4.pt",
-        "model_2layers.pt model_4layers.pt",
         "model-00001-of-00002.safetensors model-00002-of-00002.safetensors",
     ],
 )

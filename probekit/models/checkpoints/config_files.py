@@ -28,7 +28,8 @@ def config_files_beside(checkpoint: Path) -> list[Path]:
     stems = [folder / name for name in (stem, f"{stem}_config", f"{stem}.config")]
     stems += [place / name for place in places for name in (*_NAMES, ".hydra/config")]
     files = [Path(f"{start}{suffix}") for start in stems for suffix in _PARSERS]
-    return list(filter(Path.is_file, files))
+    # YAML is last, since loggers write their own beside the config that the script saved.
+    return sorted(filter(Path.is_file, files), key=lambda f: _PARSERS[f.suffix] is parse_yaml)
 
 
 def read_config_file(path: Path) -> Any:

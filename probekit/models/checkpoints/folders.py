@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 
 from probekit.errors import ProbekitError
@@ -30,7 +29,29 @@ def checkpoint_files(folder: PathLike) -> list[tuple[int, Path]]:
     Each is a file, or a folder such as the Hugging Face Trainer's `checkpoint-500`. Those without a
     number, such as `best.pt`, are left out.
     """
-    files = _weight_files(Path(folder).expanduser())
+    ordered = _in_order(Path(folder).expanduser())
+    if not _is_one_run(list(ordered.values())):
+        raise _no_order(list(ordered.values()))
+    return list(ordered.items())
+
+
+def last_checkpoint(folder: Path) -> tuple[Path, list[str]]:
+    """The checkpoint with the highest number, and a note if it may not be the last."""
+    files = _weight_files(folder)
+    ordered = files if len(files) == 1 else list(_in_order(folder).values())
+    doubts = []
+    if not _is_one_run(ordered):
+        names = ", ".join(file.name for file in ordered[:5])
+        doubts.append(f"The names may not be steps of one run, so name the file you mean: {names}.")
+    if left_out := [file.name for file in _all_weights(folder) if file not in ordered]:
+        names = ", ".join(left_out[:5])
+        doubts.append(f"The names of these give them no place in the order: {names}.")
+    note = " ".join([f"{ordered[-1].name} was read as the last checkpoint.", *doubts])
+    return ordered[-1], [note] if doubts else []
+
+
+def _in_order(folder: Path) -> dict[int, Path]:
+    files = _weight_files(folder)
     numbered: dict[int, Path] = {}
     for file, number in _numbers(files).items():
         if numbered.setdefault(number, file) != file:
@@ -43,19 +64,7 @@ def checkpoint_files(folder: PathLike) -> list[tuple[int, Path]]:
             f"No checkpoint in {folder} has a step in its name, so they have no order. Name one "
             f"of them: {', '.join(file.name for file in files[:10])}."
         )
-    return sorted(numbered.items())
-
-
-def last_checkpoint(folder: Path) -> tuple[Path, list[str]]:
-    """The checkpoint with the highest number, and a note if some have no place in the order."""
-    files = _weight_files(folder)
-    ordered = files if len(files) == 1 else [file for _, file in checkpoint_files(folder)]
-    if left_out := [file.name for file in _all_weights(folder) if file not in ordered]:
-        return ordered[-1], [
-            f"{ordered[-1].name} was read as the last checkpoint. The names of these give them no "
-            f"place in the order: {', '.join(left_out[:5])}."
-        ]
-    return ordered[-1], []
+    return dict(sorted(numbered.items()))
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -95,16 +104,13 @@ def _is_weight_file(file: Path) -> bool:
 
 def _numbers(files: list[Path]) -> dict[Path, int]:
     """Each file's step: the number named so, or else the one number that varies among them."""
-    stems = {file: _spelled_out(_METRIC.sub("", file.stem.lower())) for file in files}
+    stems = {file: _plain_stem(file) for file in files}
     bare = {file: _VERSION.sub("", stem) for file, stem in stems.items()}
     numbered = [file for file, stem in stems.items() if re.search(r"\d", stem)]
     if len({bare[f] for f in numbered}) > 1 or any("epoch" in bare[f] for f in numbered):
         stems = bare  # otherwise, as in model-v1 and model-v2, the version is the only order
     steps = {file: _STEP.search(stem) for file, stem in stems.items()}
     if named := {file: int(match[1]) for file, match in steps.items() if match}:
-        in_order = [stems[file] for file in sorted(named, key=named.__getitem__)]
-        if _settings_differ(named) or not _is_one_series(in_order):
-            raise _no_order(files)
         return named
     # Split into text and numbers, and keep the commonest pattern: "mess3_best" is not step 3.
     patterns: dict[tuple[str, ...], dict[Path, list[int]]] = {}
@@ -118,17 +124,16 @@ def _numbers(files: list[Path]) -> dict[Path, int]:
     columns = list(zip(*series.values(), strict=True))
     varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
     rivals = sum(len(other) > 1 or len(other) == len(series) for other in patterns.values())
-    if len(varying) > 1 or rivals > 1 or _settings_differ(series):
+    if len(varying) > 1 or rivals > 1:
         raise _no_order(files)
     return dict(zip(series, varying[0], strict=True))
 
 
-def _settings_differ(files: Iterable[Path]) -> bool:
-    return len({tuple(_SETTING.findall(file.stem.lower())) for file in files} - {()}) > 1
-
-
-def _is_one_series(stems: list[str]) -> bool:
-    """In order of step, the epochs never go back, no two runs take turns, and none is in doubt."""
+def _is_one_run(files: list[Path]) -> bool:
+    """In this order, no setting changes, the epochs never go back, and no two runs take turns."""
+    if len({tuple(_SETTING.findall(file.stem.lower())) for file in files} - {()}) > 1:
+        return False
+    stems = list(map(_plain_stem, files))
     # step_2_500 may be step 2500, or step 2 with a score.
     short = (re.search(r"steps?[-_=]?\d{1,3}((?:_\d{3})*)$", stem) for stem in stems)
     if len({match[1] for match in short if match}) > 1:
@@ -145,6 +150,10 @@ def _no_order(files: list[Path]) -> ProbekitError:
         f"{', '.join(file.name for file in files[:6])}. Keep one run in a folder, with names "
         "such as step-100.pt, or name one file."
     )
+
+
+def _plain_stem(file: Path) -> str:
+    return _spelled_out(_METRIC.sub("", file.stem.lower()))
 
 
 def _spelled_out(stem: str) -> str:

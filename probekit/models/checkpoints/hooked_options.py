@@ -68,14 +68,16 @@ class Options(NamedTuple):
 class _Table(NamedTuple):
     origin: str
     config: dict[str, Any]
-    is_main: bool = True  # False if it may describe something else, such as a probe or an old run
+    is_main: bool = True  # False if it may describe something else, such as a probe or the data
 
 
 def gather_options(path: Path, saved: Any, passed: Any) -> Options:
     """The options that the configs state. What the user passed stands above what was found."""
     found = _tables(f"the config in {path.name}", saved)
+    unused: list[_Table] = []
     if not isinstance(passed, str | Path) and not any(_is_whole(t.config) for t in found):
-        found += _beside(path)
+        likeliest, unused = _beside(path)
+        found += likeliest
     given = _passed(passed)
     overridden = {key for table in given for key in table.config}
     options = Options({}, {}, [])
@@ -88,6 +90,11 @@ def gather_options(path: Path, saved: Any, passed: Any) -> Options:
         options.assumptions.append(
             f"These were taken to be the transformer's options, and not something else's: "
             f"{'; '.join(doubtful)}. Pass config= if any is not."
+        )
+    if differing := _differing(options.values, unused, overridden):
+        options.assumptions.append(
+            f"Only the likeliest config file was used, and others differ: {'; '.join(differing)}. "
+            "Pass config= if one of those is the model's."
         )
     return options
 
@@ -117,23 +124,32 @@ def _tables(origin: str, saved: Any) -> list[_Table]:
     ]
 
 
-def _beside(path: Path) -> list[_Table]:
-    """The likeliest file's tables, and what the other files say that the weights cannot show."""
+def _differing(used: dict[str, Any], unused: list[_Table], overridden: set[str]) -> list[str]:
+    """What other files say otherwise, of the options that the weights cannot show."""
+    return [
+        f"{key}={_shown(value)} in {origin}"
+        for origin, config, _ in unused
+        for key, value in config.items()
+        if key in _MARKS - _SIZES - overridden
+        and (value != used[key] if key in used else not _is_off(key, value))
+    ]
+
+
+def _beside(path: Path) -> tuple[list[_Table], list[_Table]]:
+    """The tables of the likeliest file, and those of the others unless it is surely the one."""
     files = iter(config_files_beside(path))
     for file in files:
         if tables := _tables(str(file), read_config_file(file)):
             break
     else:
-        return []
+        return [], []
+    others = []
     is_its_own = file.stem in (path.stem, f"{path.stem}_config", f"{path.stem}.config")
-    if is_its_own or any(_is_whole(table.config) for table in tables):
-        return tables
-    for file in files:
-        with suppress(ProbekitError):  # it need not be a config at all
-            for origin, config, _ in _tables(str(file), read_config_file(file)):
-                kept = {key: x for key, x in config.items() if key in _MARKS - _SIZES}
-                tables.append(_Table(origin, kept, is_main=False))
-    return tables
+    if not is_its_own and not any(_is_whole(table.config) for table in tables):
+        for file in files:
+            with suppress(ProbekitError):  # it need not be a config at all
+                others += _tables(str(file), read_config_file(file))
+    return tables, others
 
 
 def _passed(config: Any) -> list[_Table]:
