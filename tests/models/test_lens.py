@@ -8,6 +8,8 @@ from importlib.metadata import version
 
 import pytest
 import torch
+import transformers
+from tokenizers import Tokenizer, models
 
 import probekit as pk
 from probekit.models.devices import seeded
@@ -150,3 +152,14 @@ def test_probing_leaves_the_model_as_it_was(lens):
     torch.testing.assert_close(lens.state_dict(), weights, atol=0, rtol=0)
     assert state() == before
     assert pk.wrap(lens).to_transformer_lens() is lens
+
+
+def test_a_symbol_that_is_also_the_padding_token_is_read(lens):
+    tokens = torch.tensor([[0, 0, 1, 2], [0, 0, 0, 0]])
+    expected = lens(tokens)
+    lens.tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, "c")),
+        pad_token="a",
+        padding_side="left",
+    )
+    close(pk.wrap(lens).logits(tokens), expected)

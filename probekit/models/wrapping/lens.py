@@ -62,6 +62,12 @@ class LensModel(Tapped):
             self._add_heads(middles)
             self._check_stream()
 
+    def call(self, ids: Tensor) -> Any:
+        if self._is_hooked and getattr(self.network.tokenizer, "padding_side", None) == "left":
+            # Without a mask, it would skip leading symbols that are also the padding token.
+            return self.network(ids, attention_mask=torch.ones_like(ids))
+        return self.network(ids)
+
     def to_transformer_lens(self) -> Any:
         return super().to_transformer_lens() if self._is_native else self.network
 
