@@ -27,6 +27,7 @@ EVERYWHERE = [
     {"n_key_value_heads": 2, "eps": 0.1, "attn_scale": 3.0, "act_fn": "gelu", "d_vocab_out": 5},
     {"attention_dir": "bidirectional", "normalization_type": "LNPre", "act_fn": "gelu_new"},
     {"normalization_type": "RMS", "act_fn": "solu_ln"},
+    {"attn_only": True, "parallel_attn_mlp": True},
 ]
 NOT_IN_A_BRIDGE = [
     {"positional_embedding_type": "alibi"},

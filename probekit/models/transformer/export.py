@@ -36,6 +36,7 @@ def to_transformer_lens(network: Network) -> Any:
     options = {key: x for key, x in network.config.model_dump(mode="json").items() if x is not None}
     options |= {
         "normalization_type": network.config.normalization_type,
+        "parallel_attn_mlp": network.config.parallel_attn_mlp and not network.config.attn_only,
         "rotary_adjacent_pairs": True,
         "use_local_attn": network.config.window_size is not None,
         "dtype": weight.dtype,
@@ -91,7 +92,7 @@ def _bridge(lens: Any, network: Network, options: dict[str, Any]) -> Any:
     gated_biases = [weights.pop(name) for name in names]
     lacking = {
         'positional_embedding_type="alibi"': config.positional_embedding_type == "alibi",
-        "parallel_attn_mlp": config.parallel_attn_mlp and not config.attn_only,
+        "parallel_attn_mlp": options["parallel_attn_mlp"],
         "local attention (window_size)": config.window_size is not None,
         "scale_attn_by_inverse_layer_idx": config.scale_attn_by_inverse_layer_idx,
         "attn_scale=1": config.attn_scale == 1 and config.d_head > 1,
