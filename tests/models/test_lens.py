@@ -164,3 +164,12 @@ def test_a_symbol_that_is_also_the_padding_token_is_read(lens):
         padding_side="left",
     )
     close(pk.wrap(lens).logits(tokens), expected)
+
+
+def test_an_untrained_twin_has_an_output_bias_of_its_own():
+    lens = small(d_vocab_out=20).to_transformer_lens()
+    trained = lens.b_U.clone()
+    drawn = pk.wrap(lens).untrained(0).network.b_U
+    assert not torch.equal(drawn, trained)
+    close(drawn.sort().values, trained.sort().values)
+    assert torch.equal(lens.b_U, trained)

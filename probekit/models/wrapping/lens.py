@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from probekit.errors import ProbekitError
 from probekit.models.components import head_site, short_names, written_before
 from probekit.models.edit import Edit
+from probekit.models.model import Model
+from probekit.models.torch_state import seeded
 from probekit.models.wrapping.stream.search import sum_error
 from probekit.models.wrapping.stream.summands import Summands
 from probekit.models.wrapping.tapped import ROOT, Tapped
@@ -54,7 +56,8 @@ class LensModel(Tapped):
         self.name_sites(taps, read_only=middles)
         self.default_sites = tuple(site for site in self.sites if site.endswith("_post"))
         self.n_logits = config.d_vocab_out if config.d_vocab_out > 0 else config.d_vocab
-        self.find_head("head" if self._is_native else "unembed", _FINAL_SITE)
+        self._output_layer = "head" if self._is_native else "unembed"
+        self.find_head(self._output_layer, _FINAL_SITE)
         if self._is_native:
             self._not_found = "A NativeModel has no hook points. Pass its TransformerBridge."
             return
@@ -70,6 +73,15 @@ class LensModel(Tapped):
 
     def to_transformer_lens(self) -> Any:
         return super().to_transformer_lens() if self._is_native else self.network
+
+    def untrained(self, seed: int) -> Model:
+        twin = super().untrained(seed)
+        # A bridge keeps this bias in a buffer, and loads or folds trained values into it.
+        bias = getattr(getattr(twin.network, self._output_layer, None), "b_U", None)
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            with seeded(int(seed) % 2**63):
+                bias.copy_(bias[torch.randperm(len(bias))])
+        return twin
 
     def _hook_taps(self) -> dict[str, Tap]:
         points = dict(self._points)
