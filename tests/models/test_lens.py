@@ -173,3 +173,12 @@ def test_an_untrained_twin_has_an_output_bias_of_its_own():
     assert not torch.equal(drawn, trained)
     close(drawn.sort().values, trained.sort().values)
     assert torch.equal(lens.b_U, trained)
+
+
+def test_any_hook_point_can_be_named_as_a_site(lens):
+    sites = ["blocks.0.mlp.hook_post", "blocks.1.attn.hook_z"]
+    model, (_, cache) = pk.wrap(lens, sites), cached(lens)
+    close(model.activations(TOKENS), {site: cache[site].flatten(2) for site in sites})
+    for site in sites:
+        expected = lens.run_with_hooks(TOKENS, fwd_hooks=[(site, lambda x, hook: -x)])
+        close(model.run(TOKENS, edits=[pk.Edit(site, torch.neg)]).logits, expected)

@@ -83,6 +83,9 @@ class LensModel(Tapped):
                 bias.copy_(bias[torch.randperm(len(bias))])
         return twin
 
+    def _submodules(self) -> dict[str, Tap]:
+        return super()._submodules() | self._points  # a bridge's hook names are mostly aliases
+
     def _hook_taps(self) -> dict[str, Tap]:
         points = dict(self._points)
         if self._is_hooked:

@@ -164,8 +164,8 @@ class Tapped(Model):
 
     def with_submodules(self, names: Sequence[str]) -> Self:
         """This model with a site for each of `names` that is a submodule."""
-        twin, paths = copy.copy(self), {path for path, _ in self.network.named_modules()}
-        added = {name: Tap(name) for name in names if name in paths and name not in self.sites}
+        twin, parts = copy.copy(self), self._submodules()
+        added = {name: parts[name] for name in names if name in parts and name not in self.sites}
         for name, tap in added.items():
             if tap not in self.layouts:
                 raise ProbekitError(
@@ -175,6 +175,9 @@ class Tapped(Model):
                 )
         twin.name_sites(self.taps | added, [s for s in self.sites if s not in self.editable_sites])
         return twin
+
+    def _submodules(self) -> dict[str, Tap]:
+        return {path: Tap(path) for path, _ in self.network.named_modules()}
 
     def _with_network(self, network: nn.Module) -> Self:
         twin = super()._with_network(network)
