@@ -18,6 +18,12 @@ from tests.models.hooked_reference import tokens_for, worst_sum_error
 IS_BRIDGE = not version("transformer-lens").startswith(("2.", "3."))
 TOKENS = tokens_for()
 SIZES = {"n_layers": 2, "d_model": 16, "d_head": 4, "n_heads": 4, "d_mlp": 8, "n_ctx": 7}
+HUGGING_FACE = {
+    "vocab_size": 3,
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 EVERYWHERE = [
     {},
     {"attn_only": True, "normalization_type": None},
@@ -182,3 +188,35 @@ def test_any_hook_point_can_be_named_as_a_site(lens):
     for site in sites:
         expected = lens.run_with_hooks(TOKENS, fwd_hooks=[(site, lambda x, hook: -x)])
         close(model.run(TOKENS, edits=[pk.Edit(site, torch.neg)]).logits, expected)
+
+
+def bridge_of(config):
+    sources = pytest.importorskip("transformer_lens.model_bridge.sources")
+    with seeded(0):
+        network = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return sources.build_bridge_from_module(
+        network.eval(), type(network).__name__, hf_config=config
+    )
+
+
+def test_the_mlps_of_an_opt_bridge_are_components():
+    lens = bridge_of(transformers.OPTConfig(**HUGGING_FACE, ffn_dim=8, word_embed_proj_dim=16))
+    model, site = pk.wrap(lens), "blocks.0.hook_mlp_out"
+    assert model.components_before("blocks.0.hook_resid_post")["blocks.0.mlp"] == site
+    close(model.activations(TOKENS, site)[site], lens.run_with_cache(TOKENS)[1][site])
+    factor = (torch.arange(TOKENS.shape[1]) == 2).float()[:, None] - 1
+    expected = lens.run_with_hooks(TOKENS, fwd_hooks=[(site, lambda x, hook: x * factor)])
+    edits = [pk.Edit(site, torch.neg), pk.Edit(site, torch.zeros_like, 2, 3)]
+    close(model.run(TOKENS, edits=edits).logits, expected)
+
+
+def test_an_attention_only_model_lacks_no_mlp():
+    lens = small(attn_only=True).to_transformer_lens()
+    lens.add_hook("blocks.0.hook_resid_post", lambda x, hook: 2 * x, is_permanent=True)
+    assert pk.wrap(lens).missing_components is None
+
+
+def test_components_that_a_bridge_does_not_show_are_named():
+    model = pk.wrap(bridge_of(transformers.GraniteConfig(**HUGGING_FACE, intermediate_size=8)))
+    assert "blocks.0.mlp" not in model.components
+    assert "blocks.0.attn, blocks.0.mlp" in model.missing_components

@@ -19,7 +19,7 @@ from probekit.models.torch_state import seeded
 from probekit.models.wrapping.stream.search import sum_error
 from probekit.models.wrapping.stream.summands import Summands
 from probekit.models.wrapping.tapped import ROOT, Tapped
-from probekit.models.wrapping.taps import Tap
+from probekit.models.wrapping.taps import Layout, Tap
 
 _FINAL_SITE = "ln_final.hook_out"
 
@@ -51,6 +51,10 @@ class LensModel(Tapped):
         taps = _native_taps(module) if self._is_native else self._hook_taps()
         parts = [Tap(path) for path, _ in module.named_modules() if path]
         self.output = self.survey([*taps.values(), *parts])[ROOT][0]
+        if getattr(config, "architecture", None) == "OPTForCausalLM":
+            for site, tap in taps.items():  # its MLP runs on all the sequences laid end to end
+                if site.endswith(("_mid", "_mlp_out")):
+                    self.layouts.setdefault(tap, Layout(None, (0, 1), flat=True))
         # Except in a HookedTransformer, a change to the middle would reach only the MLP's input.
         middles = [site for site in taps if site.endswith("_mid") and not self._is_hooked]
         self.name_sites(taps, read_only=middles)
@@ -64,6 +68,13 @@ class LensModel(Tapped):
         with self.evaluating():
             self._add_heads(middles)
             self._check_stream()
+        unused = ("pos_embed", "mlp_out") if config.attn_only else ("pos_embed",)
+        unseen = short_names(s for s in taps if s not in self.sites and not s.endswith(unused))
+        if unseen and self._not_a_sum:
+            self._not_found = (
+                f"{self.name} has hook points that probekit cannot read: {', '.join(unseen)}. "
+                f"Pass the Hugging Face model without a bridge. {self._not_found or ''}"
+            ).strip()
 
     def call(self, ids: Tensor) -> Any:
         if self._is_hooked and getattr(self.network.tokenizer, "padding_side", None) == "left":
