@@ -220,3 +220,13 @@ def test_components_that_a_bridge_does_not_show_are_named():
     model = pk.wrap(bridge_of(transformers.GraniteConfig(**HUGGING_FACE, intermediate_size=8)))
     assert "blocks.0.mlp" not in model.components
     assert "blocks.0.attn, blocks.0.mlp" in model.missing_components
+
+
+@pytest.mark.skipif(IS_BRIDGE, reason="version 4 cannot build it")
+def test_a_model_without_blocks_is_read_at_its_final_norm():
+    from transformer_lens import HookedTransformer
+
+    with seeded(0):
+        lens = HookedTransformer(SIZES | {"n_layers": 0, "d_vocab": 3, "attn_only": True})
+    table = pk.probe(lens, pk.mess3(), length=5, progress=False).table
+    assert list(table.index) == ["ln_final.hook_out"]

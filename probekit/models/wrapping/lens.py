@@ -58,7 +58,8 @@ class LensModel(Tapped):
         # Except in a HookedTransformer, a change to the middle would reach only the MLP's input.
         middles = [site for site in taps if site.endswith("_mid") and not self._is_hooked]
         self.name_sites(taps, read_only=middles)
-        self.default_sites = tuple(site for site in self.sites if site.endswith("_post"))
+        outputs = tuple(site for site in self.sites if site.endswith("_post"))
+        self.default_sites = outputs or self.sites[-1:]  # it may have no blocks
         self.n_logits = config.d_vocab_out if config.d_vocab_out > 0 else config.d_vocab
         self._output_layer = "head" if self._is_native else "unembed"
         self.find_head(self._output_layer, _FINAL_SITE)
