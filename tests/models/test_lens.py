@@ -230,3 +230,11 @@ def test_a_model_without_blocks_is_read_at_its_final_norm():
         lens = HookedTransformer(SIZES | {"n_layers": 0, "d_vocab": 3, "attn_only": True})
     table = pk.probe(lens, pk.mess3(), length=5, progress=False).table
     assert list(table.index) == ["ln_final.hook_out"]
+
+
+@pytest.mark.parametrize("site", ["blocks.0.hook_resid_post", "blocks.0.head.1"])
+def test_an_error_in_an_edit_is_not_blamed_on_the_model(lens, site):
+    model = pk.wrap(lens)
+    with pytest.raises(pk.ProbekitError, match="Edit's change raised RuntimeError"):
+        model.run(TOKENS, edits=[pk.Edit(site, lambda x: x + torch.ones(5))])
+    close(model.logits(TOKENS), lens(TOKENS))

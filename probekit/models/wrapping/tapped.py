@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from traceback import walk_tb
 from typing import Any, Self
 
 import torch
@@ -80,6 +81,13 @@ class Tapped(Model):
         except (ProbekitError, torch.OutOfMemoryError):
             raise
         except Exception as error:
+            if any(
+                frame.f_code is Edit.apply.__code__ for frame, _ in walk_tb(error.__traceback__)
+            ):
+                raise ProbekitError(
+                    f"An Edit's change raised {type(error).__name__}: {error}. It is given the "
+                    "activations [n, positions from start to stop, d], and must return as many."
+                ) from error
             cure = (
                 "Its forward must take a tensor of ids alone, of any length up to its context. If "
                 "it has a longest input, pass context= to wrap() and use a length within it."
