@@ -1,7 +1,9 @@
 """Keeps everything that a killed training run needs in order to go on exactly."""
 
+import hashlib
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,7 +39,8 @@ class ResumeFile:
         if not self.path.exists():
             if self.path.parent.is_file() or any(self.path.parent.glob("[!.]*")):
                 raise ProbekitError(
-                    f"{self.path.parent} already holds something else. Choose an empty folder."
+                    f"{self.path.parent} already holds something else, and no {RESUME_FILE} to go "
+                    "on from. Move it away to train from the start, or choose an empty folder."
                 )
             return None
         with self._reading():
@@ -45,14 +48,16 @@ class ResumeFile:
         description = read_description(self.path) or {}  # it may ask for a later probekit
         with self._reading():
             fingerprint, progress = description["fingerprint"], description["progress"]
+            tensors = read_tensors(self.path)
+            random_state = tensors["random/cpu"]
+            checksum = tensors_digest(tensors, [fingerprint, progress])
+            if description.get("checksum", checksum) != checksum:  # the first release wrote none
+                raise ProbekitError("The checksum differs.")
         if fingerprint != self.fingerprint:
             raise AnotherTrainingRun(
                 f"{self.path.parent} holds another training run. To go on with it, start from the "
                 "same untrained model with the same settings. Otherwise choose an empty folder."
             )
-        with self._reading():
-            tensors = read_tensors(self.path)
-            random_state = tensors["random/cpu"]
         self.model.network.load_state_dict(_under("network/", tensors))
         moments: dict[int, dict[str, torch.Tensor]] = {}
         for name, tensor in _under("optimizer/", tensors).items():
@@ -85,9 +90,21 @@ class ResumeFile:
         tensors["random/cpu"] = torch.get_rng_state()
         if self.model.device.type == "cuda":
             tensors["random/cuda"] = torch.cuda.get_rng_state(self.model.device)
-        write_tensors(self.path, tensors, {"fingerprint": self.fingerprint, "progress": progress})
+        checksum = tensors_digest(tensors, [self.fingerprint, progress])
+        description = {"fingerprint": self.fingerprint, "progress": progress, "checksum": checksum}
+        write_tensors(self.path, tensors, description)
         took = time.monotonic() - began
         self.due = time.monotonic() + max(SAVE_EVERY_SECONDS, took / _MOST_TIME_SAVING)
+
+
+def tensors_digest(tensors: Mapping[str, torch.Tensor], description: Any) -> str:
+    """Of every bit of the tensors, whatever their device, and of a description in JSON's types."""
+    digest = hashlib.sha256(json.dumps(description).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        flat = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def _under(prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -91,3 +91,17 @@ def test_a_folder_that_holds_the_users_files_is_left_alone(tmp_path):
     with pytest.raises(pk.ProbekitError, match="something else"):
         run(C2, tmp_path, **CURRICULUM)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("part", ["weights", "progress", "name"])
+def test_damage_that_leaves_the_file_its_size_is_refused(part, tmp_path):
+    model, _ = run(MESS3, tmp_path, length=4)
+    sound, damaged = {
+        "weights": (model.network.embed.weight.detach().cpu().numpy().tobytes(), bytes(3 * 8 * 4)),
+        "progress": (rb"{\"step\": 24", rb"{\"step\": 14"),
+        "name": (b"network/", b"netwprk/"),
+    }[part]
+    file = tmp_path / resume.RESUME_FILE
+    file.write_bytes(file.read_bytes().replace(sound, damaged, 1))
+    with pytest.raises(pk.ProbekitError, match="is damaged"):
+        run(MESS3, tmp_path, length=4)
