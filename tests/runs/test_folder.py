@@ -12,6 +12,13 @@ from probekit.runs.folder import claimed
 from probekit.runs.run import run_task
 from probekit.runs.task import read_task
 
+FRESH_MODULE = """\
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Embedding(3, 8), nn.Linear(8, 3))
+"""
+
 
 def run(task, folder, overrides=None, **options):
     return run_task(read_task(task, overrides), folder, device="cpu", progress=False, **options)
@@ -109,3 +116,14 @@ def test_a_run_changes_no_global_state(tiny, tmp_path):
     before = state()
     run(tiny, tmp_path / "run", {"train.steps": 2})
     assert state() == before
+
+
+def test_a_builder_that_sets_no_seed_gets_the_tasks_and_so_resumes(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(FRESH_MODULE)
+    own = {"model": {"kind": "python", "path": str(tmp_path / "mine.py")}}
+    first = run(tiny, tmp_path / "run", own)
+    (tmp_path / "run" / "results.json").unlink()
+    assert run(tiny, tmp_path / "run", own) == first
+    run(tiny, tmp_path / "other", own | {"seed": 1})
+    initial = "checkpoints/step-00000000.safetensors"
+    assert len({(tmp_path / name / initial).read_bytes() for name in ("run", "other")}) == 2

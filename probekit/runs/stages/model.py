@@ -9,6 +9,7 @@ import probekit
 from probekit.errors import ProbekitError, require_choice
 from probekit.models.checkpoints.loading import build_from_file, load
 from probekit.models.recurrent import layer_names, recurrent
+from probekit.models.torch_state import seeded
 from probekit.models.transformer.config import TransformerConfig
 from probekit.runs.stage import Options, Run, absolute, keyword_options
 
@@ -61,7 +62,8 @@ def build(run: Run, options: Options) -> Model:
     if kind == "load":
         return load(options.pop("path", None) or options.pop("name"), **options)
     if kind == "python":
-        return build_from_file(f"{options.pop('path')}:{options.pop('function')}", **options)
+        with seeded(run.task["seed"]):  # training resumes only from the same initial weights
+            return build_from_file(f"{options.pop('path')}:{options.pop('function')}", **options)
     if kind in _OTHER_KINDS:
         return run.call(getattr(probekit, kind), run.process, **options)
     return run.call(recurrent, run.process, kind, **options)
