@@ -16,6 +16,13 @@ from probekit.reporting.format_1 import TASK_FILE
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.folder import claimed, is_finished
+from probekit.runs.made_from import (
+    MADE_FROM,
+    models_from_outside,
+    recorded,
+    refuse_stale,
+    task_digest,
+)
 from probekit.runs.stage import LEARNED_PROCESS, PREPARATIONS, Run
 from probekit.runs.task import Task, stage
 from probekit.runs.task_files import read_toml
@@ -47,9 +54,12 @@ def run_task(
     with claimed(folder, task, overwrite) as output:
         if is_finished(output.path):
             record = read_results(output.path)
-            say(_stored_note(output.path, task))
+            refuse_stale([(output.path, task)])
+            say(_stored_note(output.path, task, record))
             return record
-        output.save(_resume(Run(task, output.path, device, progress, say=say)))
+        run = Run(task, output.path, device, progress, say=say)
+        run.made_from["task"] = task_digest(output.path)
+        output.save(_resume(run))
         return read_results(output.path)
 
 
@@ -82,11 +92,10 @@ def process_of(folder: Path) -> Process | None:
     return build_process(task["process"], base=folder) if "process" in task else None
 
 
-def _stored_note(folder: Path, task: Task) -> str:
+def _stored_note(folder: Path, task: Task, record: dict[str, Any]) -> str:
     saved = datetime.fromtimestamp((folder / RESULTS_FILE).stat().st_mtime).astimezone()
     note = f"This is a stored result, saved on {saved:%Y-%m-%d at %H:%M}. Nothing was run."
-    models = [task.get("model", {}), task.get("compare", {}).get("model", {})]
-    if any(model.get("kind") == "python" or "name" in model for model in models):
+    if not all(map(recorded(record).get, models_from_outside(task))):
         note += " The model's weights were not read again, and may have changed since."
     return f"{note} --overwrite runs the task again."
 
@@ -130,9 +139,12 @@ def _execute(run: Run) -> dict[str, Result]:
     for section in ["train"] * ("train" in task) + analyses:
         _execute_section(run, section)
     order = [section for section in (*analyses, *preparations, "train") if section in run.results]
-    if run.notes:
-        first = run.results[order[0]]
-        run.results[order[0]] = replace(first, warnings=(*first.warnings, *run.notes))
+    first = run.results[order[0]]
+    run.results[order[0]] = replace(
+        first,
+        warnings=(*first.warnings, *run.notes),
+        settings={**first.settings, MADE_FROM: run.made_from},
+    )
     return {section: run.results[section] for section in order}
 
 

@@ -53,6 +53,7 @@ class Run:
     labelling: Options = field(default_factory=dict)  # labels= and groups= of the analysed data
     results: dict[str, Result] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # warnings that the first result will carry
+    made_from: dict[str, str | None] = field(default_factory=dict)  # see made_from.py
     say: Callable[[str], None] = lambda line: None  # for what the user should see meanwhile
     _process: Process | None = None
     _model: Model | None = None

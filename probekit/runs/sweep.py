@@ -15,6 +15,7 @@ from probekit.errors import ProbekitError, notify, require_int
 from probekit.files import PathLike, as_path
 from probekit.progress import progress_bar
 from probekit.runs.folder import is_finished
+from probekit.runs.made_from import refuse_stale
 from probekit.runs.run import read_results, rehearse
 from probekit.runs.sweeps import cluster, pool
 from probekit.runs.sweeps.folder import cell_folder, claimed, store_plan
@@ -73,6 +74,7 @@ def sweep(
         output = stack.enter_context(claimed(folder, plan, overwrite))
         place = output.path  # within `folder`, if this sweep replaces another
         stored = {cell.name for cell in plan.cells if is_finished(cell_folder(place, cell))}
+        refuse_stale((cell_folder(place, c), c.task) for c in plan.cells if c.name in stored)
         cells = [cell for cell in plan.cells if cell.name not in stored]
         _rehearse(cells, scheduler is not None, progress)
         if scheduler is None:

@@ -1,3 +1,4 @@
+import json
 import random
 import warnings
 
@@ -10,6 +11,7 @@ from threadpoolctl import threadpool_info
 import probekit as pk
 from probekit.runs.folder import claimed
 from probekit.runs.run import run_task
+from probekit.runs.sweeps import worker
 from probekit.runs.task import read_task
 
 FRESH_MODULE = """\
@@ -127,3 +129,80 @@ def test_a_builder_that_sets_no_seed_gets_the_tasks_and_so_resumes(tiny, tmp_pat
     run(tiny, tmp_path / "other", own | {"seed": 1})
     initial = "checkpoints/step-00000000.safetensors"
     assert len({(tmp_path / name / initial).read_bytes() for name in ("run", "other")}) == 2
+
+
+def test_an_edited_task_file_does_not_get_the_results_of_the_old_one(tiny, tmp_path):
+    folder = tmp_path / "run"
+    first, file = run(tiny, folder), folder / "task.toml"
+    file.write_text(file.read_text().replace("Small enough", "Reworded") + "# a comment\n")
+    assert run(folder, folder) == first
+    file.write_text(file.read_text() + "[spectrum]\n")
+    with pytest.raises(pk.ProbekitError, match="was edited"):
+        run(folder, folder)
+    (folder / "results.json").unlink()
+    assert run(folder, folder)["train"]["kl"] == first["train"]["kl"]
+    assert "spectrum" in run(folder, folder)
+
+
+@pytest.fixture
+def change_model(tmp_path, monkeypatch):
+    """Writes, by seed, files that loading reads and that no task below names."""
+    monkeypatch.chdir(tmp_path)
+    source = "import probekit as pk\ndef build(): return pk.load('w.safetensors')\n"
+    (tmp_path / "mine.py").write_text(source)
+    shapes = {"embed.W_E": (3, 4), "pos_embed.W_pos": (5, 4), "unembed.W_U": (4, 3)}
+    shapes |= {"unembed.b_U": (3,), "blocks.0.attn.b_O": (4,)}
+    shapes |= {f"blocks.0.attn.W_{part}": (1, 4, 4) for part in "QKVO"}
+    shapes |= {f"blocks.0.attn.b_{part}": (1, 4) for part in "QKV"}
+    torch.save({name: torch.full(shape, 0.1) for name, shape in shapes.items()}, "hooked.pt")
+
+    def change(seed):
+        for name in ("w", "trainer/checkpoint-5/model"):
+            pk.recurrent(pk.mess3(), "tanh", seed, d_model=4).save(name, overwrite=True)
+        config = {"d_head": 4, "normalization_type": None, "use_attn_scale": bool(seed)}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+
+    change(0)
+    return change
+
+
+BUILT = {"kind": "python", "path": "mine.py"}
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"model": BUILT},
+        {"model": {"path": "w.json"}},
+        {"model": {"path": "trainer"}},
+        {"model": {"path": "hooked.pt"}},
+        {"compare": {"model": BUILT, "measures": ["cka"], "train": {"steps": 1, "length": 5}}},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Neither the weights nor a config")
+def test_a_stored_result_is_refused_once_its_model_has_changed(tiny, change_model, own):
+    first, said = run(tiny, "run", own), []
+    assert run(tiny, "run", own, say=said.append) == first
+    change_model(1)
+    with pytest.raises(pk.ProbekitError, match="model that has since changed"):
+        run(tiny, "run", own)
+    assert "may have changed" not in said[0]
+
+
+def test_a_sweep_does_not_mix_cells_of_two_models(tiny, change_model, monkeypatch):
+    monkeypatch.setattr(worker.Worker, "run", lambda _, task, to: worker._attempt(task, to, "cpu"))
+    options = {"folder": "out", "overrides": {"model": BUILT}, "workers": 1, "progress": False}
+    pk.sweep(tiny, {"seed": [0]}, **options)
+    assert pk.sweep(tiny, {"seed": [0]}, **options).stored
+    change_model(1)
+    with pytest.raises(pk.ProbekitError, match="model that has since changed"):
+        pk.sweep(tiny, {"seed": [0, 1]}, **options)
+
+
+def test_a_builder_that_never_repeats_itself_keeps_its_stored_result(tiny, tmp_path):
+    unseeded = FRESH_MODULE.replace("    return", "    import torch; torch.seed()\n    return")
+    (tmp_path / "mine.py").write_text(unseeded)
+    own = {"model": BUILT | {"path": str(tmp_path / "mine.py")}}
+    first = run(tiny, tmp_path / "run", own)
+    with pytest.warns(pk.ProbekitWarning, match="cannot be checked"):
+        assert run(tiny, tmp_path / "run", own) == first

@@ -13,6 +13,7 @@ from probekit.errors import ProbekitError, require_int
 from probekit.evidence.dry_run import dry_run
 from probekit.models.model import Model
 from probekit.reporting.result import Result
+from probekit.runs.made_from import note_model
 from probekit.runs.stage import Options, Run, keyword_options
 from probekit.runs.stages import model, train
 from probekit.runs.stages.analysis import NOT_IN_A_FILE
@@ -67,7 +68,9 @@ def _build(run: Run, options: Options, seed: int) -> Model:
         raise ProbekitError("[compare] needs a first model. Add a [model] section.")
     described = dict(options.get("model", run.task["model"]))
     described.pop("seed", None)
-    return model.build(replace(run, task={**run.task, "seed": seed}), described)
+    other = model.build(replace(run, task={**run.task, "seed": seed}), described)
+    note_model(run, "compare.model", other)
+    return other
 
 
 def _arguments(run: Run, others: dict[int, Model]) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from probekit.models.checkpoints.loading import build_from_file, load
 from probekit.models.recurrent import layer_names, recurrent
 from probekit.models.torch_state import seeded
 from probekit.models.transformer.config import TransformerConfig
+from probekit.runs.made_from import note_model
 from probekit.runs.stage import Options, Run, absolute, keyword_options
 
 if TYPE_CHECKING:
@@ -71,3 +72,4 @@ def build(run: Run, options: Options) -> Model:
 
 def execute(run: Run, options: Options) -> None:
     run.model = build(run, options)
+    note_model(run, "model", run.model)
