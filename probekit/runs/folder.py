@@ -54,7 +54,18 @@ def claimed(path: Path, task: Task, overwrite: bool) -> Iterator[OutputFolder]:
 
 def is_replacing(folder: OutputFolder, overwrite: bool, is_same: Callable[[Path], bool]) -> bool:
     """Whether this command replaces earlier work, or goes on with a replacement that stopped."""
-    return bool(folder.written) if overwrite else is_same(folder.path / REPLACEMENT)
+    place = folder.path / REPLACEMENT
+    is_stopped = any((place / name).is_file() for name in (TASK_FILE, SWEEP_FILE))
+    if overwrite:
+        return bool(folder.written) or is_stopped
+    if is_same(place):
+        return True
+    if is_stopped and not folder.written:  # going on with it later would replace this work
+        raise ProbekitError(
+            f"{place} holds other work that was stopped. Run its command again to go on with it, "
+            "choose another --out, or pass --overwrite."
+        )
+    return False
 
 
 @contextmanager

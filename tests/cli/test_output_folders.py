@@ -252,3 +252,25 @@ def test_token_ids_and_symbols_are_one_option(command):
     assert read_task("task.toml", new) == read_task("task.toml", old)
     with pytest.raises(pk.ProbekitError, match="Keep one"):
         read_task("task.toml", {"model": new["model"] | old["model"]})
+
+
+@pytest.mark.parametrize("name", ["run", "sweep"])
+def test_a_stopped_overwrite_cannot_replace_work_that_began_after_it(command, monkeypatch, name):
+    arguments, change, _ = COMMANDS[name]
+    asked = [name, *arguments, "--out", "out"]
+    command(*asked)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(report, "results_json", interrupt)
+        command(*asked, *change, "--overwrite", status=130)
+    Path("away").mkdir()
+    for entry in list(Path("out").glob("[!.]*")):  # as `mv out/* away` does
+        entry.rename(Path("away", entry.name))
+    assert "work that was stopped" in command(*asked, status=2)
+    command(*asked, "--overwrite")
+    later = files()
+    command(*asked, *change, status=2)
+    assert files() == later
