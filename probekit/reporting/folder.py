@@ -29,7 +29,7 @@ from probekit.files import (
     refuse_to_overwrite,
     write_file,
 )
-from probekit.reporting.format_1 import recognised_files
+from probekit.reporting.format_1 import TASK_FILE, recognised_files
 from probekit.reporting.record import RESULTS_FILE
 from probekit.reporting.report import REPORT_FILE, Reportable, write_report
 
@@ -50,6 +50,11 @@ def output_folder(
     with locked(path, "result") as folder:
         patterns = (RESULTS_FILE, REPORT_FILE, *extra_files)
         folder.refuse_users_files(patterns)
+        if "process.npz" in extra_files and _learns_its_process(folder):
+            raise ProbekitError(
+                f"{folder.path} holds a run whose process.npz is the process of its models and "
+                "analyses. Choose another --out."
+            )
         for file in (file for pattern in patterns for file in folder.path.glob(pattern)):
             refuse_to_overwrite(file, overwrite)
         yield folder
@@ -209,6 +214,11 @@ def _read_record(folder: Path) -> dict[str, Any]:
         if not any(name.anchor or ".." in name.parts for name in names):
             return record
     return {}
+
+
+def _learns_its_process(folder: OutputFolder) -> bool:
+    is_run = TASK_FILE in folder.written
+    return is_run and b"[fit_hmm]" in (folder.path / TASK_FILE).read_bytes().splitlines()
 
 
 def _results_last(names: Iterable[str]) -> list[str]:

@@ -97,7 +97,7 @@ def refuse_another(folder: OutputFolder, task: Task) -> None:
     elif not _holds(path, task):
         holds = "a run of this task on input files that have since changed"
     else:
-        folder.refuse_users_files(_NEEDED)
+        folder.refuse_users_files([*_NEEDED, *[LEARNED_PROCESS] * ("fit_hmm" in task)])
         refuse_replaced_results(folder, task.keys() & {"train", "fit_hmm", *ANALYSES})
         return
     raise ProbekitError(f"{path} holds {holds}. Choose another --out, or pass --overwrite.")

@@ -86,9 +86,9 @@ def process_of(folder: Path) -> Process | None:
     """The process of a run folder, or None if it is not one."""
     from probekit.process_files.specs import build_process
 
-    if (folder / LEARNED_PROCESS).is_file() and (folder / TASK_FILE).is_file():
-        return build_process(folder / LEARNED_PROCESS)
     task = read_toml(folder / TASK_FILE) if (folder / TASK_FILE).is_file() else {}
+    if "fit_hmm" in task and (folder / LEARNED_PROCESS).is_file():
+        return build_process(folder / LEARNED_PROCESS)
     return build_process(task["process"], base=folder) if "process" in task else None
 
 

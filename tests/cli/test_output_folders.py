@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 import probekit as pk
 from probekit.reporting import report
 from probekit.reporting.folder import STATE, locked
-from probekit.runs.run import run_task
+from probekit.runs.folder import claimed
+from probekit.runs.run import process_of, run_task
 from probekit.runs.sweeps import worker
 from probekit.runs.task import read_task
 
@@ -274,3 +275,29 @@ def test_a_stopped_overwrite_cannot_replace_work_that_began_after_it(command, mo
     later = files()
     command(*asked, *change, status=2)
     assert files() == later
+
+
+LEARNING = (
+    "fit_hmm = { n_states = 2, steps = 3, split_states = false, n_sequences = 60, length = 12 }\n"
+)
+
+
+def test_fit_hmm_does_not_change_the_process_of_a_run(command):
+    fitting = ["fit-hmm", *COMMANDS["fit-hmm"][0], "--overwrite", "--out"]
+    command("run", "task.toml", "--out", "known")
+    command(*fitting, "known")
+    assert process_of(Path("known")).name == pk.mess3().name
+
+    Path("task.toml").write_text(TASK + LEARNING)
+    command("run", "task.toml", "--out", "out")
+    earlier = files()
+    assert "holds a run" in command(*fitting, "out", status=2)
+    assert files() == earlier and process_of(Path("out")).n_states == 2
+
+
+def test_a_run_that_goes_on_keeps_the_users_process_file(command):
+    Path("task.toml").write_text(TASK + LEARNING)
+    with claimed(Path("out"), read_task("task.toml"), overwrite=False):
+        pass  # as a run that was killed while fitting
+    Path("out/process.npz").write_text("mine")
+    assert "a file of your own" in command("run", "task.toml", "--out", "out", status=2)
