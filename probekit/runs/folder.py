@@ -1,7 +1,7 @@
 """The run folder: never taken from another run or the user, and replaced only by a finished run."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -121,12 +121,12 @@ def refuse_to_replace(folder: OutputFolder, task: Task) -> None:
     """Refuse --overwrite where it would cost the user a file."""
     if SWEEP_FILE in folder.written:
         raise ProbekitError(f"{folder.path} holds a sweep. Choose another --out.")
-    refuse_to_lose_inputs(folder.path, folder.written, task)
+    refuse_to_lose_inputs(folder.path, folder.written, [task])
     folder.refuse_users_files([*_NEEDED, *_MODELS])
 
 
-def refuse_to_lose_inputs(path: Path, earlier: Collection[str], task: Task) -> None:
-    inputs = {file.resolve() for file in input_files(task)}
+def refuse_to_lose_inputs(path: Path, earlier: Collection[str], tasks: Iterable[Task]) -> None:
+    inputs = {file.resolve() for task in tasks for file in input_files(task)}
     for name in sorted(earlier):
         if (path / name).resolve() in inputs:
             raise ProbekitError(

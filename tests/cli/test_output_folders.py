@@ -301,3 +301,11 @@ def test_a_run_that_goes_on_keeps_the_users_process_file(command):
         pass  # as a run that was killed while fitting
     Path("out/process.npz").write_text("mine")
     assert "a file of your own" in command("run", "task.toml", "--out", "out", status=2)
+
+
+@pytest.mark.parametrize("name", ["run", "sweep"])
+def test_overwrite_keeps_an_input_that_a_process_file_names(command, name):
+    command("fit-hmm", *COMMANDS["fit-hmm"][0], "--out", "out")
+    Path("outer.json").write_text('{"kind": "file", "path": "out/process.npz"}')
+    asked = [name, *COMMANDS[name][0], "--set", "process=outer.json", "--out", "out"]
+    assert "would delete" in command(*asked, "--overwrite", status=2)

@@ -35,7 +35,7 @@ def claimed(path: Path, plan: Plan, overwrite: bool) -> Iterator[OutputFolder]:
         folder.refuse_users_files([SWEEP_FILE, TABLE_FILE, RESULTS_FILE, REPORT_FILE])
         if run_folder.is_replacing(folder, overwrite, holds_plan):
             earlier = folder.written | _files_of_cells(path, plan)
-            run_folder.refuse_to_lose_inputs(path, earlier, {"cells": [c.task for c in plan.cells]})
+            run_folder.refuse_to_lose_inputs(path, earlier, [cell.task for cell in plan.cells])
             with (
                 run_folder.replacement(folder, earlier, overwrite) as place,
                 claimed(place, plan, overwrite=False) as inner,
