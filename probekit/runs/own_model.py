@@ -1,5 +1,6 @@
 """Probing what a user names on the command line, with no task file."""
 
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,7 +52,8 @@ def named_model(
     assert builder is not None
     if config is not None:
         raise ProbekitError("--config describes a checkpoint. Leave it out with --model.")
-    return build_from_file(builder, sites=sites, **loading)
+    with chdir(Path.cwd()):  # the user's code may move elsewhere, and --out may be relative
+        return build_from_file(builder, sites=sites, **loading)
 
 
 def named_twins(

@@ -309,3 +309,20 @@ def test_overwrite_keeps_an_input_that_a_process_file_names(command, name):
     Path("outer.json").write_text('{"kind": "file", "path": "out/process.npz"}')
     asked = [name, *COMMANDS[name][0], "--set", "process=outer.json", "--out", "out"]
     assert "would delete" in command(*asked, "--overwrite", status=2)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        ["run", "task.toml", "--set", "model={kind='python', path='code/mine.py'}"],
+        ["probe", "--model", "code/mine.py:build", *MODEL],
+    ],
+)
+def test_a_builder_that_changes_directory_does_not_move_the_output(command, tmp_path, asked):
+    Path("code").mkdir()
+    Path("code/mine.py").write_text(
+        "import os, probekit as pk\nos.chdir('code')\n"
+        "def build(): return pk.load('../a.safetensors')\n"
+    )
+    command(*asked, "--out", "out")
+    assert (tmp_path / "out/results.json").exists() and not (tmp_path / "code/out").exists()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import chdir
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,7 +64,8 @@ def build(run: Run, options: Options) -> Model:
     if kind == "load":
         return load(options.pop("path", None) or options.pop("name"), **options)
     if kind == "python":
-        with seeded(run.task["seed"]):  # training resumes only from the same initial weights
+        # Training resumes only from the same initial weights, and --out may be a relative path.
+        with seeded(run.task["seed"]), chdir(Path.cwd()):
             return build_from_file(f"{options.pop('path')}:{options.pop('function')}", **options)
     if kind in _OTHER_KINDS:
         return run.call(getattr(probekit, kind), run.process, **options)
