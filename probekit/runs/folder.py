@@ -166,7 +166,9 @@ def _difference(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
             if found := _difference(a, b, f"{prefix}{key}."):
                 return found
         elif a != b and f"{prefix}{key}" != "description":
-            return f"{prefix}{key} is {a!r:.40} there and {b!r:.40} here"
+            # A path is shown whole, since two may differ anywhere.
+            there, here = (repr(x) if isinstance(x, str) else f"{x!r:.40}" for x in (a, b))
+            return f"{prefix}{key} is {there} there and {here} here"
     return None
 
 

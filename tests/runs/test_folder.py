@@ -206,3 +206,15 @@ def test_a_builder_that_never_repeats_itself_keeps_its_stored_result(tiny, tmp_p
     first = run(tiny, tmp_path / "run", own)
     with pytest.warns(pk.ProbekitWarning, match="cannot be checked"):
         assert run(tiny, tmp_path / "run", own) == first
+
+
+def test_a_moved_input_is_named_and_mending_its_path_keeps_the_run(tiny, tmp_path):
+    old, new = (tmp_path / name for name in ("old.json", "new.json"))
+    old.write_text('{"kind": "mess3"}')
+    first = run(tiny, tmp_path / "run", {"process": str(old)})
+    old.rename(new)
+    with pytest.raises(pk.ProbekitError, match=r"old\.json' there and .*new\.json' here"):
+        run(tiny, tmp_path / "run", {"process": str(new)})
+    file = tmp_path / "run" / "task.toml"
+    file.write_text(file.read_text().replace(old.name, new.name))
+    assert run(tiny, tmp_path / "run", {"process": str(new)}) == first
