@@ -4,6 +4,7 @@ import json
 import math
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -17,7 +18,6 @@ from probekit.reporting.tables import described
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
-_PRINTED = {"summary", "warnings", "shown_table"}
 _LIBRARIES = ("belief-probekit", "numpy", "scipy", "scikit-learn", "torch", "transformer-lens")
 
 
@@ -37,7 +37,7 @@ def read_results(folder: PathLike) -> dict[str, Any]:
     if version > FORMAT:
         raise ProbekitError(f"{path} has format {version}. Upgrade probekit.")
     sections = [part for key, part in record.items() if key not in ("format", "versions")]
-    if not sections or not all(isinstance(s, dict) and s.keys() >= _PRINTED for s in sections):
+    if not sections or not all(map(_is_printable, sections)):
         raise ProbekitError(
             f"{path} is damaged: it is cut short, or not as probekit wrote it. Delete it, and run "
             "the same command again. Training is kept."
@@ -45,16 +45,28 @@ def read_results(folder: PathLike) -> dict[str, Any]:
     return record
 
 
+def _is_printable(section: Any) -> bool:
+    with suppress(TypeError, KeyError, ValueError):
+        _shown_table(section)
+        return isinstance(section["summary"], str) and isinstance(section["warnings"], list)
+    return False
+
+
+def _shown_table(section: Mapping[str, Any]) -> pd.DataFrame:
+    shown = section["shown_table"]
+    return pd.DataFrame(shown["data"], shown["index"], shown["columns"], dtype=object)
+
+
 def recorded_text(record: Mapping[str, Any]) -> str:
     """A results.json as it prints: the first result whole, and the summary of each other one."""
     first, *others = [
         part for part in record.values() if isinstance(part, dict) and "summary" in part
     ]
-    shown = first["shown_table"]
-    table = pd.DataFrame(shown["data"], shown["index"], shown["columns"], dtype=object)
     warnings = dict.fromkeys(w for part in (first, *others) for w in part["warnings"])
     summaries = [wrapped(part["summary"]) for part in others]
-    return "\n\n".join([described(first["summary"], table, list(warnings)), *summaries])
+    return "\n\n".join(
+        [described(first["summary"], _shown_table(first), list(warnings)), *summaries]
+    )
 
 
 def table_record(table: pd.DataFrame) -> dict[str, Any]:

@@ -212,7 +212,12 @@ def test_a_result_is_saved_though_it_cannot_be_printed(command, monkeypatch):
     assert "probe" in json.loads(files()["results.json"])
 
 
-@pytest.mark.parametrize("damage", [b"", b'{"format": 1, "tr', b"\xff\xfe\x00", b"{}", b"[1]"])
+NO_TABLE = b'{"format": 1, "train": {"summary": "", "warnings": [], "shown_table": {}}}'
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b'{"format": 1, "tr', b"\xff\xfe\x00", b"{}", b"[1]", NO_TABLE]
+)
 def test_the_cure_for_a_damaged_file_works(command, damage):
     asked = ["run", "task.toml", "--out", "out"]
     command(*asked)
