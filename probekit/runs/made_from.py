@@ -66,8 +66,8 @@ def refuse_stale(runs: Iterable[tuple[Path, Task]]) -> None:
         if then and then.get("task") != task_digest(folder):
             raise ProbekitError(
                 f"{folder / TASK_FILE} was edited after its results were saved. Undo that, choose "
-                f"another --out, or pass --overwrite. To keep the training, delete {RESULTS_FILE} "
-                "instead."
+                f"another --out, or pass --overwrite. If only analyses changed, delete "
+                f"{RESULTS_FILE} instead, which keeps the training."
             )
         for section, options in models_from_outside(task).items():
             described, seed = json.dumps(options), task["seed"]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class ResumeFile:
         self, folder: Path, fingerprint: str, model: Model, optimizer: torch.optim.Optimizer
     ) -> None:
         self.path, self.fingerprint = folder / RESUME_FILE, fingerprint
-        self.model, self.optimizer = model, optimizer
+        self.model, self.optimizer, self.untrained = model, optimizer, _described(model)
         self.due = time.monotonic() + SAVE_EVERY_SECONDS
 
     def restore(self) -> dict[str, Any] | None:
@@ -50,10 +50,12 @@ class ResumeFile:
             fingerprint, progress = description["fingerprint"], description["progress"]
             tensors = read_tensors(self.path)
             random_state = tensors["random/cpu"]
-            checksum = tensors_digest(tensors, [fingerprint, progress])
-            if description.get("checksum", checksum) != checksum:  # the first release wrote none
+            untrained = description.get("untrained", {})  # the first release wrote neither
+            checksum = tensors_digest(tensors, [fingerprint, progress, untrained])
+            if description.get("checksum", checksum) != checksum:
                 raise ProbekitError("The checksum differs.")
-        if fingerprint != self.fingerprint:
+        # A later release may describe more of the same model.
+        if fingerprint != self.fingerprint or not untrained.items() <= self.untrained.items():
             raise AnotherTrainingRun(
                 f"{self.path.parent} holds another training run. To go on with it, start from the "
                 "same untrained model with the same settings. Otherwise choose an empty folder."
@@ -90,11 +92,21 @@ class ResumeFile:
         tensors["random/cpu"] = torch.get_rng_state()
         if self.model.device.type == "cuda":
             tensors["random/cuda"] = torch.cuda.get_rng_state(self.model.device)
-        checksum = tensors_digest(tensors, [self.fingerprint, progress])
-        description = {"fingerprint": self.fingerprint, "progress": progress, "checksum": checksum}
-        write_tensors(self.path, tensors, description)
+        saved = {"fingerprint": self.fingerprint, "progress": progress, "untrained": self.untrained}
+        checksum = tensors_digest(tensors, list(saved.values()))
+        write_tensors(self.path, tensors, saved | {"checksum": checksum})
         took = time.monotonic() - began
         self.due = time.monotonic() + max(SAVE_EVERY_SECONDS, took / _MOST_TIME_SAVING)
+
+
+def _described(model: Model) -> dict[str, Any]:
+    """What tells models apart though their trainable weights are alike, in JSON's types."""
+    frozen = {n: p.real > 0 for n, p in model.network.named_parameters() if not p.requires_grad}
+    found = {"bos": model.bos, "symbols": model.symbols, "frozen": tensors_digest(frozen, None)}
+    described = json.loads(json.dumps(found))
+    with suppress(ProbekitError, TypeError):  # the user's own module or layer has no such record
+        described |= json.loads(json.dumps(model.architecture()))
+    return described
 
 
 def tensors_digest(tensors: Mapping[str, torch.Tensor], description: Any) -> str:

@@ -105,3 +105,18 @@ def test_damage_that_leaves_the_file_its_size_is_refused(part, tmp_path):
     file.write_bytes(file.read_bytes().replace(sound, damaged, 1))
     with pytest.raises(pk.ProbekitError, match="is damaged"):
         run(MESS3, tmp_path, length=4)
+
+
+@pytest.mark.parametrize("change", ["activation", "symbols", "frozen weights"])
+def test_another_model_with_the_same_trainable_weights_is_refused(change, tmp_path):
+    def model(change=None):
+        act_fn = "gelu" if change == "activation" else "relu"
+        made = pk.transformer(MESS3, n_layers=1, n_ctx=4, d_model=8, act_fn=act_fn)
+        frozen = next(made.network.parameters()).requires_grad_(False)
+        frozen.mul_(-1 if change == "frozen weights" else 1)
+        return made.translated(symbols=[2, 0, 1]) if change == "symbols" else made
+
+    for _ in range(2):
+        pk.train(model(), MESS3, 2, folder=tmp_path)
+    with pytest.raises(pk.ProbekitError, match="another training run"):
+        pk.train(model(change), MESS3, 2, folder=tmp_path)
