@@ -1,7 +1,7 @@
 """Blocks that change torch's global settings or a network's modes, and put them back."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -48,12 +48,17 @@ def eval_mode(network: nn.Module) -> Iterator[list[str]]:
             module.training = False
         yield overruled
     finally:
-        for module, mode in modes.items():  # parents come first, and set their children too
-            if module.training != mode:
-                module.train(mode)
-                module.training = mode
+        restore_modes(modes)
         for weight, value in saved.items():
             weight.data.copy_(value)
+
+
+def restore_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Through each module's own `train`, which may reach parts that `modules` does not list."""
+    for module, mode in modes.items():  # parents come first, and set their children too
+        if module.training != mode:
+            module.train(mode)
+            module.training = mode
 
 
 def _at_risk(network: nn.Module) -> set[Tensor]:

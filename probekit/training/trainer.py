@@ -19,6 +19,7 @@ from probekit.divergence import kl_from_ideal
 from probekit.errors import ProbekitError
 from probekit.models.checkpoints.store import read_tensors, write_tensors
 from probekit.models.model import Model
+from probekit.models.torch_state import restore_modes
 from probekit.progress import progress_bar
 from probekit.seeds import Draws, generator
 from probekit.training.curriculum import EpochCurriculum
@@ -78,7 +79,7 @@ class Trainer:
                 self._take_up(saved)
         if not self.measurements:
             self._measure(callback)
-        modes = [(module, module.training) for module in self.model.network.modules()]
+        modes = {module: module.training for module in self.model.network.modules()}
         bar = progress_bar(self.recipe.steps, "Training", show_progress, self.step)
         try:
             self.model.network.train()
@@ -100,8 +101,7 @@ class Trainer:
         finally:
             bar.close()
             self.optimizer.zero_grad()
-            for module, mode in modes:
-                module.training = mode
+            restore_modes(modes)
 
     def checkpoints(self) -> Mapping[int, Model]:
         if self.folder is None:

@@ -238,3 +238,10 @@ def test_an_error_in_an_edit_is_not_blamed_on_the_model(lens, site):
     with pytest.raises(pk.ProbekitError, match="Edit's change raised RuntimeError"):
         model.run(TOKENS, edits=[pk.Edit(site, lambda x: x + torch.ones(5))])
     close(model.logits(TOKENS), lens(TOKENS))
+
+
+def test_training_gives_a_bridge_its_modes_back():
+    """A bridge's `modules()` omits some that its `train()` reaches, as GPT-2's first dropout."""
+    lens = bridge_of(transformers.GPT2Config(**HUGGING_FACE, bos_token_id=0, eos_token_id=0)).eval()
+    pk.train(pk.wrap(lens), pk.mess3(), 2, length=4, progress=False)
+    assert torch.equal(lens(TOKENS), lens(TOKENS))
