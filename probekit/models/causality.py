@@ -99,6 +99,15 @@ def _in_float64(
 
 def _refusal(model: Model, trial: _Trial, site: str, moved: np.ndarray) -> ProbekitError:
     where = site if site == "the logits" else f"the activations at {site}"
+    sites = () if site == "the logits" else (site,)
+    for ids in (trial.tokens, trial.changed):
+        logits, found = model.run(ids, sites)
+        values = found.get(site, logits)
+        if values is not None and values.isnan().any():  # NaN passes through a causal mask
+            return ProbekitError(
+                f"In {model.name}, {where} are not finite for some tokens. Check its weights for "
+                "NaN, as after training that diverged."
+            )
     whole = trial.cuts == trial.tokens.shape[1] - 1
     if not moved[whole].any():
         return ProbekitError(
@@ -107,7 +116,6 @@ def _refusal(model: Model, trial: _Trial, site: str, moved: np.ndarray) -> Probe
             "missing, add it. If the model is meant to look both ways, pass causal=False to load() "
             "or wrap(), which runs each prefix alone and reads its last position."
         )
-    sites = () if site == "the logits" else (site,)
     again, rounding = _changes(model, trial.tokens, trial.tokens, trial.cuts, sites)
     if again[site].max() > rounding:
         return ProbekitError(

@@ -80,3 +80,11 @@ def test_a_bidirectional_transformer():
     check_causal(model, TOKENS[:, :1], model.sites)
     model.causal = False
     check_causal(model, TOKENS, model.sites)
+
+
+def test_a_nan_weight_is_not_called_a_look_at_the_future():
+    model = pk.transformer(pk.mess3(), n_layers=1, n_ctx=6)
+    table = next(m for m in model.network.modules() if isinstance(m, torch.nn.Embedding))
+    table.weight.data[2] = torch.nan
+    with pytest.raises(pk.ProbekitError, match="not finite"):
+        pk.probe(model, pk.mess3(), progress=False)
