@@ -1,6 +1,5 @@
 """Probing what a user names on the command line, with no task file."""
 
-from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,8 +51,7 @@ def named_model(
     assert builder is not None
     if config is not None:
         raise ProbekitError("--config describes a checkpoint. Leave it out with --model.")
-    with chdir(Path.cwd()):  # the user's code may move elsewhere, and --out may be relative
-        return build_from_file(builder, sites=sites, **loading)
+    return build_from_file(builder, sites=sites, **loading)
 
 
 def named_twins(

@@ -102,7 +102,7 @@ def build_from_file(
         raise ProbekitError(f"Name a file and a function, as in my_file.py:build, not {target!r}.")
     path = Path(file).expanduser()
     read_file(path, 10_000_000)
-    folder = str(path.resolve().parent)
+    folder, working = str(path.resolve().parent), Path.cwd()
     sys.path.insert(0, folder)  # as for a script, so that it can import its neighbours
     try:
         names = runpy.run_path(str(path), run_name=f"_probekit_{path.stem}")
@@ -118,6 +118,7 @@ def build_from_file(
         ) from error
     finally:
         sys.path.remove(folder)
+        os.chdir(working)  # the user's code may have moved, and other paths may be relative
     if isinstance(built, Model):
         return configured(built, bos=bos, symbols=symbols, sites=sites, causal=causal)
     if not isinstance(built, nn.Module):

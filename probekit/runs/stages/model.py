@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import chdir
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,8 +63,7 @@ def build(run: Run, options: Options) -> Model:
     if kind == "load":
         return load(options.pop("path", None) or options.pop("name"), **options)
     if kind == "python":
-        # Training resumes only from the same initial weights, and --out may be a relative path.
-        with seeded(run.task["seed"]), chdir(Path.cwd()):
+        with seeded(run.task["seed"]):  # training resumes only from the same initial weights
             return build_from_file(f"{options.pop('path')}:{options.pop('function')}", **options)
     if kind in _OTHER_KINDS:
         return run.call(getattr(probekit, kind), run.process, **options)
