@@ -206,3 +206,12 @@ def test_an_older_file_is_not_read_in_place_of_the_shards(tmp_path):
 def test_naming_the_weights_file_points_to_its_folder(folder):
     with pytest.raises(pk.ProbekitError, match="name its folder"):
         pk.load(folder / "model.safetensors")
+
+
+def test_quantised_weights_are_not_read_as_whole_numbers(tmp_path):
+    language_model().save_pretrained(tmp_path)
+    file, key = tmp_path / "model.safetensors", "transformer.h.0.mlp.c_fc.weight"
+    weights = {name: x.clone() for name, x in load_file(file).items()}
+    save_file(weights | {key: (100 * weights[key]).to(torch.int8)}, file)
+    with pytest.raises(pk.ProbekitError, match=f"{key} is torch.int8"):
+        pk.load(tmp_path)

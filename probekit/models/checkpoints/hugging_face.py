@@ -49,10 +49,12 @@ def load_hugging_face(name: str) -> HuggingFaceModel:
         with torch.device("meta"):
             outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         require_int("Its number of parameters", outline.num_parameters(), 1, MAX_PARAMETERS)
+        weights = _read_weights(name, config)
+        _refuse_quantised(weights, outline)
         network, report = type(outline).from_pretrained(
             None,
             config=outline.config,
-            state_dict=_read_weights(name, config),
+            state_dict=weights,
             dtype=torch.float32,
             output_loading_info=True,
         )
@@ -71,6 +73,14 @@ def load_hugging_face(name: str) -> HuggingFaceModel:
             )
     network.name_or_path = network.config.name_or_path = name
     return HuggingFaceModel(network.eval(), None)
+
+
+def _refuse_quantised(weights: dict[str, Tensor], outline: Any) -> None:
+    """transformers would cast the whole numbers to floats, without their scales."""
+    for path, _ in outline.named_parameters():
+        for key in (path, path.removeprefix(f"{outline.base_model_prefix}.")):
+            if key in weights and not weights[key].is_floating_point():
+                raise ProbekitError(f"{key} is {weights[key].dtype}, as in a quantised model.")
 
 
 def _read_weights(name: str, config: Any) -> dict[str, Tensor]:
