@@ -33,7 +33,7 @@ def claimed(path: Path, task: Task, overwrite: bool) -> Iterator[OutputFolder]:
         if is_replacing(folder, overwrite, lambda place: _holds(place, task)):
             refuse_to_replace(folder, task)
             with (
-                replacement(folder, folder.written, overwrite) as place,
+                replacement(folder, folder.written, overwrite, is_finished) as place,
                 claimed(place, task, overwrite=False) as inner,
             ):
                 yield inner
@@ -69,8 +69,10 @@ def is_replacing(folder: OutputFolder, overwrite: bool, is_same: Callable[[Path]
 
 
 @contextmanager
-def replacement(folder: OutputFolder, earlier: Collection[str], afresh: bool) -> Iterator[Path]:
-    """A place to work in, whose files replace those named `earlier` once the work is done."""
+def replacement(
+    folder: OutputFolder, earlier: Collection[str], afresh: bool, has_result: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """A place to work in, whose files replace those named `earlier` if it ends with a result."""
     place, stopped = folder.path / REPLACEMENT, folder.path / f"{REPLACEMENT}-stopped"
     shutil.rmtree(stopped, ignore_errors=True)
     if afresh and place.exists():
@@ -81,7 +83,8 @@ def replacement(folder: OutputFolder, earlier: Collection[str], afresh: bool) ->
         if stopped.exists() and not place.exists():  # the request was refused
             stopped.rename(place)
         shutil.rmtree(stopped, ignore_errors=True)
-    folder.replace(earlier, place)
+    if has_result(place):
+        folder.replace(earlier, place)
 
 
 def refuse_another(folder: OutputFolder, task: Task) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from probekit.errors import ProbekitError, notify, require_int
 from probekit.files import PathLike, as_path
 from probekit.progress import progress_bar
-from probekit.runs.folder import is_finished
+from probekit.runs.folder import REPLACEMENT, is_finished
 from probekit.runs.made_from import refuse_stale
 from probekit.runs.run import read_results, rehearse
 from probekit.runs.sweeps import cluster, pool
@@ -88,6 +88,9 @@ def sweep(
             running = run(cells, place, threads=threads, device=device)
             outcomes = _await(running, len(plan.cells), len(stored), progress)
         records = _read(plan.cells, place, outcomes)
+        if not records and place.match(REPLACEMENT):
+            notify(f"Every cell failed, so the earlier sweep in {folder} was kept.")
+            folder = place
         result = replace(conclude(plan, folder, records, outcomes), stored=tuple(sorted(stored)))
         output.save([result])
     return result

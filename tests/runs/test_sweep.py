@@ -1,5 +1,6 @@
 import os
 import signal
+from importlib import import_module
 
 import pandas as pd
 import psutil
@@ -30,6 +31,7 @@ except KeyboardInterrupt:
 def test_failed_cells_are_recorded_and_a_rerun_tries_only_them(own_model_task, tmp_path):
     folder, grid = tmp_path / "out", {"model.function": ["faulty", "dying", "sound"]}
     (tmp_path / "armed").touch()
+    import_module("torch._dynamo")  # torch sets a variable of its own when this first loads
     environment = dict(os.environ)
     first = sweep(own_model_task, grid, folder=folder, workers=2, **QUIETLY)
     assert dict(os.environ) == environment
@@ -48,6 +50,20 @@ def test_failed_cells_are_recorded_and_a_rerun_tries_only_them(own_model_task, t
     kl = run_task(alone, tmp_path / "alone", device="cpu")["train"]["kl"]
     assert second.table["train.kl"].tolist() == pytest.approx([kl] * 3, rel=1e-4)
     assert read_results(folder)["sweep"]["errors"] == {}
+
+
+def test_an_overwrite_whose_cells_all_fail_keeps_the_earlier_sweep(own_model_task, tmp_path):
+    folder, grid = tmp_path / "out", {"model.function": ["faulty"]}
+    sweep(own_model_task, {"model.function": ["sound"]}, folder=folder, **QUIETLY)
+    earlier, cell = (folder / "table.csv").read_bytes(), folder / "cells" / "function=sound"
+    (tmp_path / "armed").touch()
+    with pytest.warns(pk.ProbekitWarning, match="was kept"):
+        failed = sweep(own_model_task, grid, folder=folder, overwrite=True, **QUIETLY)
+    assert (folder / "table.csv").read_bytes() == earlier and "train" in read_results(cell)
+    assert failed.errors and read_results(failed.folder)["sweep"]["errors"]
+    (tmp_path / "armed").unlink()
+    assert not sweep(own_model_task, grid, folder=folder, **QUIETLY).errors
+    assert (folder / "table.csv").read_bytes() != earlier and not cell.exists()
 
 
 @pytest.mark.parametrize(
@@ -95,6 +111,7 @@ def test_a_folder_takes_a_grown_grid_and_no_other_sweep(tiny, tmp_path):
     other = read_plan(tiny, {"seed": [1]})
     with sweep_folder.claimed(folder, other, overwrite=True) as held:
         sweep_folder.store_plan(held, other)
+        run_task(other.cells[0].task, sweep_folder.cell_folder(held.path, other.cells[0]))
         assert (cell / "results.json").exists()
     assert [path.name for path in cell.rglob("*")] == ["notes.txt"]
 

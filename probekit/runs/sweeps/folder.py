@@ -29,6 +29,9 @@ def claimed(path: Path, plan: Plan, overwrite: bool) -> Iterator[OutputFolder]:
         file = place / SWEEP_FILE
         return file.is_file() and file.read_bytes() == _text(plan).encode()
 
+    def has_result(place: Path) -> bool:
+        return any(run_folder.is_finished(cell_folder(place, cell)) for cell in plan.cells)
+
     with locked(path, "sweep") as folder:
         if TASK_FILE in folder.written:
             raise ProbekitError(f"{path} holds a single run. Choose another --out.")
@@ -37,7 +40,7 @@ def claimed(path: Path, plan: Plan, overwrite: bool) -> Iterator[OutputFolder]:
             earlier = folder.written | _files_of_cells(path, plan)
             run_folder.refuse_to_lose_inputs(path, earlier, [cell.task for cell in plan.cells])
             with (
-                run_folder.replacement(folder, earlier, overwrite) as place,
+                run_folder.replacement(folder, earlier, overwrite, has_result) as place,
                 claimed(place, plan, overwrite=False) as inner,
             ):
                 yield inner
