@@ -20,6 +20,7 @@ def end_of_checks() -> None:
 
 def dry_run(analysis: Callable[..., Any], *arguments: Any, **options: Any) -> None:
     """Raise whatever the analysis would raise before `end_of_checks`."""
+    analysis = getattr(analysis, "plan", analysis)
     token = _is_dry_run.set(True)
     try:
         with suppress(_Checked):
