@@ -43,7 +43,9 @@ def compare(part: Part) -> dict[str, Any]:
 
 def train(part: Part) -> dict[str, Any]:
     step = max(part["steps"], key=int)
-    last = {name: value for name, value in part["steps"][step].items() if name != "length"}
+    last = dict(part["steps"][step])
+    if "length" in last:  # renamed, since a grid may vary the option train.length
+        last["length_reached"] = int(last.pop("length"))
     return {"last_step": int(step)} | last | scalars(part)
 
 

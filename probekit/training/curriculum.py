@@ -15,6 +15,7 @@ from probekit.training.lessons import Examples, Lesson
 
 DEFAULT_LENGTH = 60
 _TEST_SHARE = 0.2  # the paper tests on 2,000 sequences after an epoch of 10,000
+_PROGRESS = 0.9  # an error must fall below this share of its last mark to count as progress
 _TEST = 7  # a random stream that nothing else in training or tracking uses
 
 
@@ -43,7 +44,12 @@ class Curriculum(Lesson):
     process: Group
 
     def __init__(
-        self, group: Group, lengths: list[int], pass_accuracy: float, pass_streak: int
+        self,
+        group: Group,
+        lengths: list[int],
+        pass_accuracy: float,
+        pass_streak: int,
+        stall_streak: int | None,
     ) -> None:
         super().__init__(group, lengths[-1], exact=True)
         self.lengths = lengths
@@ -55,10 +61,23 @@ class Curriculum(Lesson):
             "patience": self.pass_streak,  # the key that stored runs have
         }
         self.state = {"passed": 0, "good_batches": 0}
+        self.stall_streak = stall_streak
+        if stall_streak is not None:
+            self.stall_streak = require_int("stall_streak", stall_streak)
+            self.settings["stall_streak"] = self.stall_streak
+            self.state |= {"error_mark": None, "without_progress": 0}
 
     @property
     def is_passed(self) -> bool:
         return self.state["passed"] == len(self.lengths)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.stall_streak is not None and self.state["without_progress"] >= self.stall_streak
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_passed or self.is_stalled
 
     @property
     def is_learned(self) -> bool:
@@ -80,6 +99,15 @@ class Curriculum(Lesson):
         good = self.state["good_batches"] + 1 if accuracy >= self.pass_accuracy else 0
         self.state["passed"] += good == self.pass_streak
         self.state["good_batches"] = good % self.pass_streak
+        if self.stall_streak is None:
+            return
+        error, mark = 1 - accuracy, self.state["error_mark"]
+        if good == self.pass_streak:  # the next length is harder, so it sets a mark of its own
+            self.state |= {"error_mark": None, "without_progress": 0}
+        elif good or mark is None or error < _PROGRESS * mark:
+            self.state |= {"error_mark": error, "without_progress": 0}
+        else:
+            self.state["without_progress"] += 1
 
 
 class EpochCurriculum(Curriculum):
@@ -90,9 +118,15 @@ class EpochCurriculum(Curriculum):
     """
 
     def __init__(
-        self, group: Group, lengths: list[int], pass_accuracy: float, pass_streak: int, steps: int
+        self,
+        group: Group,
+        lengths: list[int],
+        pass_accuracy: float,
+        pass_streak: int,
+        stall_streak: int | None,
+        steps: int,
     ) -> None:
-        super().__init__(group, lengths, pass_accuracy, pass_streak)
+        super().__init__(group, lengths, pass_accuracy, pass_streak, stall_streak)
         self.epoch_steps = require_int("epoch_steps", steps)
         self.settings["epoch_steps"] = self.epoch_steps
         self.state |= {"best_length": 0, "best_accuracy": 0.0, "best_step": 0}

@@ -44,7 +44,7 @@ class Lesson(ABC):
         return self.length
 
     @property
-    def is_passed(self) -> bool:
+    def is_over(self) -> bool:
         """Whether training may stop before its last step."""
         return False
 

@@ -61,6 +61,7 @@ def train(
     curriculum: Sequence[int] | None = None,
     pass_accuracy: float | None = None,
     pass_streak: int | None = None,
+    stall_streak: int | None = None,
     epoch_steps: int | None = None,
     checkpoints: int = 10,
     folder: PathLike | None = None,
@@ -98,6 +99,8 @@ def train(
         curriculum: On a group, the lengths to train on in turn; by default 2, 4, 8, ... `length`.
         pass_accuracy: The accuracy on a fresh batch that counts as good; 0.95 by default.
         pass_streak: How many good batches in a row pass a length; 50 by default, or 5 epochs.
+        stall_streak: Give up after this many batches, or epochs, in a row that are not good and
+            do not cut the error at the current length by a tenth. By default it never does.
         epoch_steps: Judge by a test after each epoch of this many steps, as Chung et al. (2026) do
             with 40. The best epoch's parameters are then restored, and one good test at the last
             length finishes the curriculum.
@@ -137,13 +140,17 @@ def train(
         lengths = stages(curriculum, length, matched.context)
         accuracy = _or(pass_accuracy, 0.95)
         if epoch_steps is None:
-            lesson = Curriculum(process, lengths, accuracy, _or(pass_streak, 50))
+            lesson = Curriculum(process, lengths, accuracy, _or(pass_streak, 50), stall_streak)
         else:
-            lesson = EpochCurriculum(process, lengths, accuracy, _or(pass_streak, 5), epoch_steps)
-    elif any(given is not None for given in (curriculum, pass_accuracy, pass_streak, epoch_steps)):
+            streaks = _or(pass_streak, 5), stall_streak
+            lesson = EpochCurriculum(process, lengths, accuracy, *streaks, epoch_steps)
+    elif any(
+        given is not None
+        for given in (curriculum, pass_accuracy, pass_streak, stall_streak, epoch_steps)
+    ):
         raise ProbekitError(
-            "curriculum, pass_accuracy, pass_streak (or patience) and epoch_steps apply only to a "
-            "group, without data=. Leave them out."
+            "curriculum, pass_accuracy, pass_streak (or patience), stall_streak and epoch_steps "
+            "apply only to a group, without data=. Leave them out."
         )
     else:
         length = require_int("length", _or(length, matched.default_length))
@@ -246,10 +253,13 @@ def _history(trainer: Trainer, targets: str, measured_on: str, notes: list[str])
     if isinstance(lesson, Curriculum):
         settings |= lesson.settings | {"pass_streak": lesson.pass_streak}
         finished = lesson.is_learned
+        if lesson.is_stalled:
+            summary += f" It was stopped, having stalled at length {lesson.current_length}."
         if not finished:
+            longer = "a longer stall_streak" if lesson.is_stalled else "more steps"
             warnings.append(
                 f"The curriculum was not finished: after {trainer.step:,} steps the {name} had not "
-                f"passed length {lesson.current_length}. Give it more steps, a larger state or "
+                f"passed length {lesson.current_length}. Give it {longer}, a larger state or "
                 "another layer; some layers cannot represent some groups."
             )
     if isinstance(lesson, EpochCurriculum) and (best := lesson.state["best_step"]):

@@ -86,7 +86,7 @@ class Trainer:
             while not self.finished:
                 self._update()
                 tested = self._test_epoch()
-                self.finished = self.lesson.is_passed or self.step == self.recipe.steps
+                self.finished = self.lesson.is_over or self.step == self.recipe.steps
                 if self.finished:
                     self._restore_best()
                 promoted = self.lesson.current_length != self.model.training_length

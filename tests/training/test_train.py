@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import probekit as pk
+from probekit.training.curriculum import Curriculum
 from probekit.training.schedules import Plateau
 
 MESS3, C2, S3 = pk.mess3(), pk.group("C2"), pk.group("S3")
@@ -140,6 +141,27 @@ def test_an_unfinished_curriculum_warns_and_records_the_length_reached():
     assert model.training_length == 8
 
 
+@pytest.mark.parametrize("epoch_steps", [None, 3])
+def test_a_stalled_run_is_stopped_and_stays_stopped_when_resumed(epoch_steps, tmp_path):
+    options = {"pass_streak": 2, "stall_streak": 4, "epoch_steps": epoch_steps, "folder": tmp_path}
+    for _ in range(2):
+        model = pk.exact_tracker(C2, drift=0.3)  # wrong from the sixth token
+        history = pk.train(model, C2, 99, learning_rate=0.0, checkpoints=0, **options)
+        # Two tests pass each of the lengths 2 and 4, one sets the mark at 8, and four miss it.
+        assert history.table.index[-1] == (2 + 2 + 1 + 4) * (epoch_steps or 1)
+        assert history.finished_curriculum is False
+        assert "stalled at length 8" in history.summary
+
+
+def test_a_run_is_not_stalled_while_its_error_falls_or_its_tests_are_good():
+    lesson = Curriculum(C2, [2, 4], pass_accuracy=0.95, pass_streak=3, stall_streak=2)
+    for accuracy in [0.5, 0.53, 0.56, 0.96, 0.9, 0.96, 0.96, 0.96, 0.5, 0.6, 0.61]:
+        lesson._count(accuracy)
+        assert not lesson.is_stalled
+    lesson._count(0.62)
+    assert lesson.is_stalled
+
+
 def test_a_group_can_be_learned_from_the_users_sequences_of_any_lengths():
     data = [*C2.sample(30, 3).tokens, [1], [1, 1]]
     history = pk.train(small(C2), C2, 80, data=data, learning_rate=0.02, checkpoints=0)
@@ -197,6 +219,8 @@ def test_training_leaves_the_users_random_state_and_modes_alone():
         (C2, {"patience": 5, "pass_streak": 5}, "only pass_streak"),
         (MESS3, {"epoch_steps": 40}, "only to a group"),
         (MESS3, {"beta2": 0.9, "optimizer": "sgd"}, "only to the optimizer"),
+        (C2, {"stall_streak": 0}, "at least 1"),
+        (MESS3, {"stall_streak": 5}, "only to a group"),
         (C2, {"epoch_steps": 0}, "at least 1"),
         (C2, {"targets": "sampled"}, "labels"),
         (C2, {"curriculum": [4, 2]}, "rising"),

@@ -18,7 +18,7 @@ _CLIPPED = "Values below 0.001 or above 100 are drawn at that edge."
 _FIGURES = (
     "max_passing_length", "failure_time", "crossing_time", "moving_crossing_time",
     "frozen_crossing_time", "crossing_time_past_training", "drift_estimate", "overflow_time",
-    "verdict", "return_gain", "contraction_rate",
+    "verdict", "return_gain", "contraction_rate", "q_at_max_passing_length",
 )  # fmt: skip
 
 
@@ -72,6 +72,12 @@ class Tracking(Result):
             return None
         q = self.by_step["q"]
         return first_step((q >= CROSSING).to_numpy() & (q.index > trained))
+
+    @property
+    def q_at_max_passing_length(self) -> float | None:
+        """How far the states have spread at the last length that passes."""
+        q = self.by_step["q"].get(self.max_passing_length)
+        return None if pd.isna(q) else float(q)
 
     @property
     def return_gain(self) -> float | None:
