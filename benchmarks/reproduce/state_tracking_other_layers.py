@@ -2,8 +2,8 @@
 
     python benchmarks/reproduce/state_tracking_other_layers.py
 
-Each cell is one model with seed 0, in its legacy form where it has one, and passes its lengths by
-batches. Each line is printed as it is finished.
+Each cell is one model with seed 0, and passes its lengths by batches.
+Each line is printed as it is finished.
 """
 
 from itertools import product
@@ -11,7 +11,6 @@ from itertools import product
 import torch
 
 import probekit as pk
-from probekit.models.recurrent import legacy
 
 ON_LARGER_GROUPS = ("tanh", "state_gated", "token_gated", "negative_mamba", "mamba3")
 OTHER_LAYERS = ("gru", "lstm", "s4d", "deltanet", "deltaproduct", "pd_ssm")
@@ -26,7 +25,6 @@ def entry(name: str, group_name: str, n_layers: int) -> str:
     model = pk.recurrent(
         group, layer, n_layers=n_layers, d_model=32, nonlinearity=phi or None,
         d_state=MATRIX_STATES.get(layer, 64 if group_name == "S3" else 128),
-        **({"legacy": True} if layer in legacy.LAYERS else {}),
     )  # fmt: skip
     steps = 2000 if layer in MATRIX_STATES else 4000
     rate = 1e-2 if layer in MATRIX_STATES or layer == "negative_mamba" else 5e-3

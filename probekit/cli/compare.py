@@ -61,7 +61,10 @@ def command(
     with results_to(out, overwrite) as report:
         chosen = chosen_process(process, checkpoints[0])
         sequences = given_data(data, column, group, chosen.symbols, unit, separator)
-        loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(token_ids)}
+        loading: dict[str, Any] = {
+            "bos": options.token(bos),
+            "token_ids": options.tokens(token_ids),
+        }
         models = [
             load(name, config=config[index % len(config)] if config else None, **loading)
             for index, name in enumerate(checkpoints)

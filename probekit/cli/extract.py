@@ -41,7 +41,7 @@ def command(
     from probekit.runs.own_process import extract_own
 
     require_one_model(checkpoint, model)
-    loading = {"bos": options.token(bos), "symbols": options.tokens(token_ids), "causal": causal}
+    loading = {"bos": options.token(bos), "token_ids": options.tokens(token_ids), "causal": causal}
     extracting: dict[str, Any] = {
         "n_states": n_states, "family": family, "length": length, "max_rows": max_rows,
         "seed": seed, "device": device, "progress": not quiet,

@@ -59,7 +59,7 @@ def command(
     )
 
     require_one_model(checkpoint, model)
-    loading = {"bos": options.token(bos), "symbols": options.tokens(token_ids), "causal": causal}
+    loading = {"bos": options.token(bos), "token_ids": options.tokens(token_ids), "causal": causal}
     files = LabelFiles(
         labels=labels, label_column=label_column, groups=groups, groups_column=groups_column
     )

@@ -88,7 +88,6 @@ TokenIds = Annotated[
     str | None,
     typer.Option(
         "--token-ids",
-        "--symbols",
         help="The model's token for each symbol: 0,1,2 or ' A, B, C' or a JSON list.",
     ),
 ]

@@ -77,7 +77,7 @@ def command(
     files = LabelFiles(
         labels=labels, label_column=label_column, groups=groups, groups_column=groups_column
     )
-    loading: dict[str, Any] = {"bos": options.token(bos), "symbols": options.tokens(token_ids)}
+    loading: dict[str, Any] = {"bos": options.token(bos), "token_ids": options.tokens(token_ids)}
     probing = options.given(
         target=target[0] if target and len(target) == 1 else target or None, classes=classes,
         max_memory_gb=max_memory_gb, protocol=protocol, seed=seed, progress=not quiet,

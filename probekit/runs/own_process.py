@@ -85,7 +85,7 @@ def _across_training(
     if not is_series(checkpoint):
         return []
     curve = extract_checkpoints(
-        checkpoint, process, config=config, bos=loading["bos"], token_ids=loading["symbols"],
+        checkpoint, process, config=config, bos=loading["bos"], token_ids=loading["token_ids"],
         causal=loading["causal"], **options,
     )  # fmt: skip
     return [replace(curve, warnings=())]  # the last checkpoint's warnings stand above

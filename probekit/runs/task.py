@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from probekit import migrations
 from probekit.errors import ProbekitError, require_int, unknown
 from probekit.files import PathLike
 from probekit.formats import parse_toml
@@ -78,6 +79,7 @@ def overridden(task: Mapping[str, Any], overrides: Mapping[str, Any]) -> Task:
 def resolve_task(task: Mapping[str, Any], base: Path) -> Task:
     """The task with every key checked, its defaults filled in and its paths absolute."""
     require_format(task)
+    task = migrations.task(task)
     if task.keys() & {"grid", "together"}:
         raise ProbekitError("This file has a grid, so it is a sweep. Run it with `probekit sweep`.")
     resolved: Task = {

@@ -19,8 +19,8 @@ from probekit.processes.process import Process
 from probekit.training.checks import check_cannot_see_ahead
 from probekit.training.curriculum import Curriculum, EpochCurriculum, stages
 from probekit.training.history import History
-from probekit.training.legacy_runs import match_legacy_run
 from probekit.training.lessons import FromData, FromProcess, Lesson, hold_out
+from probekit.training.resume import convert_earlier_run
 from probekit.training.schedules import SCHEDULES
 from probekit.training.trainer import USUAL_BETA2, Recipe, Trainer
 
@@ -69,7 +69,6 @@ def train(
     device: str | None = None,
     progress: bool = True,
     callback: Callable[[dict[str, float]], object] | None = None,
-    patience: int | None = None,
 ) -> History:
     """Train `model` in place to predict what the ideal observer of `process` would.
 
@@ -112,7 +111,6 @@ def train(
         callback: Called with each new row of the history's table as a dict, such as
             `{"step": 10, "loss": 0.8, "kl": 0.01}`. Pass your own logger, such as `wandb.log`.
             A resumed run gives only the rows after its last save.
-        patience: Another name for `pass_streak`. In `fit_hmm`, the word means early stopping.
     """
     if not isinstance(model, Model) or not isinstance(process, Process):
         raise ProbekitError(
@@ -120,10 +118,6 @@ def train(
         )
     if callback is not None and not callable(callback):
         raise ProbekitError(f"callback must be a function that takes a dict, got {callback!r}.")
-    if pass_streak is not None and patience is not None:
-        raise ProbekitError("patience is another name for pass_streak. Give only pass_streak.")
-    if patience is not None:
-        pass_streak = require_int("patience", patience)
     seed = require_int("seed", seed, 0)
     matched = model.for_process(process)
     notes: list[str] = []
@@ -149,7 +143,7 @@ def train(
         for given in (curriculum, pass_accuracy, pass_streak, stall_streak, epoch_steps)
     ):
         raise ProbekitError(
-            "curriculum, pass_accuracy, pass_streak (or patience), stall_streak and epoch_steps "
+            "curriculum, pass_accuracy, pass_streak, stall_streak and epoch_steps "
             "apply only to a group, without data=. Leave them out."
         )
     else:
@@ -184,11 +178,13 @@ def train(
         raise ProbekitError("beta2 applies only to the optimizer 'adamw'. Leave it out.")
 
     path = None if folder is None else as_path(folder)
-    if path is not None and match_legacy_run(model, path, lesson, exam, recipe):
+    if path is not None and convert_earlier_run(
+        model, path, lambda m, initial: Trainer(m, lesson, exam, recipe, None).fingerprint(initial)
+    ):
         matched = model.for_process(process)
         notes.append(
-            f"The folder holds a run of the legacy form of the {model.name}, so the model has "
-            "taken that form. Train in an empty folder for the paper's form."
+            f"The run in the folder began with an earlier form of the {model.name}, and goes on "
+            "from its converted weights. Train in an empty folder for the paper's form."
         )
 
     working = on_device(matched, device)

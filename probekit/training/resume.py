@@ -3,13 +3,15 @@
 import hashlib
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
+from probekit import migrations
 from probekit.errors import AnotherTrainingRun, ProbekitError
 from probekit.models.checkpoints.store import (
     read_description,
@@ -18,10 +20,13 @@ from probekit.models.checkpoints.store import (
     write_tensors,
 )
 from probekit.models.model import Model
+from probekit.models.recurrent import Recurrent
 
 RESUME_FILE = "resume.state"
 SAVE_EVERY_SECONDS = 5.0
 _MOST_TIME_SAVING = 0.1
+_CHECKSUMMED = ("fingerprint", "progress", "untrained")
+_CONVERTED = 2**62 + 1  # a converted run is recorded as if it began from this seed
 
 
 class ResumeFile:
@@ -97,6 +102,45 @@ class ResumeFile:
         write_tensors(self.path, tensors, saved | {"checksum": checksum})
         took = time.monotonic() - began
         self.due = time.monotonic() + max(SAVE_EVERY_SECONDS, took / _MOST_TIME_SAVING)
+
+
+def convert_earlier_run(
+    model: Model, folder: Path, fingerprint: Callable[[Model, list[torch.Tensor] | None], str]
+) -> bool:
+    """If the folder's run began with an earlier form of the model's layer, make it resumable.
+
+    The resume file is rewritten in today's form, once, and the model takes the run's architecture.
+    `fingerprint(model, initial)` identifies the requested run, from these initial weights if given.
+    """
+    if not isinstance(model, Recurrent) or model.training_length is not None:
+        return False
+    path, first = folder / RESUME_FILE, folder / f"step-{0:08d}.safetensors"
+    try:
+        stored, tensors = read_description(path) or {}, read_tensors(path)
+        earlier = migrations.earlier_architecture(model.architecture(), tensors)
+        if earlier is None:
+            return False
+        twin = Recurrent.from_architecture(migrations.recurrent_architecture(earlier), _CONVERTED)
+    except ProbekitError:  # there is no run, or it is damaged, which resuming reports
+        return False
+    names = [name for name, _ in twin.network.named_parameters()]
+    if stored.get("fingerprint") != (todays := fingerprint(twin, None)):
+        untrained = stored.get("untrained", {})  # the first release did not record it
+        if any(untrained.get(key, value) != value for key, value in earlier.items()):
+            return False
+        if first.is_file():
+            start = safetensors.torch.load_file(first)
+            initial = [start[name] for name in names if name in start]
+            is_same_run = stored.get("fingerprint") == fingerprint(twin, initial)
+        else:  # a run folder's own task has been compared already
+            is_same_run = (folder.parent / "task.toml").is_file()
+        checksum = tensors_digest(tensors, [stored.get(k) for k in _CHECKSUMMED])
+        if not is_same_run or stored.get("checksum", checksum) != checksum:
+            return False
+        converted = migrations.resume_tensors(earlier, tensors, names)
+        write_tensors(path, converted, {"fingerprint": todays, "progress": stored["progress"]})
+    model.blueprint, model.network = twin.blueprint, twin.network.to(model.device)
+    return True
 
 
 def _described(model: Model) -> dict[str, Any]:

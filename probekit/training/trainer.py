@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -202,7 +202,7 @@ class Trainer:
         self.lesson.state, self.plateau = saved["lesson"], Plateau(**saved["plateau"])
         self.model.training_length = saved["training_length"]
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, initial: Iterable[Tensor] | None = None) -> str:
         """Differs between runs with other settings, data or initial weights.
 
         Real numbers are left out or rounded, since their last bits vary between machines.
@@ -212,7 +212,7 @@ class Trainer:
         if self.recipe.beta2 != USUAL_BETA2:
             digest.update(f"{self.recipe.beta2}".encode())
         digest.update(self.exam.tokens.tobytes() + self._batch(0).tokens.tobytes())
-        for parameter in self.parameters:
+        for parameter in self.parameters if initial is None else initial:
             signs = to_numpy(parameter).real > 0
             digest.update(f"{signs.shape}".encode() + np.packbits(signs).tobytes())
         return digest.hexdigest()

@@ -51,7 +51,7 @@ def constrained():
         lambda: pk.transformer(pk.mess3(), n_layers=1, d_model=16),
         lambda: pk.recurrent(pk.mess3(), d_model=8),
         constrained,
-        lambda: pk.wrap(language_model(), symbols=[30, 4, 17], bos=1),
+        lambda: pk.wrap(language_model(), token_ids=[30, 4, 17], bos=1),
     ],
 )
 def test_a_model_and_its_twin_give_the_same_on_the_device(make):
@@ -68,7 +68,7 @@ def test_a_model_and_its_twin_give_the_same_on_the_device(make):
 
 
 def test_components_and_patterns_on_the_device():
-    model = pk.wrap(language_model(), symbols=[30, 4, 17], bos=1)
+    model = pk.wrap(language_model(), token_ids=[30, 4, 17], bos=1)
     edits = [pk.Edit(name, torch.neg) for name in ("pos_embed", "blocks.0.head.1")]
 
     def read(model):

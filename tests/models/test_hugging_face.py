@@ -38,7 +38,7 @@ def language_model(kind="gpt2"):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_sites_are_the_residual_stream_before_the_final_norm(kind):
     network = language_model(kind)  # fresh, so its dropout is on
-    model = pk.wrap(network, symbols=SYMBOLS, bos=BOS)
+    model = pk.wrap(network, token_ids=SYMBOLS, bos=BOS)
     logits, found = model.run(TOKENS, model.sites)
     expected = network.eval()(IDS, output_hidden_states=True)
     first = expected.hidden_states[0 if kind == "mamba" else 1]  # Mamba leaves out the embedding
@@ -58,7 +58,7 @@ def test_distilgpt2_matches_hugging_faces_own_residuals():
     cached = try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
     if not isinstance(cached, str):
         pytest.skip("needs distilgpt2 in the Hugging Face cache; the task mess3-gpt2 puts it there")
-    model = pk.load(Path(cached).parent, symbols=[" A", " B", " C"])
+    model = pk.load(Path(cached).parent, token_ids=[" A", " B", " C"])
     logits, found = model.run(TOKENS, model.default_sites)
     with torch.no_grad():
         expected = model.network(torch.tensor([317, 347, 327])[TOKENS], output_hidden_states=True)
@@ -70,7 +70,7 @@ def test_distilgpt2_matches_hugging_faces_own_residuals():
 
 def test_the_head_computes_only_the_symbols():
     network = language_model()
-    model, sizes = pk.wrap(network, symbols=SYMBOLS), []
+    model, sizes = pk.wrap(network, token_ids=SYMBOLS), []
     network.lm_head.register_forward_hook(lambda _m, _args, output: sizes.append(output.numel()))
     logits, _ = model.run(TOKENS, edits=[Edit("ln_final.hook_out", torch.zeros_like, 3)])
     assert sizes == [0]
@@ -79,7 +79,7 @@ def test_the_head_computes_only_the_symbols():
 
 def test_a_twin_draws_the_rows_in_use_from_the_whole_table():
     network = language_model()
-    twin = pk.wrap(network, symbols=SYMBOLS, bos=BOS).untrained(0).network
+    twin = pk.wrap(network, token_ids=SYMBOLS, bos=BOS).untrained(0).network
     assert twin.lm_head.weight is twin.transformer.wte.weight
     rows, table = twin.lm_head.weight[[BOS, *SYMBOLS]], network.lm_head.weight
     assert torch.isin(rows, table).all() and len(rows.unique()) == rows.numel()
@@ -93,7 +93,7 @@ def test_a_live_model_probes_directly_and_by_submodule():
     result = pk.probe(network, pk.mess3(), length=6, progress=False)
     assert any("first 3" in warning for warning in result.warnings)
     assert network.training
-    headless = pk.wrap(network.transformer, ["h.1.mlp"], symbols=SYMBOLS)
+    headless = pk.wrap(network.transformer, ["h.1.mlp"], token_ids=SYMBOLS)
     assert headless.activations(TOKENS)["h.1.mlp"].shape == (5, 7, 16)
 
 
@@ -109,7 +109,7 @@ def folder(tmp_path):
 
 
 def test_a_folder_loads_with_strings_for_symbols(folder):
-    model = pk.load(folder, symbols=["A", "B", "C"], bos="<s>")
+    model = pk.load(folder, token_ids=["A", "B", "C"], bos="<s>")
     expected = language_model().half().float().eval()(IDS).logits[:, 1:, SYMBOLS]
     torch.testing.assert_close(model.logits(TOKENS), expected)
     assert model.context == 31
@@ -119,7 +119,7 @@ def test_a_folder_loads_with_strings_for_symbols(folder):
         (["A", 30], "differ"),
     ]:
         with pytest.raises(pk.ProbekitError, match=message):
-            pk.load(folder, symbols=symbols)
+            pk.load(folder, token_ids=symbols)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def predicts_as(model, network):
 def test_shards_in_half_precision_load_as_transformers_loads_them(tmp_path, kind):
     language_model(kind).bfloat16().save_pretrained(tmp_path, max_shard_size="4KB")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), theirs)
+    assert predicts_as(pk.load(tmp_path, token_ids=SYMBOLS, bos=BOS), theirs)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -172,7 +172,7 @@ def test_an_old_bin_file_loads_without_torchs_unpickler(tmp_path, monkeypatch, z
         weights[f"h.{layer}.attn.bias"] = torch.ones(1, 1, 32, 32).tril().byte()
     torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     monkeypatch.setattr(torch, "load", pytest.fail)
-    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+    assert predicts_as(pk.load(tmp_path, token_ids=SYMBOLS, bos=BOS), network)
 
 
 def test_a_trainers_folder_gives_its_highest_step(tmp_path):
@@ -183,9 +183,9 @@ def test_a_trainers_folder_gives_its_highest_step(tmp_path):
         (tmp_path / f"checkpoint-{step}" / "optimizer.pt").touch()
     (tmp_path / "runs").mkdir()
     assert [step for step, _ in checkpoint_files(tmp_path)] == [500, 1000]
-    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+    assert predicts_as(pk.load(tmp_path, token_ids=SYMBOLS, bos=BOS), network)
     network.config.save_pretrained(tmp_path)  # as scripts do before training
-    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+    assert predicts_as(pk.load(tmp_path, token_ids=SYMBOLS, bos=BOS), network)
 
 
 @pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod."])
@@ -193,7 +193,7 @@ def test_weights_saved_from_inside_a_wrapper(tmp_path, prefix):
     network = language_model()
     network.config.save_pretrained(tmp_path)
     torch.save(network.state_dict(prefix=prefix), tmp_path / "pytorch_model.bin")
-    assert predicts_as(pk.load(tmp_path, symbols=SYMBOLS, bos=BOS), network)
+    assert predicts_as(pk.load(tmp_path, token_ids=SYMBOLS, bos=BOS), network)
 
 
 def test_an_older_file_is_not_read_in_place_of_the_shards(tmp_path):

@@ -494,7 +494,7 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch, sour
     monkeypatch.setattr(loading, "load_hugging_face", pytest.fail)
     (tmp_path / "runs").mkdir()
     with pytest.raises(pk.ProbekitError, match="no file or folder"):
-        pk.load(source, symbols=symbols)
+        pk.load(source, token_ids=symbols)
 
 
 def test_a_model_from_the_users_own_file(tmp_path):

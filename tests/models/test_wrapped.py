@@ -104,7 +104,7 @@ def test_time_first_layers_inside_and_a_context_that_is_not_declared():
 def test_bos_and_a_larger_vocabulary():
     module = built(Lstm, 10).eval()
     ids = nn.functional.pad(torch.tensor([7, 2, 5])[TOKENS], (1, 0), value=9)
-    model = pk.wrap(module, bos=9, symbols=[7, 2, 5]).for_process(pk.mess3())
+    model = pk.wrap(module, bos=9, token_ids=[7, 2, 5]).for_process(pk.mess3())
     torch.testing.assert_close(model.logits(TOKENS), module(ids)[:, 1:, [7, 2, 5]])
     weight, bias = model.unembedding()
     final = model.activations(TOKENS, model.final_site)[model.final_site]
@@ -240,9 +240,9 @@ def test_wide_modules_run_fewer_tokens_at_once():
         (lambda: pk.wrap(built(NanoGpt), ["transformer.h.0.norm"]), "several times"),
         (lambda: pk.wrap(built(nn.LSTM, 3, 4)), "tensor of ids"),
         (lambda: pk.wrap(built(Lstm), bos=3), "bos is 3"),
-        (lambda: pk.wrap(built(Lstm), symbols=["A", "B"]), "no tokenizer"),
-        (lambda: pk.wrap(built(Lstm), symbols=3), "must be a list"),
-        (lambda: pk.wrap(built(Lstm), bos=0, symbols=[0, 1]), "differ"),
+        (lambda: pk.wrap(built(Lstm), token_ids=["A", "B"]), "no tokenizer"),
+        (lambda: pk.wrap(built(Lstm), token_ids=3), "must be a list"),
+        (lambda: pk.wrap(built(Lstm), bos=0, token_ids=[0, 1]), "differ"),
         (lambda: pk.wrap(built(Lstm).state_dict()), "load"),
         (lambda: pk.wrap(built(Lstm).to("meta")), "without values"),
     ],

@@ -1,19 +1,13 @@
-import shutil
-from pathlib import Path
-
 import pandas as pd
 import pytest
 import torch
 
 import probekit as pk
-from probekit.runs.run import run_task
-from probekit.runs.task import read_task
 from probekit.training import resume, schedules
 from probekit.training.trainer import Trainer
 
 MESS3, C2 = pk.mess3(), pk.group("C2")
-RELEASED_KL = 0.664633  # where the first release ended the stored run, when left to finish
-CURRICULUM = {"curriculum": [2, 3, 5], "patience": 7, "pass_accuracy": 0.3}
+CURRICULUM = {"curriculum": [2, 3, 5], "pass_streak": 7, "pass_accuracy": 0.3}
 RUNS = {
     "next token": (MESS3, {"length": 4}),
     "data": (MESS3, {"data": MESS3.sample(9, 6).tokens, "optimizer": "sgd"}),
@@ -61,7 +55,7 @@ def test_an_interrupted_run_goes_on_from_its_last_save_to_the_same_end(name, tmp
 
 @pytest.mark.parametrize(
     "change",
-    [{"seed": 1}, {"patience": 8}, {"learning_rate": 0.1}, {"beta2": 0.9}, {"epoch_steps": 3}],
+    [{"seed": 1}, {"pass_streak": 8}, {"learning_rate": 0.1}, {"beta2": 0.9}, {"epoch_steps": 3}],
 )
 def test_a_folder_that_holds_another_run_is_refused(change, tmp_path):
     run(C2, tmp_path, **CURRICULUM)
@@ -69,21 +63,12 @@ def test_a_folder_that_holds_another_run_is_refused(change, tmp_path):
         run(C2, tmp_path, **CURRICULUM | change)
 
 
-def test_a_callback_and_the_name_of_the_streak_are_not_part_of_the_run(tmp_path):
-    _, first = run(C2, tmp_path, patience=3)
+def test_a_callback_is_not_part_of_the_run(tmp_path):
+    _, first = run(C2, tmp_path, pass_streak=3)
     rows = []
     _, again = run(C2, tmp_path, pass_streak=3, callback=rows.append)
     pd.testing.assert_frame_equal(again.table, first.table)
     assert rows == []  # nothing is logged twice
-
-
-def test_a_run_of_a_legacy_layer_that_the_first_release_left_half_done_goes_on(tmp_path):
-    stored = Path(__file__).parents[1] / "data" / "recurrent-run-format-1"
-    folder = shutil.copytree(stored, tmp_path / "run")
-
-    found = run_task(read_task(folder), folder)["train"]
-    assert found["kl"] == pytest.approx(RELEASED_KL, rel=1e-4)
-    assert "legacy form" in found["warnings"][0]
 
 
 def test_a_folder_that_holds_the_users_files_is_left_alone(tmp_path):

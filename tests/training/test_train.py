@@ -101,9 +101,8 @@ def test_a_tanh_model_finishes_the_curriculum_on_s3_and_corrects_its_errors():
     assert result.recovery["error"].iloc[-1] < 0.01
 
 
-@pytest.mark.parametrize("name", ["pass_streak", "patience"])
-def test_each_length_takes_exactly_the_streak_for_a_model_that_is_always_right(name):
-    options = {"curriculum": [3, 5, 9], name: 4, "learning_rate": 0.0}
+def test_each_length_takes_exactly_the_streak_for_a_model_that_is_always_right():
+    options = {"curriculum": [3, 5, 9], "pass_streak": 4, "learning_rate": 0.0}
     history = pk.train(pk.exact_tracker(S3), S3, 100, **options)
     assert history.table["length"].loc[[4, 8, 12]].tolist() == [3, 5, 9]
     assert history.table.index[-1] == max(history.checkpoints) == 12
@@ -135,7 +134,7 @@ def test_by_epochs_the_weights_of_the_best_epoch_are_restored():
 
 def test_an_unfinished_curriculum_warns_and_records_the_length_reached():
     model = pk.exact_tracker(C2, drift=0.3)  # wrong from the sixth token
-    history = pk.train(model, C2, 20, patience=2, learning_rate=0.0, checkpoints=0)
+    history = pk.train(model, C2, 20, pass_streak=2, learning_rate=0.0, checkpoints=0)
     assert history.finished_curriculum is False
     assert "had not passed length 8" in history.warnings[0]
     assert model.training_length == 8
@@ -170,7 +169,7 @@ def test_a_group_can_be_learned_from_the_users_sequences_of_any_lengths():
 
 def test_a_transformer_trains_on_a_group_within_its_context():
     model = pk.transformer(C2, n_ctx=3, n_layers=1, d_model=16, d_mlp=32)
-    history = pk.train(model, C2, patience=5, checkpoints=0)
+    history = pk.train(model, C2, pass_streak=5, checkpoints=0)
     assert history.finished_curriculum
     assert history.settings["curriculum"] == [2, 3]
     result = pk.track(model, C2, sequences=100)
@@ -208,7 +207,7 @@ def test_training_leaves_the_users_random_state_and_modes_alone():
         (MESS3, {"batch_size": 10**9}, "limit"),
         (MESS3, {"schedule": "cosin"}, "Did you mean 'cosine'"),
         (MESS3, {"targets": "labels"}, "Unknown targets"),
-        (MESS3, {"patience": 5}, "only to a group"),
+        (MESS3, {"pass_streak": 5}, "only to a group"),
         (MESS3, {"data": [[0, 7]]}, "outside the alphabet"),
         (MESS3, {"data": [[0], [1]]}, "two tokens"),
         (MESS3, {"validation": 0.1}, "there is no data"),
@@ -216,7 +215,6 @@ def test_training_leaves_the_users_random_state_and_modes_alone():
         (MESS3, {"data": [[0, 1], [0, 1]], "validation": 0.5}, "one distinct sequence"),
         (MESS3, {"data": [[0, 1]], "validation": [[7]]}, "validation data cannot"),
         (MESS3, {"callback": "wandb"}, "callback must be a function"),
-        (C2, {"patience": 5, "pass_streak": 5}, "only pass_streak"),
         (MESS3, {"epoch_steps": 40}, "only to a group"),
         (MESS3, {"beta2": 0.9, "optimizer": "sgd"}, "only to the optimizer"),
         (C2, {"stall_streak": 0}, "at least 1"),

@@ -145,7 +145,6 @@ def probe_checkpoints(
     config: Any = None,
     bos: int | None = None,
     token_ids: Sequence[int] | None = None,
-    symbols: Sequence[int] | None = None,
     causal: bool = True,
     seed: int = 0,
     device: str | None = None,
@@ -157,7 +156,6 @@ def probe_checkpoints(
         checkpoints: A folder of checkpoints, taken in numeric order; a run folder; the result of
             `train`; or a mapping from step to model.
         config: For a folder, as in `load`; so are `bos`, `token_ids` and `causal`.
-        symbols: Another name for `token_ids`.
 
     The other arguments are those of `probe`, with fewer rows by default.
     """
@@ -165,9 +163,7 @@ def probe_checkpoints(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
         protocol=protocol, seed=seed,
     )  # fmt: skip
-    loading = partial(
-        load, config=config, bos=bos, token_ids=token_ids, symbols=symbols, causal=causal
-    )
+    loading = partial(load, config=config, bos=bos, token_ids=token_ids, causal=causal)
     openers, scorer, results = checkpoint_openers(checkpoints, loading), None, {}
     with progress_bar(len(openers), "Probing checkpoints", progress) as bar:
         for step in sorted(openers, reverse=True):

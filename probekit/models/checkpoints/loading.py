@@ -20,7 +20,7 @@ from probekit.models.checkpoints.hooked import load_hooked
 from probekit.models.checkpoints.hugging_face import is_hugging_face, load_hugging_face
 from probekit.models.checkpoints.restore import load_model
 from probekit.models.model import Model
-from probekit.models.wrapping.wrap import chosen_token_ids, configured, wrap
+from probekit.models.wrapping.wrap import configured, wrap
 
 _HUB = "hf://"  # says that a name is to be looked up at Hugging Face
 
@@ -30,10 +30,9 @@ def load(
     *,
     config: Mapping[str, Any] | PathLike | None = None,
     bos: int | str | None = None,
-    symbols: Sequence[int | str] | None = None,
+    token_ids: Sequence[int | str] | None = None,
     sites: Sequence[str] | None = None,
     causal: bool = True,
-    token_ids: Sequence[int | str] | None = None,
 ) -> Model:
     """Load a model exactly, or refuse it by name. No code in the file is ever run.
 
@@ -45,7 +44,6 @@ def load(
         bos: The token that starts every sequence, if the model was trained with one.
         token_ids: The model's token for each of the process's symbols: ids or, for a Hugging Face
             model, strings. Without them, write a Hugging Face name as `hf://owner/name`.
-        symbols: Another name for `token_ids`.
         sites: The sites to read by default, instead of each block's output.
         causal: False runs each prefix alone, for a model that looks at later tokens.
 
@@ -57,14 +55,13 @@ def load(
             f"load() takes a path or a Hugging Face name, got {type(source).__name__} "
             f"{str(source)[:40]!r}. Pass a module to wrap() instead."
         )
-    symbols = chosen_token_ids(token_ids, symbols)
     try:
-        model = _open(source, config, named=symbols is not None)
+        model = _open(source, config, named=token_ids is not None)
     except OSError as error:
         raise ProbekitError(
             f"Could not read {source}: {error.strerror or error}. Check the path."
         ) from error
-    model = configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
+    model = configured(model, bos=bos, token_ids=token_ids, sites=sites, causal=causal)
     if model.assumptions:
         notify(" ".join(model.assumptions))
     return model
@@ -90,13 +87,11 @@ def build_from_file(
     target: str,
     *,
     bos: int | str | None = None,
-    symbols: Sequence[int | str] | None = None,
+    token_ids: Sequence[int | str] | None = None,
     sites: Sequence[str] | None = None,
     causal: bool = True,
-    token_ids: Sequence[int | str] | None = None,
 ) -> Model:
     """Run the user's `my_file.py:build`, which takes nothing and returns a module or a `Model`."""
-    symbols = chosen_token_ids(token_ids, symbols)
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
         raise ProbekitError(f"Name a file and a function, as in my_file.py:build, not {target!r}.")
@@ -120,10 +115,10 @@ def build_from_file(
         sys.path.remove(folder)
         os.chdir(working)  # the user's code may have moved, and other paths may be relative
     if isinstance(built, Model):
-        return configured(built, bos=bos, symbols=symbols, sites=sites, causal=causal)
+        return configured(built, bos=bos, token_ids=token_ids, sites=sites, causal=causal)
     if not isinstance(built, nn.Module):
         raise ProbekitError(f"{target} returned {type(built).__name__}. Return the model.")
-    return wrap(built, sites, bos=bos, symbols=symbols, causal=causal)
+    return wrap(built, sites, bos=bos, token_ids=token_ids, causal=causal)
 
 
 def _open(source: PathLike, config: Any, named: bool) -> Model:

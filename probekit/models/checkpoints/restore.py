@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from probekit import migrations
 from probekit.errors import ProbekitError, require_choice
 from probekit.files import PathLike
 from probekit.models.belief_net import BeliefNetModel
@@ -29,7 +30,10 @@ def load_model(path: PathLike) -> Model:
             claimed = TransformerConfig.checked(description["architecture"]).n_weights
             if claimed > sum(tensor.numel() for tensor in weights.values()):
                 raise ProbekitError("it describes more weights than there are")
-        model = adapter.from_architecture(description["architecture"])
+        architecture = description["architecture"]
+        if description["kind"] == "recurrent":
+            architecture = migrations.recurrent_architecture(architecture)
+        model = adapter.from_architecture(architecture)
         if any(tensor.dtype == torch.float64 for tensor in weights.values()):
             model.network.double()
         model.network.load_state_dict(weights)

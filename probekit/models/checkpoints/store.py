@@ -14,6 +14,7 @@ import safetensors.torch
 from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
+from probekit import migrations
 from probekit.errors import ProbekitError
 from probekit.files import PathLike, as_path, read_file, refuse_to_overwrite, write_file
 
@@ -68,15 +69,27 @@ def read_description(path: PathLike) -> dict[str, Any] | None:
 
 
 def read_tensors(path: PathLike) -> dict[str, Tensor]:
+    """Return a file's tensors, with those of an earlier recurrent layer in today's form."""
+    description = read_description(path) or {}
     with _reading(path):
-        return safetensors.torch.load_file(path)
+        tensors = safetensors.torch.load_file(path)
+        if description.get("kind") == "recurrent":
+            return migrations.recurrent_weights(description["architecture"], tensors)
+    return tensors
 
 
 @contextmanager
 def _reading(path: PathLike) -> Iterator[None]:
     try:
         yield
-    except (safetensors.SafetensorError, OSError, ValueError, TypeError, RuntimeError) as error:
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        RuntimeError,
+    ) as error:
         raise ProbekitError(
             f"{path} is not a whole safetensors file: it is truncated or damaged ({error}). Copy "
             "or save it again."

@@ -52,8 +52,9 @@ def recurrent(
         nonlinearity: Applied to each new state of a `"linear"` or gated layer: `"tanh"`, `"relu"`,
             `"max"`, `"min"`, `"groupsort"`, `"layernorm"` or `"sphere"`.
         **options: For the layer: `negative_eigenvalues` (True) of the delta layers, `n_updates` (2)
-            of `"deltaproduct"`, `n_matrices` (8) of `"pd_ssm"`, or those of your own class.
-            `legacy=True` builds one of Chung et al.'s nine layers as the first release did.
+            of `"deltaproduct"`, `n_matrices` (8) of `"pd_ssm"`, `output_matrix` (False) of the
+            first four, `rms_norm` (False) of `"mamba3"`, `select_from_input` (False) of the AUSSMs,
+            or those of your own class.
     """
     if not isinstance(process, Process):
         raise ProbekitError(
@@ -62,22 +63,12 @@ def recurrent(
     chosen = layer_names.layer_class(layer)
     if nonlinearity is not None:
         options["nonlinearity"] = nonlinearity
-    legacy_form = layer_names.LEGACY_FORMS.get(chosen)
-    legacy = options.pop("legacy", False) if legacy_form else False
-    if not isinstance(legacy, bool):
-        raise ProbekitError("legacy must be true or false.")
     d_model = require_int("d_model", d_model)
-
-    def blueprint(form: type[RecurrentLayer]) -> Blueprint:
-        width = d_model + d_model % 2 if nonlinearity in PAIRWISE else d_model
-        size = (form.default_d_state or width) if d_state is None else d_state
-        sizes = process.n_symbols, process.n_outputs, n_layers, d_model, size
-        return Blueprint(form, *sizes, options)
-
-    model = Recurrent(blueprint(legacy_form if legacy_form and legacy else chosen), seed)
-    if legacy_form and not legacy:
-        model._legacy_start = blueprint(legacy_form), seed
-    return model
+    if d_state is None:
+        even = d_model + d_model % 2
+        d_state = chosen.default_d_state or (even if nonlinearity in PAIRWISE else d_model)
+    sizes = process.n_symbols, process.n_outputs, n_layers, d_model, d_state
+    return Recurrent(Blueprint(chosen, *sizes, options), seed)
 
 
 @dataclass(frozen=True)
@@ -112,7 +103,7 @@ class Stack(nn.Module):
         )
         self.between = nn.Identity() if plan.bare else nn.GELU()
         self.head = nn.Linear(plan.d_model, plan.d_vocab_out)
-        if plan.layer in layer_names.LEGACY_FORMS:  # Chung et al.'s start, for their nine layers
+        if plan.layer in layer_names.CHUNG_LAYERS:  # these start as in their paper
             nn.init.normal_(self.embed.weight, std=0.02)
             nn.init.xavier_uniform_(self.head.weight)
             nn.init.zeros_(self.head.bias)
@@ -123,7 +114,6 @@ class Recurrent(Model):
 
     kind = "recurrent"
     network: Any  # a Stack
-    _legacy_start: tuple[Blueprint, int] | None = None  # with the seed
 
     def __init__(self, blueprint: Blueprint, seed: int = 0) -> None:
         self.blueprint = blueprint
@@ -150,31 +140,17 @@ class Recurrent(Model):
         return plan | {"layer": layer_names.saved_name(self.blueprint.layer)}
 
     @classmethod
-    def from_architecture(cls, architecture: dict[str, Any]) -> Recurrent:
+    def from_architecture(cls, architecture: dict[str, Any], seed: int = 0) -> Recurrent:
         if set(architecture) != {entry.name for entry in fields(Blueprint)}:
             raise ProbekitError("This description of a recurrent model is damaged. Save it again.")
         layer = layer_names.saved_class(str(architecture["layer"]))
         plan: dict[str, Any] = {**architecture, "layer": layer}
-        return cls(Blueprint(**plan))
+        return cls(Blueprint(**plan), seed)
 
     def reinitialised(self, seed: int) -> Recurrent:
         twin = self.copy()
         twin.network.load_state_dict(Recurrent(self.blueprint, seed).network.state_dict())
         return twin
-
-    def legacy_twin(self) -> Recurrent | None:
-        """What the call that made this model builds with `legacy=True`, while this is untrained."""
-        if self._legacy_start is None or self.training_length is not None:
-            return None
-        try:
-            return Recurrent(*self._legacy_start)
-        except ProbekitError:  # the legacy form does not allow these sizes
-            return None
-
-    def become(self, twin: Recurrent) -> None:
-        """Take the form and the weights of `legacy_twin`, in place."""
-        self.blueprint, self.network = twin.blueprint, twin.network.to(self.device)
-        self._legacy_start = None
 
     def _unembedding(self) -> tuple[Tensor, Tensor]:
         return self.network.head.weight, self.network.head.bias

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from probekit.errors import ProbekitError, require_int
+from probekit.errors import require_int
 from probekit.models.recurrent.layer import Inputs, RecurrentLayer
 from probekit.models.recurrent.mamba import count_heads
 
@@ -27,8 +27,6 @@ class DeltaProduct(RecurrentLayer):
         self, d_model: int, d_state: int, *, n_updates: int = 2, negative_eigenvalues: bool = True
     ) -> None:
         super().__init__(d_model, d_state)
-        if not isinstance(negative_eigenvalues, bool):
-            raise ProbekitError("negative_eigenvalues must be true or false.")
         self.heads, self.n_updates = count_heads(d_model, d_state), n_updates
         self.top_beta = 2.0 if negative_eigenvalues else 1.0
         require_int("n_updates", n_updates, 1, 16)

@@ -43,25 +43,30 @@ class Linear(RecurrentLayer):
         h = phi(Wh + b + Ux + c)
 
     phi is the identity unless a nonlinearity is named. The output is h itself, or a linear map of
-    it where `d_state` is not `d_model`. W, U and the biases start uniform within 1/sqrt(fan-in).
+    it with `output_matrix` or where `d_state` is not `d_model`. W, U and the biases start uniform
+    within 1/sqrt(fan-in).
     """
 
     default_d_state: ClassVar[int | None] = None
 
-    def __init__(self, d_model: int, d_state: int, *, nonlinearity: str | None = None) -> None:
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int,
+        *,
+        nonlinearity: str | None = None,
+        output_matrix: bool = False,
+    ) -> None:
         super().__init__(d_model, d_state)
         if nonlinearity is not None:
             require_choice("nonlinearity", nonlinearity, NONLINEARITIES)
         if nonlinearity in PAIRWISE and d_state % 2:
             raise ProbekitError(f"{nonlinearity} acts on pairs, so d_state must be even.")
         self.nonlinearity, self.affine = nonlinearity, nonlinearity is None
-        self._build()
-
-    def _build(self) -> None:
-        recurrence = nn.Linear(self.d_state, self.d_state)
+        recurrence = nn.Linear(d_state, d_state)
         self.W, self.b = recurrence.weight, recurrence.bias  # W acts as h @ W
-        self.U = nn.Linear(self.d_model, self.d_state)
-        if self.d_state == self.d_model:
+        self.U = nn.Linear(d_model, d_state)
+        if d_state == d_model and not output_matrix:
             self.out = nn.Identity()
 
     def phi(self, h: Tensor) -> Tensor:
@@ -81,8 +86,8 @@ class Tanh(Linear):
     h = tanh(Wh + b + Ux + c)
     """
 
-    def __init__(self, d_model: int, d_state: int) -> None:
-        super().__init__(d_model, d_state, nonlinearity="tanh")
+    def __init__(self, d_model: int, d_state: int, *, output_matrix: bool = False) -> None:
+        super().__init__(d_model, d_state, nonlinearity="tanh", output_matrix=output_matrix)
 
 
 class TokenGated(Linear):
@@ -91,8 +96,15 @@ class TokenGated(Linear):
     h = phi(sigmoid(Gx + e) * (Wh + b) + Ux + c)
     """
 
-    def __init__(self, d_model: int, d_state: int, *, nonlinearity: str | None = None) -> None:
-        super().__init__(d_model, d_state, nonlinearity=nonlinearity)
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int,
+        *,
+        nonlinearity: str | None = None,
+        output_matrix: bool = False,
+    ) -> None:
+        super().__init__(d_model, d_state, nonlinearity=nonlinearity, output_matrix=output_matrix)
         self.G = nn.Linear(d_model, d_state)
         nn.init.normal_(self.G.weight, std=0.01)
         nn.init.ones_(self.G.bias)
@@ -112,8 +124,15 @@ class StateGated(TokenGated):
     h = phi(sigmoid(Gx + Vh + e) * (Wh + b) + Ux + c)
     """
 
-    def __init__(self, d_model: int, d_state: int, *, nonlinearity: str | None = None) -> None:
-        super().__init__(d_model, d_state, nonlinearity=nonlinearity)
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int,
+        *,
+        nonlinearity: str | None = None,
+        output_matrix: bool = False,
+    ) -> None:
+        super().__init__(d_model, d_state, nonlinearity=nonlinearity, output_matrix=output_matrix)
         self.affine = False
         self.V = nn.Parameter(0.01 * torch.randn(d_state, d_state))
 

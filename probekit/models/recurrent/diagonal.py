@@ -70,24 +70,24 @@ class SimpleAUSSM(RecurrentLayer):
 
     B and C are complex constants, each stored as a modulus before a softplus, and a phase. The
     state is [2, N, D]: real and imaginary parts, which torch multiplies faster apart.
+
+    With `select_from_input`, theta = Wx + c, and `AUSSM` computes dt from u in place of v.
     """
 
     affine, default_d_state, lookback = True, 8, 3
 
-    def __init__(self, d_model: int, d_state: int) -> None:
+    def __init__(self, d_model: int, d_state: int, *, select_from_input: bool = False) -> None:
         super().__init__(d_model, d_state)
+        self.select_from_input = select_from_input
         self.to_u = nn.Linear(d_model, d_model, bias=False)
         self.to_z = nn.Linear(d_model, d_model, bias=False)
         self.convolution = CausalConvolution(d_model)
         self.to_theta = nn.Linear(d_model, d_state * d_model)
-        self._start()
+        nn.init.uniform_(self.to_theta.bias, -math.pi, math.pi)
+        self.B = nn.Parameter(torch.randn(2, d_state, 1) * 0.5**0.5)
+        self.C = nn.Parameter(torch.randn(2, d_state, 1) * 0.5**0.5)
         self.D = nn.Parameter(torch.ones(d_model))
         self.out = nn.Linear(d_model, d_model, bias=False)
-
-    def _start(self) -> None:
-        nn.init.uniform_(self.to_theta.bias, -math.pi, math.pi)
-        self.B = nn.Parameter(torch.randn(2, self.d_state, 1) * 0.5**0.5)
-        self.C = nn.Parameter(torch.randn(2, self.d_state, 1) * 0.5**0.5)
 
     def dt(self, v: Tensor) -> Tensor | float:
         return 1.0
@@ -97,11 +97,12 @@ class SimpleAUSSM(RecurrentLayer):
 
     def prepare(self, x: Tensor) -> Inputs:
         v = self.convolution(self.to_u(x))
-        theta = self.to_theta(v * self.d_model**-0.5)
-        return self._inputs(theta, _from_polar(self.B), _from_polar(self.C), self.dt(v), F.silu(v))
-
-    def _inputs(self, theta: Tensor, B: Tensor, C: Tensor, dt: Tensor | float, u: Tensor) -> Inputs:
-        B, C = (constant.expand(len(u), -1, -1, -1) for constant in (B, C))
+        u = F.silu(v)
+        if self.select_from_input:
+            theta, dt = self.to_theta(x), self.dt(u)
+        else:
+            theta, dt = self.to_theta(v * self.d_model**-0.5), self.dt(v)
+        B, C = (_from_polar(stored).expand(len(u), -1, -1, -1) for stored in (self.B, self.C))
         return theta.unflatten(-1, (self.d_state, self.d_model)), B, C, (dt * u)[:, :, None], u
 
     def step(self, h: Tensor, *inputs: Tensor) -> Tensor:
@@ -128,8 +129,8 @@ class AUSSM(SimpleAUSSM):
     The rest is as in `SimpleAUSSM`.
     """
 
-    def __init__(self, d_model: int, d_state: int) -> None:
-        super().__init__(d_model, d_state)
+    def __init__(self, d_model: int, d_state: int, *, select_from_input: bool = False) -> None:
+        super().__init__(d_model, d_state, select_from_input=select_from_input)
         self.to_dt = nn.Linear(d_model, d_model)
 
     def dt(self, v: Tensor) -> Tensor:

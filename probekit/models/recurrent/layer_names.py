@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from probekit.errors import ProbekitError, require_choice
-from probekit.models.recurrent import delta, dense, diagonal, legacy, mamba
+from probekit.migrations import EARLIER_LAYERS, TODAYS_FORM
+from probekit.models.recurrent import delta, dense, diagonal, mamba
 from probekit.models.recurrent.layer import RecurrentLayer
 
 LAYERS: dict[str, type[RecurrentLayer]] = {
@@ -25,15 +26,11 @@ LAYERS: dict[str, type[RecurrentLayer]] = {
     "deltaproduct": delta.DeltaProduct,
     "pd_ssm": diagonal.PDSSM,
 }
-# The nine of Chung et al. (2026), each with its legacy form.
-LEGACY_FORMS = {LAYERS[name]: layer for name, layer in legacy.LAYERS.items()}
+CHUNG_LAYERS = [LAYERS[name] for name in EARLIER_LAYERS]  # the nine of Chung et al. (2026)
 
-# In a checkpoint, the plain name of one of those nine is its legacy form.
-_SECOND_FORM = "/2"
+# Each built-in layer, by the name that it has in a checkpoint.
 _SAVED_AS = {
-    **LAYERS,
-    **legacy.LAYERS,
-    **{name + _SECOND_FORM: LAYERS[name] for name in legacy.LAYERS},
+    **{name + TODAYS_FORM if name in EARLIER_LAYERS else name: LAYERS[name] for name in LAYERS},
     "rotation": diagonal.Rotation,
 }
 _CUSTOM = "custom:"
@@ -57,7 +54,7 @@ def saved_name(layer: type[RecurrentLayer]) -> str:
 
 
 def shown_name(layer: type[RecurrentLayer]) -> str:
-    return saved_name(layer).removeprefix(_CUSTOM).removesuffix(_SECOND_FORM)
+    return saved_name(layer).removeprefix(_CUSTOM).removesuffix(TODAYS_FORM)
 
 
 def saved_class(name: str) -> type[RecurrentLayer]:
@@ -85,7 +82,6 @@ def check_options(layer: type[RecurrentLayer], options: Mapping[str, Any]) -> No
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
         return
     known = ["n_layers", "d_model", "d_state", *(parameter.name for parameter in own)]
-    known += ["legacy"] * (layer in LEGACY_FORMS)
     if "nonlinearity" in options and "nonlinearity" not in known:
         raise ProbekitError(
             f"The {shown_name(layer)} layer has no choice of nonlinearity. Use 'linear', "
@@ -93,3 +89,6 @@ def check_options(layer: type[RecurrentLayer], options: Mapping[str, Any]) -> No
         )
     for name in options:
         require_choice(f"option of the {shown_name(layer)} layer", name, known)
+    for parameter in own:
+        if parameter.annotation is bool and not isinstance(options.get(parameter.name, True), bool):
+            raise ProbekitError(f"{parameter.name} must be true or false.")

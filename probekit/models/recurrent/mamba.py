@@ -106,17 +106,14 @@ class NegativeMamba(RecurrentLayer):
     def __init__(self, d_model: int, d_state: int) -> None:
         super().__init__(d_model, d_state)
         self.to_dt = nn.Linear(d_model, d_state)
-        self._start()
+        # dt starts near log 2, so with A = -1, -2, ... most decays start near -1.
+        nn.init.normal_(self.to_dt.weight, std=0.02)
+        nn.init.zeros_(self.to_dt.bias)
+        nn.init.zeros_(self.out.get_parameter("bias"))
         self.a = nn.Parameter(torch.arange(1.0, d_state + 1).log())
         self.B = nn.Linear(d_model, d_state, bias=False)
         self.C = nn.Linear(d_model, d_state, bias=False)
         self.D = nn.Linear(d_model, d_model, bias=False)
-
-    def _start(self) -> None:
-        """dt starts near log 2, so with A = -1, -2, ... most decays start near -1."""
-        nn.init.normal_(self.to_dt.weight, std=0.02)
-        nn.init.zeros_(self.to_dt.bias)
-        nn.init.zeros_(self.out.get_parameter("bias"))
 
     def initial(self, x: Tensor) -> Tensor:
         return x.new_full((x.shape[1], self.d_state), self.d_state**-0.5)
@@ -143,30 +140,32 @@ class Mamba3(RecurrentLayer):
     The paper turns B and C back by the sum of all angles so far. Here the state turns forward by
     each angle instead. The outputs are the same, and the state means the same at every position.
     Pairs of columns are complex numbers, so the state is [H, N, N/2].
+
+    B and C pass through a LayerNorm, or with `rms_norm` through an RMS norm without weights.
     """
 
     affine, default_d_state, lookback = True, 16, 1
 
-    def __init__(self, d_model: int, d_state: int) -> None:
+    def __init__(self, d_model: int, d_state: int, *, rms_norm: bool = False) -> None:
         super().__init__(d_model, d_state)
         if d_state % 2:
             raise ProbekitError("mamba3 rotates pairs, so d_state must be even.")
         self.heads = heads = max(1, d_model // d_state)
         channels = heads * d_state
         self.sizes = [channels, channels, d_state, d_state, d_state // 2, heads, heads]
-        self._build()
-
-    def _build(self) -> None:
-        heads, size = self.heads, self.d_state
-        self.project = nn.Linear(self.d_model, sum(self.sizes), bias=False)
+        self.project = nn.Linear(d_model, sum(self.sizes), bias=False)
         self.dt_bias = nn.Parameter(torch.empty(heads).uniform_(0.001, 0.1))
         self.a = nn.Parameter(torch.empty(heads).uniform_(-4, -1))
-        self.B_norm: nn.Module = nn.LayerNorm(size)
-        self.C_norm: nn.Module = nn.LayerNorm(size)
-        self.B_bias = nn.Parameter(torch.ones(heads, size))
-        self.C_bias = nn.Parameter(torch.ones(heads, size))
-        self.D = nn.Parameter(torch.ones(heads, size))
-        self.out = nn.Linear(heads * size, self.d_model, bias=False)
+        self.B_norm, self.C_norm = (
+            nn.RMSNorm(d_state, 1e-5, elementwise_affine=False)
+            if rms_norm
+            else nn.LayerNorm(d_state)
+            for _ in "BC"
+        )
+        self.B_bias = nn.Parameter(torch.ones(heads, d_state))
+        self.C_bias = nn.Parameter(torch.ones(heads, d_state))
+        self.D = nn.Parameter(torch.ones(heads, d_state))
+        self.out = nn.Linear(channels, d_model, bias=False)
         nn.init.normal_(self.project.weight, std=0.02)
         nn.init.normal_(self.out.weight, std=0.02)
 

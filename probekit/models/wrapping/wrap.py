@@ -23,12 +23,11 @@ def wrap(
     sites: Sequence[str] | None = None,
     *,
     bos: int | str | None = None,
-    symbols: Sequence[int | str] | None = None,
+    token_ids: Sequence[int | str] | None = None,
     context: int | None = None,
     time_first: bool | None = None,
     logits: bool | None = None,
     causal: bool = True,
-    token_ids: Sequence[int | str] | None = None,
 ) -> Model:
     """Make a model of a module that takes token ids. Only `train` ever changes the module.
 
@@ -39,7 +38,6 @@ def wrap(
             probekit's own transformer, such as `blocks.0.hook_resid_post`.
         bos: The token that starts every sequence, if the module was trained with one.
         token_ids: Its token for each of the process's symbols: ids or, with a tokenizer, strings.
-        symbols: Another name for `token_ids`.
         context: The most ids that it can read, BOS included, where it does not show that itself.
         time_first: Whether it takes ids as [time, batch]. By default small inputs find out.
         logits: Whether what it returns is logits. By default small inputs find out.
@@ -49,7 +47,6 @@ def wrap(
         The model. Whatever had to be guessed is in its `assumptions`.
     """
     _check_module(module)
-    symbols = chosen_token_ids(token_ids, symbols)
     context = None if context is None else require_int("context", context, 2)
     inner = getattr(module, "_orig_mod", module)  # what torch.compile wraps
     if (is_lens_model(inner) or _is_hugging_face(inner)) and "_orig_mod" not in str(sites):
@@ -66,35 +63,26 @@ def wrap(
         model = PlainModule(module, context, time_first, logits)
     if not isinstance(model, PlainModule) and (time_first or logits is False):
         raise ProbekitError(f"{model.name} has a known layout. Leave time_first and logits out.")
-    model = configured(model, bos=bos, symbols=symbols, sites=sites, causal=causal)
+    model = configured(model, bos=bos, token_ids=token_ids, sites=sites, causal=causal)
     if model.assumptions:
         notify(" ".join(model.assumptions))
     return model
-
-
-def chosen_token_ids(
-    token_ids: Sequence[int | str] | None, symbols: Sequence[int | str] | None
-) -> Sequence[int | str] | None:
-    """Whichever of the option's two names was used."""
-    if token_ids is not None and symbols is not None:
-        raise ProbekitError("token_ids and symbols are two names for one option. Pass token_ids.")
-    return symbols if token_ids is None else token_ids
 
 
 def configured(
     model: Model,
     *,
     bos: int | str | None,
-    symbols: Sequence[int | str] | None,
+    token_ids: Sequence[int | str] | None,
     sites: Sequence[str] | None,
     causal: bool,
 ) -> Model:
     """The model with the options that every door takes."""
-    if symbols is not None and (np.ndim(symbols) != 1 or not len(symbols)):
-        raise ProbekitError(f"token_ids must be a list, one for each symbol, got {symbols!r}.")
+    if token_ids is not None and (np.ndim(token_ids) != 1 or not len(token_ids)):
+        raise ProbekitError(f"token_ids must be a list, one for each symbol, got {token_ids!r}.")
     model = model.translated(
         None if bos is None else model.token_id(bos),
-        None if symbols is None else [model.token_id(symbol) for symbol in symbols],
+        None if token_ids is None else [model.token_id(token) for token in token_ids],
     )
     if sites is not None and isinstance(model, Tapped):
         model = model.with_submodules([sites] if isinstance(sites, str) else list(map(str, sites)))

@@ -10,7 +10,7 @@ from probekit.reporting.result import Result
 from probekit.runs.stage import Options, Run, keyword_options
 from probekit.runs.stages.analysis import NOT_IN_A_FILE, as_if_trained
 
-LOADING_KEYS = ("config", "bos", "symbols", "token_ids", "causal")  # [model] gives these
+LOADING_KEYS = ("config", "bos", "token_ids", "causal")  # [model] gives these
 
 
 def resolve(options: Options, base: Path) -> Options:
@@ -47,6 +47,4 @@ def checkpoints_of(run: Run, asker: str) -> tuple[Any, Options]:
     if not (model.get("path") and Path(model["path"]).is_dir()):
         raise ProbekitError(f"{asker} needs a [train] section, or a model path that is a folder.")
     loading = {key: model[key] for key in LOADING_KEYS if key in model}
-    if "symbols" in loading:
-        loading["token_ids"] = loading.pop("symbols")
     return model["path"], loading

@@ -24,10 +24,6 @@ _SET_BY_THE_PROCESS = ("d_vocab", "d_vocab_out")
 def resolve(options: Options, base: Path, section: str = "model") -> Options:
     kind = options.pop("kind", "load" if options.keys() & {"path", "name"} else "transformer")
     require_choice("kind of model", kind, [*_OTHER_KINDS, *layer_names.LAYERS])
-    if "token_ids" in options and kind in ("load", "python"):
-        if "symbols" in options:
-            raise ProbekitError(f"[{section}] has token_ids and its other name, symbols. Keep one.")
-        options["symbols"] = options.pop("token_ids")  # so that either name gives the same run
     if kind == "transformer":
         seed = {key: options.pop(key) for key in options.keys() & {"seed"}}
         config = TransformerConfig.checked(dict.fromkeys(_SET_BY_THE_PROCESS, 2) | options)

@@ -10,8 +10,6 @@ from probekit.training.loop import train
 
 def resolve(options: Options, base: Path, section: str = "train") -> Options:
     options = keyword_options(train, options, section, skip=2, without=["callback"])
-    if "patience" in options and "pass_streak" not in options:  # either name is the same run
-        options["pass_streak"] = options.pop("patience")
     require_int(f"{section}.checkpoints", options["checkpoints"])  # a run keeps its last model
     return options
 

@@ -83,17 +83,9 @@ def test_seeds_set_the_weights_and_leave_the_users_random_state_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("legacy", [False, True])
-def test_a_checkpoint_keeps_the_form_of_its_layer(legacy, tmp_path):
-    model = pk.recurrent(MESS3, "aussm", legacy=legacy, **SMALL)  # both forms have these shapes
-    loaded = pk.load(model.save(tmp_path / "model"))
-    assert torch.equal(loaded.logits(TOKENS), model.logits(TOKENS))
-    assert loaded.name == "aussm model"
-
-
 @pytest.mark.parametrize(
     ("options", "size"),
-    [({}, 7), ({"d_state": 5}, 5), ({"legacy": True}, 64), ({"nonlinearity": "max"}, 8)],
+    [({}, 7), ({"d_state": 5}, 5), ({"nonlinearity": "max"}, 8)],
 )
 def test_a_dense_state_is_as_wide_as_the_model_unless_it_is_told_otherwise(options, size):
     model = pk.recurrent(MESS3, "linear", d_model=7, **options)
@@ -118,8 +110,8 @@ def test_a_checkpoint_of_an_undefined_layer_says_what_to_define():
         ("gru", {"d_model": 0}, "at least 1"),
         ("deltanet", {"d_state": 24}, "divides"),
         ("mamba3", {"d_state": 5}, "even"),
-        ("gru", {"legacy": True}, "Unknown option"),
-        ("tanh", {"legacy": "yes"}, "true or false"),
+        ("tanh", {"legacy": True}, "Unknown option"),
+        ("tanh", {"output_matrix": "yes"}, "true or false"),
         ("deltaproduct", {"n_updates": 0}, "at least 1"),
         ("aussm", {"d_model": 4096, "d_state": 4096}, "past the limit"),
     ],

@@ -10,7 +10,6 @@ from scipy.special import erf, softmax
 from scipy.special import expit as sigmoid
 
 from probekit.models.devices import seeded
-from probekit.models.recurrent import legacy
 from probekit.models.recurrent.dense import NONLINEARITIES
 from probekit.models.recurrent.layer import Carry, flat_state, state_like
 from probekit.models.recurrent.layer_names import LAYERS
@@ -31,7 +30,8 @@ CASES = [
     *(("linear", {"nonlinearity": phi}) for phi in NONLINEARITIES),
     ("token_gated", {"nonlinearity": "relu"}),
     ("state_gated", {"nonlinearity": "sphere"}),
-    *((name, {"legacy": True}) for name in legacy.LAYERS),
+    ("mamba3", {"rms_norm": True}),
+    ("aussm", {"select_from_input": True}),
     ("deltanet", {"negative_eigenvalues": False}),
     ("deltaproduct", {"n_updates": 3}),
 ]
@@ -39,8 +39,6 @@ every_layer = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 
 
 class Weights(dict):
-    legacy = False
-
     def __call__(self, name, x):
         return self[f"{name}.weight"] @ x + self.get(f"{name}.bias", 0)
 
@@ -112,11 +110,11 @@ def negative_mamba(w, xs):
         yield gelu(w("out", w("C", x) * h) + w("D", x))
 
 
-def mamba3(w, xs):
+def mamba3(w, xs, rms_norm=False):
     """As published: B and C are rotated by the running angle, and the state is not."""
 
     def rotated(v, name, head, angles):
-        if w.legacy:
+        if rms_norm:
             v = v / np.sqrt(np.mean(v**2) + 1e-5)
         else:
             v = PHI["layernorm"](v) * w[f"{name}_norm.weight"] + w[f"{name}_norm.bias"]
@@ -142,29 +140,18 @@ def mamba3(w, xs):
         yield w("out", np.concatenate(y) * silu(z))
 
 
-def aussm(w, xs, simple=False):
+def aussm(w, xs, simple=False, select_from_input=False):
     """As the authors compute it: each drive is turned back by the sum of the angles so far."""
-    if w.legacy:
-        yield from legacy_aussm(w, xs, simple)
-        return
     total, drives = 0, 0
     B, C = (softplus(w[name][0, :, 0]) * np.exp(1j * w[name][1, :, 0]) for name in "BC")
     for t, x in enumerate(xs):
         v = convolved(w, xs, t)
-        u, dt = silu(v), 1 if simple else softplus(w("to_dt", v))
-        total += (w["to_theta.weight"] / np.sqrt(D) @ v + w["to_theta.bias"]).reshape(N, D).T
+        u = silu(v)
+        dt = 1 if simple else softplus(w("to_dt", u if select_from_input else v))
+        total += w("to_theta", x if select_from_input else v / np.sqrt(D)).reshape(N, D).T
         drives += np.exp(-1j * total) * np.outer(dt * u, B)
         read = ((np.exp(1j * total) * drives) @ C).real
         yield w("out", (read + w["D"] * u) * silu(w("to_z", x)))
-
-
-def legacy_aussm(w, xs, simple):
-    h, (B, C) = np.zeros((D, N)), (w[name][0, :, 0] + 1j * w[name][1, :, 0] for name in "BC")
-    for t, x in enumerate(xs):
-        u = silu(convolved(w, xs, t))
-        dt = 1 if simple else softplus(w("to_dt", u))
-        h = np.exp(1j * w("to_theta", x).reshape(N, D).T) * h + np.outer(dt * u, B)
-        yield w("out", ((h @ C).real + w["D"] * u) * silu(w("to_z", x)))
 
 
 def s4d(w, xs):
@@ -214,9 +201,7 @@ LOOPS = {
 def layer_and_inputs(name, options, d_state=N):
     """Every weight is disturbed, so that no term hides behind a zero or a one."""
     with seeded(0), torch.no_grad():
-        options = dict(options)
-        forms = legacy.LAYERS if options.pop("legacy", False) else LAYERS
-        layer = forms[name](D, d_state, **options).double()
+        layer = LAYERS[name](D, d_state, **options).double()
         for parameter in layer.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
         return layer, torch.randn(11, 3, D, dtype=torch.float64)
@@ -226,8 +211,6 @@ def layer_and_inputs(name, options, d_state=N):
 def test_a_layer_computes_its_equation(name, options, d_state=N):
     layer, x = layer_and_inputs(name, options, d_state)
     weights = Weights({key: value.numpy() for key, value in layer.state_dict().items()})
-    options = dict(options)
-    weights.legacy = options.pop("legacy", False)
     expected = [list(LOOPS[name](weights, xs.numpy(), **options)) for xs in x.unbind(1)]
     np.testing.assert_allclose(layer(x)[0].detach().transpose(0, 1), expected, atol=1e-10)
 

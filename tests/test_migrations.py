@@ -1,0 +1,86 @@
+"""Stored tasks, checkpoints and stopped runs that use what has since been removed.
+
+The files were written by the releases themselves, and are never regenerated.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import probekit as pk
+from probekit import migrations
+from probekit.runs.run import run_task
+from probekit.runs.task import read_task
+
+DATA = Path(__file__).with_name("data")
+EARLIER = DATA / "earlier-layers"
+EXPECTED = json.loads((EARLIER / "expected.json").read_text())
+TOKENS, C2 = [[0, 1, 2, 2, 1, 0]], pk.group("C2")
+SETTINGS = {"curriculum": [2, 3], "pass_streak": 5, "pass_accuracy": 0.1, "checkpoints": 2}
+
+
+@pytest.mark.parametrize("layer", migrations.EARLIER_LAYERS)
+def test_a_checkpoint_of_an_earlier_layer_computes_what_it_did(layer, tmp_path):
+    opened = pk.load(EARLIER / f"{layer}.safetensors")
+    for model in (opened, pk.load(opened.save(tmp_path / "again"))):
+        logits, found = model.run(TOKENS, "blocks.1.state")
+        for ours, key in ((logits, "logits"), (found["blocks.1.state"], "state")):
+            assert ours[0, -1].tolist() == pytest.approx(EXPECTED[layer][key], abs=2e-6)
+
+
+def test_renamed_keys_of_a_task():
+    stored = {
+        "model": {"kind": "load", "symbols": [2, 0]},
+        "data": {"symbols": "ab"},
+        "fit_hmm": {"patience": 2},
+        "train": {"patience": 3},
+        "track": {"horizon": 8, "sequences": 20},
+        "intervene": {"site": "a", "horizon": 2},
+        "localise": {"sites": ["a"]},
+        "compare": {"model": {"kind": "tanh", "legacy": True}},
+    }
+    assert migrations.task(stored) == stored | {
+        "model": {"kind": "load", "token_ids": [2, 0]},
+        "train": {"pass_streak": 3},
+        "track": {"rollout_length": 8, "n_sequences": 20},
+        "intervene": {"sites": "a", "horizon": 2},
+        "localise": {"site": "a"},
+        "compare": {"model": {"kind": "tanh", "output_matrix": True, "d_state": 64}},
+    }
+
+
+def test_a_stopped_run_of_the_first_release_ends_where_that_release_ended_it(tmp_path):
+    folder = shutil.copytree(DATA / "recurrent-run-format-1", tmp_path / "run")
+    found = run_task(read_task(folder), folder)["train"]
+    assert found["kl"] == pytest.approx(0.664633, rel=1e-4)
+    assert "earlier form" in found["warnings"][0]
+
+
+def test_a_stopped_run_with_renamed_keys_goes_on(tmp_path):
+    folder = shutil.copytree(EARLIER / "linear-run", tmp_path / "run")
+    found = run_task(read_task(folder), folder, progress=False)
+    assert found["train"]["kl"] == pytest.approx(EXPECTED["linear-run"]["kl"], rel=0.01)
+    assert found["track"]["settings"]["rollout_length"] == 8
+
+
+@pytest.mark.parametrize(("layer", "d_state"), [("linear", 4), ("mamba3", 2), ("aussm", 2)])
+def test_only_the_same_training_goes_on_with_an_earlier_layer(layer, d_state, tmp_path):
+    stored = EARLIER / f"{layer}-run" / "checkpoints"
+    folder = shutil.copytree(stored, tmp_path / "checkpoints")
+
+    def train(steps):
+        model = pk.recurrent(C2, layer, d_model=4, d_state=d_state)
+        return pk.train(model, C2, steps, folder=folder, progress=False, **SETTINGS)
+
+    with pytest.raises(pk.ProbekitError, match="another training run"):
+        train(13)
+    assert (folder / "resume.state").read_bytes() == (stored / "resume.state").read_bytes()
+    for history in (train(12), train(12)):
+        # Converted parameters take slightly other steps than the earlier ones would have.
+        assert history.table["kl"].iloc[-1] == pytest.approx(EXPECTED[f"{layer}-run"]["kl"], 0.01)
+        start = load_file(stored / "step-00000000.safetensors")["embed.weight"]
+        assert torch.equal(history.checkpoints[0].network.embed.weight, start)
