@@ -54,7 +54,7 @@ RUNS = {
     "matrix": lambda: pk.compare([transformer(), gru(), gru(seed=1)], MESS3, **QUIET),
     "state_cost": lambda: pk.similarity.state_cost(transformer(), MESS3, n_sequences=200, **QUIET),
     "track": lambda: pk.track(
-        pk.exact_tracker(pk.group("C2")), pk.group("C2"), length=100, sequences=50, **QUIET
+        pk.exact_tracker(pk.group("C2")), pk.group("C2"), length=100, n_sequences=50, **QUIET
     ),
     "fit_hmm": lambda: pk.fit_hmm(MESS3.sample(60, 30).tokens, 3, method="baum_welch", **QUIET),
     "train": lambda: pk.train(gru(), MESS3, 10, length=6, checkpoints=2, **QUIET),

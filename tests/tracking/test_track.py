@@ -7,13 +7,11 @@ import torch
 from torch import nn
 
 import probekit as pk
-from probekit.analyses.track import separation
-from probekit.analyses.track.perturbation import return_gains, return_words
-from probekit.analyses.track.rollouts import Rollouts
-from probekit.analyses.track.verdict import layer_verdict
+from probekit.analyses.track.perturbation import layer_verdict, return_gains, return_words
+from probekit.analyses.track.rollouts import Rollouts, separation
 
 C2, C6, S3 = map(pk.group, ["C2", "C6", "S3"])
-QUICK = {"length": 200, "horizon": 200, "sequences": 50}
+QUICK = {"length": 200, "rollout_length": 200, "n_sequences": 50}
 
 
 def with_step(group, change):
@@ -53,14 +51,14 @@ def test_a_phase_drift_crosses_where_the_closed_form_says(order, drift):
     assert result.drift_estimate == pytest.approx(1 + 0.5 * gap / abs(drift), rel=0.02)
     assert result.moving_crossing_time is None
     assert result.failure_time == np.ceil(np.pi / order / abs(drift))
-    assert f"expected to fail around step {result.crossing_time}" in result.summary
+    assert f"By step {result.crossing_time}, rollouts have strayed" in result.summary
 
 
-def test_a_crossing_within_the_training_length_is_not_offered_as_a_forecast():
-    model = pk.exact_tracker(C6, drift=0.01)
-    model.training_length = 55
-    result = pk.track(model, C6, frozen_at=1, **QUICK)
-    assert "by step 52, within its training length" in result.summary
+def test_the_summary_leads_with_the_failure_that_a_mean_over_steps_hides():
+    result = pk.track(pk.exact_tracker(C6, drift=np.pi / 6 / 189.5), C6, **QUICK)
+    assert result.max_passing_length == 200
+    finding = result.summary.splitlines()[0]
+    assert "first fails on C6 at step 190" in finding and "0.0% at step 200" in finding
 
 
 def test_parity_crosses_at_a_quarter_turn_because_its_readout_sees_only_the_cosine():
@@ -78,7 +76,7 @@ def test_a_tracker_that_pulls_its_state_to_the_nearest_centroid_corrects():
     assert result.verdict == "corrects"
     assert result.return_gain == pytest.approx(0.5**16, rel=1e-3)
     assert result.contraction_rate == pytest.approx(0.5, rel=1e-2)
-    assert "It corrects errors" in result.summary
+    assert "It corrects small errors" in result.summary
 
 
 def test_correction_is_seen_where_each_element_has_two_opposite_clusters():
@@ -99,7 +97,7 @@ def test_shrinking_errors_are_no_correction_when_the_states_shrink_too():
     result = pk.track(with_step(C6, lambda h: 0.97 * h), C6, **QUICK)
     assert result.return_gain == pytest.approx(0.97**16)
     assert result.verdict == "carries"
-    assert "no correction" in result.summary
+    assert "not shown to correct" in result.summary
 
 
 def test_a_growing_state_amplifies_and_its_overflow_is_a_finding(tmp_path):
@@ -109,7 +107,7 @@ def test_a_growing_state_amplifies_and_its_overflow_is_a_finding(tmp_path):
     assert result.verdict == "amplifies"
     assert result.return_gain == pytest.approx(2**16)
     assert result.overflow_time in (128, 129)  # float32 ends at 2^128
-    assert "overflows at step" in result.summary
+    assert "not finite at step" in result.summary
     assert (result.by_step["accuracy"].loc[130:] == 0).all()
     assert result.by_step["q"].loc[130:].isna().all()
     result.save(tmp_path)
@@ -120,12 +118,12 @@ def test_a_growing_state_amplifies_and_its_overflow_is_a_finding(tmp_path):
 
 @pytest.mark.parametrize("kept_values", [0, 2**26])
 def test_separation_matches_its_definitions(kept_values, monkeypatch):
-    monkeypatch.setattr(separation, "_KEPT_VALUES", kept_values)
+    monkeypatch.setattr("probekit.analyses.track.rollouts._KEPT_VALUES", kept_values)
     monkeypatch.setattr("probekit.analyses.track.rollouts._RECURRENT_CELLS", 500)
     model = pk.recurrent(S3, "tanh", d_model=12, d_state=8)
     model.network.double()
     rollouts = Rollouts.draw(S3, 200, 9, np.random.default_rng(0))
-    found = separation.separation(model, rollouts, 4, lambda done: None).table.loc[9]
+    found = separation(model, rollouts, 4, lambda done: None).table.loc[9]
 
     hidden = model.activations(rollouts.tokens)[model.final_site].numpy()
     W, labels = model.unembedding()[0].numpy(), S3.beliefs(rollouts.tokens).argmax(-1)
@@ -163,12 +161,12 @@ def test_only_the_states_that_can_be_reached_have_centroids(group):
 
 def test_states_that_are_never_reached_get_a_message():
     group = pk.group("C30", generators=[0, 1])
-    result = pk.track(pk.exact_tracker(group), group, length=10, sequences=10)
+    result = pk.track(pk.exact_tracker(group), group, length=10, n_sequences=10)
     assert any("never held 5 rollouts" in item for item in result.left_out)
 
 
 def test_an_untrained_model_is_not_judged():
-    result = pk.track(pk.recurrent(S3, "tanh", d_model=8, d_state=8), S3, length=20, sequences=50)
+    result = pk.track(pk.recurrent(S3, "tanh", d_model=8, d_state=8), S3, length=20, n_sequences=50)
     assert (result.max_passing_length, result.verdict) == (0, None)
     assert "does not track S3" in result.summary
 
@@ -185,7 +183,7 @@ class Parity(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
 def test_a_wrapped_module_is_tracked_as_far_as_it_allows():
-    result = pk.track(pk.wrap(Parity(), ["embed"], context=150), C2, sequences=20)
+    result = pk.track(pk.wrap(Parity(), ["embed"], context=150), C2, n_sequences=20)
     assert (result.max_passing_length, result.crossing_time) == (150, None)
     assert result.by_step["M"].to_numpy() == pytest.approx(8**0.5)
     assert result.verdict is result.recovery is result.return_words is None
@@ -210,7 +208,7 @@ def test_the_result_prints_and_its_figures_have_labels(drifting):
     [
         (C6, {"rollouts": 100}, "too few.*at least 180"),
         (C6, {"rollouts": 10**6}, "limit"),
-        (C6, {"sequences": 10**9}, "limit"),
+        (C6, {"n_sequences": 10**9}, "limit"),
         (C6, {"length": 10**7}, "limit"),
         (C6, {"frozen_at": 2000}, "limit"),
         (C6, {"length": 0}, "at least 2"),
@@ -223,15 +221,10 @@ def test_bad_input_is_refused(group, options, message):
         pk.track(pk.exact_tracker(C6), group, **options)
 
 
-def test_either_name_of_a_size_asks_for_the_same():
-    model = pk.exact_tracker(S3, drift=0.1)
-    clear = pk.track(model, S3, length=20, n_sequences=30, rollout_length=25)
-    other = pk.track(model, S3, length=20, sequences=30, horizon=25)
-    assert clear.by_step.equals(other.by_step)
-    assert (len(clear.by_step), clear.settings["n_sequences"]) == (25, 30)
-    for both in ({"n_sequences": 9, "sequences": 8}, {"rollout_length": 9, "horizon": 8}):
-        with pytest.raises(pk.ProbekitError, match="another name"):
-            pk.track(model, S3, **both)
+def test_q_is_not_blamed_for_a_failure_past_the_rollouts():
+    result = pk.track(pk.exact_tracker(C6, drift=0.01), C6, **QUICK | {"rollout_length": 25})
+    assert (result.failure_time, result.crossing_time) == (53, None)
+    assert "as far as step 25" in result.summary and not result.warnings
 
 
 def test_the_papers_crossing_time_is_sought_only_past_the_training_length():

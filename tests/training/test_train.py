@@ -96,7 +96,7 @@ def test_a_tanh_model_finishes_the_curriculum_on_s3_and_corrects_its_errors():
     assert history.finished_curriculum
     assert history.table["length"].unique().tolist() == [2, 4, 8, 16, 32, 60]
     assert (model.training_length, model.training_objective) == (60, "labels")
-    result = pk.track(model, S3, horizon=100, sequences=100)
+    result = pk.track(model, S3, rollout_length=100, n_sequences=100)
     assert (result.max_passing_length, result.verdict) == (1000, "corrects")
     assert result.recovery["error"].iloc[-1] < 0.01
 
@@ -172,7 +172,7 @@ def test_a_transformer_trains_on_a_group_within_its_context():
     history = pk.train(model, C2, pass_streak=5, checkpoints=0)
     assert history.finished_curriculum
     assert history.settings["curriculum"] == [2, 3]
-    result = pk.track(model, C2, sequences=100)
+    result = pk.track(model, C2, n_sequences=100)
     assert (result.max_passing_length, result.verdict) == (3, None)
     with pytest.raises(pk.ProbekitError, match="past the model's context"):
         pk.train(model, C2, length=60)

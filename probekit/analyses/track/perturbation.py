@@ -1,11 +1,16 @@
-"""What becomes of a small error in the recurrent state.
+"""What becomes of a small error in the recurrent state: is it corrected, carried or amplified?
+
+A return word is a run of tokens whose product is the identity. An affine layer that brings every
+state back after one is the identity on the state subspace U, so it cannot correct an error there
+(Chung, Choi and Kim 2026).
 
 The model is run in float64, so that an error can be followed down through many orders of magnitude.
-Further dimensions: k return words, r directions of the state subspace U.
+Further dimensions: k return words, r directions of U.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +30,10 @@ _SEQUENCES, _BATCH_VALUES = 200, 2**22
 _FLOOR = 1e-12  # an error this much smaller than it began is rounding
 _WORDS, _WORD_LENGTH, _DIRECTIONS = 64, 16, 16
 _SMALL = 1e-6  # the size of d, as a share of the distance between centroids
+SHRINKS, _GROWS = 0.9, 1.1  # the gains that count as a change in an error's size
+_BEATS_AFFINE = 0.5  # the relative gain that counts as correction; an affine layer has 1
+_STAYS_APART = 0.25  # two states also differ by their last tokens, which a tracker may forget
+_BEST_FIRST = ("corrects", "carries", "amplifies")
 
 
 def in_float64(model: Model) -> Model:
@@ -35,7 +44,7 @@ def in_float64(model: Model) -> Model:
 
 @np.errstate(all="ignore")
 def recovery(model: Model, group: Group, site: str, rng: np.random.Generator) -> pd.DataFrame:
-    """The median and quartiles of ‖e_t‖ / ‖e_20‖, by step, after noise is added to a state."""
+    """Add noise to a state, and return the median and quartiles of ‖e_t‖ / ‖e_20‖ by step."""
     tokens = rng.integers(group.n_symbols, size=(_SEQUENCES, FOLLOWED_TO))
     width = model.activations(tokens[:1, :1], site)[site].shape[-1]
     size, errors = max(1, _BATCH_VALUES // (FOLLOWED_TO * width)), []
@@ -54,14 +63,14 @@ def recovery(model: Model, group: Group, site: str, rng: np.random.Generator) ->
 
 
 def contraction_rate(errors: Floats) -> float:
-    """The factor by which the error changes at each step, while it can still be measured."""
+    """Return the factor by which the error changes at each step, while it can be measured."""
     measurable = (errors[1:] > _FLOOR) & np.isfinite(errors[1:])
     steps = len(measurable) if measurable.all() else max(1, int(measurable.argmin()))
     return float(errors[steps] ** (1 / steps))
 
 
 def return_words(group: Group, rng: np.random.Generator) -> Ints:
-    """Random words [k, l] whose product is the identity, of the first length that has enough."""
+    """Draw words [k, l] whose product is the identity, at the first length that has enough."""
     n = 2 * _WORDS * group.n_states
     products = np.full(n, group.identity)
     columns: list[np.ndarray] = []
@@ -74,7 +83,7 @@ def return_words(group: Group, rng: np.random.Generator) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class ReturnMap:
-    """F_s for k words: sets a state after each prefix, and gives the state after each word."""
+    """The map F_s from a state that is set after a prefix to the state after a return word s."""
 
     model: Model
     site: str
@@ -97,7 +106,7 @@ def return_gains(
     words: Ints,
     rng: np.random.Generator,
 ) -> dict[str, float] | None:
-    """Medians over return words that start at `step`, or None if U is empty there.
+    """Return the median gains of return words that start at `step`, or None if U is empty.
 
     `separation_gain` is what a word does to the distance between two states. `relative_gain` is
     the gain of a small error along that same line, over it: exactly 1 for an affine layer.
@@ -119,6 +128,7 @@ def return_gains(
     home = F(c)
     jacobian = np.stack([(F(c + small * u) - home) / small for u in basis], axis=1)  # [k, r, D]
     d = rng.normal(size=(len(words), _DIRECTIONS, len(basis)))
+    # ‖F_s(c + d) - F_s(c)‖ / ‖d‖, for small d in U.
     gains = _norm(d @ jacobian) / _norm(d)
 
     # Real states, since the mean of an element's several clusters may be no state at all.
@@ -144,7 +154,7 @@ def _norm(x: Floats) -> Floats:
 
 
 def _last_state(model: Model, site: str, tokens: Ints, *edits: Edit) -> Floats:
-    """The state after the last token [n, D], read by an edit so that no earlier one is kept."""
+    """Return the state after the last token [n, D]. An edit reads it, so no other is kept."""
     seen = []
 
     def keep(state: Tensor) -> Tensor:
@@ -153,3 +163,24 @@ def _last_state(model: Model, site: str, tokens: Ints, *edits: Edit) -> Floats:
 
     model.run(tokens, (), [*edits, Edit(site, keep, tokens.shape[1] - 1)])
     return seen[0]
+
+
+def layer_verdict(gains: Mapping[str, float]) -> str:
+    """Say whether a layer `corrects`, `carries` or `amplifies` errors, from its gains."""
+    shrinks = gains["relative_gain"] < _BEATS_AFFINE and gain_at_states(gains) < SHRINKS
+    if shrinks and gains["separation_gain"] >= _STAYS_APART:
+        return "corrects"
+    return "amplifies" if gains["gain"] > _GROWS else "carries"
+
+
+def gain_at_states(gains: Mapping[str, float]) -> float:
+    """Return the gain of a small error at real states, as opposed to at their centroids."""
+    return gains["relative_gain"] * gains["separation_gain"]
+
+
+def deciding_site(gains: pd.DataFrame) -> str:
+    """Return the layer with the worst verdict, among those that keep the states apart."""
+    holding = gains[~(gains["separation_gain"] < _STAYS_APART)]
+    if holding.empty:
+        return str(gains["separation_gain"].idxmax())
+    return str(holding["verdict"].map(_BEST_FIRST.index).idxmax())

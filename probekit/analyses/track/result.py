@@ -1,16 +1,24 @@
-"""The result of `track`."""
+"""The result of `track`, with its figures and its sentences."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from probekit.analyses.track.perturbation import PERTURBED_AT, contraction_rate
-from probekit.analyses.track.rollouts import PASSING, earliest, first_step
-from probekit.analyses.track.separation import CROSSING
-from probekit.analyses.track.verdict import deciding_site
+from probekit.analyses.track.perturbation import (
+    FOLLOWED_TO,
+    PERTURBED_AT,
+    SHRINKS,
+    contraction_rate,
+    deciding_site,
+    gain_at_states,
+)
+from probekit.analyses.track.rollouts import CROSSING, PASSING, earliest, first_step
+from probekit.arrays import Floats
 from probekit.plots.tracking import accuracy_curve, banded_curves, gain_bars
+from probekit.reporting.checks import summary_of
 from probekit.reporting.result import Plot, Result
 
 _RATIOS = (1e-3, 1e2)
@@ -33,7 +41,8 @@ class Tracking(Result):
     Attributes:
         by_step: `accuracy`; `R`, `M` and `q`; `q_frozen`; `q_U` and `q_perp`. Columns that end
             in `_low` and `_high` are quartiles over rollouts.
-        max_passing_length: The longest length in `table` with an accuracy of at least 0.9, or 0.
+        max_passing_length: The longest length in `table` whose accuracy over all steps up to it is
+            at least 0.9, or 0. This is the paper's score, and the model may be wrong at that step.
         failure_time: The first step at which accuracy is below 0.9.
         moving_crossing_time: The first step at which q is at least 0.5.
         frozen_crossing_time: The same for `q_frozen`.
@@ -62,7 +71,7 @@ class Tracking(Result):
 
     @property
     def crossing_time(self) -> int | None:
-        """The earlier of the two crossings: where the model is expected to start failing."""
+        """The first step at which `q` or `q_frozen` is at least 0.5."""
         return earliest(self.moving_crossing_time, self.frozen_crossing_time)
 
     @property
@@ -187,6 +196,7 @@ class Tracking(Result):
 
 
 def _curves(table: pd.DataFrame, labels: dict[str, str], **options: Any) -> Any:
+    """Draw the columns named in `labels`, each with its quartile band if the table has one."""
     curves = {label: table[column] for column, label in labels.items()}
     bands = {
         label: (table[f"{column}_low"], table[f"{column}_high"])
@@ -198,3 +208,124 @@ def _curves(table: pd.DataFrame, labels: dict[str, str], **options: Any) -> Any:
 
 def _columns(table: pd.DataFrame) -> dict[str, list[float]]:
     return table.reset_index().to_dict(orient="list")
+
+
+def worded(result: Tracking, name: str, unlearned: Floats | None) -> Tracking:
+    """Add the summary and the warnings to a result of the model called `name`.
+
+    `unlearned` is the accuracy at the first steps, for a model that fails even there.
+    """
+    group = result.settings["process"]
+    if unlearned is not None:
+        return replace(
+            result,
+            summary=f"The {name} does not track {group}: only {unlearned.mean():.1%} of its "
+            f"answers up to step {len(unlearned)} are right, so its handling of errors is not "
+            "judged.",
+        )
+    return replace(
+        result,
+        summary=summary_of(_reach(result, name), (), [_errors(result), _margin(result)]),
+        warnings=(*_doubts(result), *result.warnings),
+    )
+
+
+def _reach(result: Tracking, name: str) -> str:
+    """Say where the model first fails. A mean over steps would hide that."""
+    group, last, failure = (
+        result.settings["process"],
+        result.settings["length"],
+        result.failure_time,
+    )
+    accuracy = result.by_step["accuracy"]
+    if failure is None:
+        return (
+            f"The {name} tracks {group} to step {last:,}, the last that was scored: at every step, "
+            f"at least {np.floor(1000 * accuracy.min()) / 1000:.1%} of its answers are right."
+        )
+    later = f", and is {accuracy[last]:.1%} at step {last:,}" if failure < last else ""
+    return (
+        f"The {name} first fails on {group} at step {failure:,}: its accuracy falls below "
+        f"{PASSING:.0%} there{later}."
+    )
+
+
+def _errors(result: Tracking) -> str:
+    """Say what a return word does to a small error, and what is left of noise."""
+    if result.return_words is None or result.recovery is None:
+        return "Whether it corrects errors was not measured."
+    site = deciding_site(result.return_words)
+    gains = result.return_words.loc[site]
+    gain = gains["gain"]
+    if result.verdict == "corrects" and gain >= SHRINKS:  # the centroid lies between attractors
+        gain = gain_at_states(gains)
+    if result.verdict != "carries":
+        finding = f"It {result.verdict} small errors"
+    elif gain < SHRINKS:  # the states shrink too, or the errors only a little more than they do
+        finding = "It is not shown to correct errors"
+    else:
+        finding = "It merely carries errors"
+    where = f"at {site}, " if len(result.return_words) > 1 else ""
+    left = result.recovery["error"].iloc[-1]
+    size = "below 1e-12 of" if left < 1e-12 else f"{left:.3g} times"
+    return (
+        f"{finding}: {where}the median word that returns to the same state multiplies a small "
+        f"error by {gain:.3g}, and the distance between states by {gains['separation_gain']:.3g}. "
+        f"Noise in its first layer is typically {size} its size {FOLLOWED_TO - PERTURBED_AT} steps "
+        "later."
+    )
+
+
+def _margin(result: Tracking) -> str:
+    """Say when the rollouts have strayed half way to another state."""
+    crossing, measured = result.crossing_time, result.by_step["q"].last_valid_index()
+    if crossing is not None:
+        origin = "their state's centroid"
+        if crossing != result.moving_crossing_time:
+            origin = f"where their state was at step {result.settings['frozen_at']:,}"
+        margin = (
+            f"By step {crossing:,}, rollouts have strayed from {origin} by half the least distance "
+            "between states, on average."
+        )
+        if result.failure_time is None and crossing > result.settings["length"]:
+            margin += " Raise length to see whether it fails there."
+    elif measured is None:
+        margin = "No step has two centroids, so whether its states stay apart was not measured."
+    else:
+        margin = f"Its states stay apart, on average, as far as step {measured:,}."
+        if result.verdict != "corrects" and (result.drift_estimate or 0) > measured:
+            margin += (
+                " If their early drift went on, they would move half the distance between them by "
+                f"step {result.drift_estimate:,.0f}."
+            )
+    if result.overflow_time is not None:
+        margin += f" Its outputs are first not finite at step {result.overflow_time:,}."
+    return margin
+
+
+def _doubts(result: Tracking) -> list[str]:
+    """Return a warning for each way in which q and the accuracy disagree."""
+    doubts = []
+    crossing, failure = result.crossing_time, result.failure_time
+    measured = result.by_step["q"].last_valid_index() or 0
+    if crossing is not None and result.moving_crossing_time is None:
+        doubts.append(
+            f"q passes {CROSSING} at step {crossing:,} against frozen centroids, but not by step "
+            f"{measured:,} against moving ones, which absorb a drift that all rollouts share."
+        )
+    if crossing is not None and (failure or result.settings["length"]) > 2 * crossing:
+        doubts.append(
+            f"Accuracy holds to over twice the crossing time of {crossing:,}, which is therefore "
+            "no forecast here. States can drift or grow without changing the answer."
+        )
+    if failure is not None and failure <= measured and (crossing is None or crossing > 2 * failure):
+        doubts.append(
+            f"Accuracy fails at step {failure:,} before q gives any warning. q is a mean, so "
+            "it can miss a minority of rollouts that jump to a wrong state."
+        )
+    if result.overflow_time is not None:
+        doubts.append(
+            "Outputs that are not finite count as wrong, and R, M and q stop at the first step "
+            "where a rollout has one."
+        )
+    return doubts
