@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -43,6 +44,13 @@ class Outputs(NamedTuple):
     activations: dict[str, Tensor]
 
 
+class PassEnded(BaseException):
+    """Raised inside a forward pass that has given all that was wanted of it.
+
+    It is not an `Exception`, so that the network's own handlers let it through.
+    """
+
+
 class Model(ABC):
     """A network as probekit sees it. `transformer`, `recurrent`, `load` and `wrap` make one.
 
@@ -57,6 +65,8 @@ class Model(ABC):
         training_length: The sequence length that it was trained on, where that is known.
         bos: The id put before every sequence, if any.
         symbols: The network's id for each of the process's tokens, if they differ.
+        causal: False if the network looks at later tokens too. See `whole` and `by_prefix`.
+        has_fresh_twins: Whether `reinitialised` can make a twin.
         assumptions: Each choice that was made for the user, and how to make it otherwise.
     """
 
@@ -81,7 +91,8 @@ class Model(ABC):
     n_logits: int | None = None
 
     spare_vocabulary: bool = False  # ids beyond the process's are expected, so they only warn
-    causal: bool = True  # False runs each prefix alone and reads its last position
+    causal: bool = True
+    _by_prefix = False
     is_thread_safe: bool = False  # whether several threads may `read` it at once
     batch_cells: int = 16_384  # how many tokens to run at once
 
@@ -92,6 +103,12 @@ class Model(ABC):
     @abstractmethod
     def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
         """Logits [n, l, n_logits] and activations [n, l, d] for the network's own ids [n, l]."""
+
+    def _activations(
+        self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> dict[str, Tensor]:
+        """Return the activations of `_forward`. An adapter may stop as soon as it has them."""
+        return self._forward(ids, sites, edits).activations
 
     def _unembedding(self) -> tuple[Tensor, Tensor] | None:
         """The weight [n_logits, d] and bias [n_logits] that take `final_site` to the logits."""
@@ -107,6 +124,57 @@ class Model(ABC):
     def reinitialised(self, seed: int) -> Model | None:
         """A freshly initialised twin, where initialising gives a structure that permuting loses."""
         return None
+
+    @property
+    def has_fresh_twins(self) -> bool:
+        return type(self).reinitialised is not Model.reinitialised
+
+    @property
+    def has_logits(self) -> bool:
+        return self.n_logits is not None
+
+    def drop_logits(self) -> None:
+        """Take nothing that the network returns for a prediction, from now on."""
+        self.n_logits = self.final_site = None
+
+    def whole(self) -> Self:
+        """Return this model read on whole sequences, as its own forward pass reads them."""
+        view = copy.copy(self)
+        view._by_prefix = False
+        return view
+
+    def by_prefix(self) -> Self:
+        """Return this model read so that no position sees a later token.
+
+        A network that looks both ways is run on each prefix alone, and its last position is read.
+        """
+        view = copy.copy(self)
+        view._by_prefix = True
+        return view
+
+    def read_as(self, other: Model) -> Self:
+        """Return this model read whole or by prefix, whichever `other` is."""
+        return self.by_prefix() if other._by_prefix else self.whole()
+
+    @property
+    def sees_later_tokens(self) -> bool:
+        """Whether an activation, as this model is read, may depend on the tokens after it."""
+        return not self.causal and not self._by_prefix
+
+    @property
+    def reading(self) -> str:
+        """How the model is read: "causal", "whole sequences" or "by prefix"."""
+        if self.causal:
+            return "causal"
+        return "by prefix" if self._by_prefix else "whole sequences"
+
+    def cells_per_batch(self, length: int, logits: bool = True) -> int:
+        """Return how many tokens to run at once, in sequences of this length."""
+        return self.batch_cells
+
+    def load_tokenizer(self) -> Any:
+        """Return the Hugging Face tokenizer that belongs to the network."""
+        raise ProbekitError(f"{self.name} has no tokenizer, so give token ids in place of text.")
 
     def architecture(self) -> dict[str, Any]:
         """The JSON from which the class method `from_architecture` builds this network again."""
@@ -165,12 +233,14 @@ class Model(ABC):
         """The logits over the process's outputs. [n, L, outputs]"""
         logits = self.run(tokens).logits
         if logits is None:
-            raise ProbekitError(f"{self.name} has no logits. Read its activations instead.")
+            raise ProbekitError(
+                f"{self.name} has no logits that predict a next token. Read its activations."
+            )
         return logits
 
     def first_logits(self) -> Tensor | None:
         """The logits [outputs] for the first token, which only a model with a BOS token has."""
-        if self.bos is None:
+        if self.bos is None or not self.has_logits:
             return None
         with self.evaluating():
             alone = self._forward(torch.tensor([[self.bos]], device=self.device), (), ())
@@ -182,7 +252,8 @@ class Model(ABC):
     ) -> dict[str, Tensor]:
         """The activations [n, L, d] at each site, by name."""
         self.resolve_sites(sites)  # `run` would take an empty list
-        return self.run(tokens, self.default_sites if sites is None else sites).activations
+        names = self.default_sites if sites is None else sites
+        return self.run(tokens, names, logits=False).activations
 
     def attention(self, tokens: Any) -> dict[str, Tensor]:
         """Each block's pattern [n, heads, query, key], by a name such as "blocks.0".
@@ -193,14 +264,19 @@ class Model(ABC):
         ids = self._ids(checked)
         with self.evaluating():
             patterns = self._attention(ids)
-            for end in () if self.causal else range(first + 1, ids.shape[1]):
+            for end in range(first + 1, ids.shape[1]) if self.reading == "by prefix" else ():
                 for block, alone in self._attention(ids[:, :end]).items():
                     padding = (0, ids.shape[1] - end)
                     patterns[block][:, :, end - 1] = nn.functional.pad(alone[:, :, -1], padding)
         return {block: pattern[:, :, first:, first:] for block, pattern in patterns.items()}
 
     def run(
-        self, tokens: Any, sites: str | Sequence[str] = (), edits: Sequence[Edit] = ()
+        self,
+        tokens: Any,
+        sites: str | Sequence[str] = (),
+        edits: Sequence[Edit] = (),
+        *,
+        logits: bool = True,
     ) -> Outputs:
         """Logits and activations from one pass, without gradients or dropout.
 
@@ -208,6 +284,7 @@ class Model(ABC):
             tokens: The process's own. [n, L]
             sites: What to read. Each is read after any edit to it.
             edits: Changes to make on the way. Those at one site apply in the order given.
+            logits: False ends the pass at the last of `sites`, and gives None for the logits.
 
         Returns:
             The logits [n, L, outputs], or None if there are none, and the activations [n, L, d]
@@ -221,10 +298,9 @@ class Model(ABC):
         for edit in edits:
             edit.check(checked.shape[1])
             require_choice("site to edit", edit.site, self.editable_sites)
-        logits, found = self._run_checked(
-            checked, self.resolve_sites(names) if names else (), edits
-        )
-        return Outputs(logits, {name: found[self.site_named(name)] for name in names})
+        resolved = self.resolve_sites(names) if names else ()
+        scores, found = self._run_checked(checked, resolved, edits, logits)
+        return Outputs(scores, {name: found[self.site_named(name)] for name in names})
 
     def _checked(self, tokens: Any) -> Tensor:
         limit = self.n_embeddings if self.symbols is None else len(self.symbols)
@@ -232,24 +308,31 @@ class Model(ABC):
         self.check_length(checked.shape[1])
         return checked
 
-    def _run_checked(self, checked: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
+    def _run_checked(
+        self, checked: Tensor, sites: Sequence[str], edits: Sequence[Edit], logits: bool
+    ) -> Outputs:
+        forward = partial(self.forward, sites=sites, edits=edits, logits=logits)
         with self.evaluating():
-            if self.causal:
-                return self.forward(checked, sites, edits)
-            ends = range(1, checked.shape[1] + 1)
-            lasts = [_map(self.forward(checked[:, :end], sites, edits), _last) for end in ends]
-        logits = [last.logits for last in lasts if last.logits is not None]
+            if self.reading != "by prefix":
+                return forward(checked)
+            lasts = [_map(forward(checked[:, : end + 1]), _last) for end in range(checked.shape[1])]
+        scores = [last.logits for last in lasts if last.logits is not None]
         return Outputs(
-            torch.stack(logits, 1) if logits else None,
+            torch.stack(scores, 1) if scores else None,
             {site: torch.stack([last.activations[site] for last in lasts], 1) for site in sites},
         )
 
-    def read(self, batch: RowBatch, sites: Sequence[str] = ()) -> Outputs:
-        """Logits [m, outputs] and activations [m, d] at a batch's rows."""
-        return _map(self.run(batch.tokens, sites), batch.pick)
+    def read(self, batch: RowBatch, sites: Sequence[str] = (), *, logits: bool = True) -> Outputs:
+        """Return the logits [m, outputs] and activations [m, d] of `run` at a batch's rows."""
+        return _map(self.run(batch.tokens, sites, logits=logits), batch.pick)
 
     def forward(
-        self, tokens: Tensor, sites: Sequence[str] = (), edits: Sequence[Edit] = ()
+        self,
+        tokens: Tensor,
+        sites: Sequence[str] = (),
+        edits: Sequence[Edit] = (),
+        *,
+        logits: bool = True,
     ) -> Outputs:
         """As `run`, but unchecked, with gradients, and in whichever mode the network is."""
         shifted = [
@@ -260,7 +343,11 @@ class Model(ABC):
             )
             for edit in edits
         ]
-        outputs = self._forward(self._ids(tokens), sites, shifted)
+        ids = self._ids(tokens)
+        if logits and self.has_logits:
+            outputs = self._forward(ids, sites, shifted)
+        else:
+            outputs = Outputs(None, self._activations(ids, sites, shifted))
         return self._over_symbols(_map(outputs, lambda x: x[:, self._offset :]))
 
     def unembedding(self) -> tuple[Tensor, Tensor] | None:
@@ -281,6 +368,10 @@ class Model(ABC):
             NoUntrainedTwin: If something learned would stay in it.
         """
         seed = require_int("seed", seed, -(2**63)) % 2**63
+        return self._twin(partial(permuted, self.network, seed, self._rows_in_use()), seed)
+
+    def _twin(self, make: Callable[[], nn.Module], seed: int) -> Self:
+        """Return this model around an untrained network, with nothing learned left beside it."""
         try:
             with (
                 torch.no_grad(),
@@ -288,7 +379,7 @@ class Model(ABC):
                 attention_fast_path(False),
                 seeded(seed, self.device),
             ):
-                twin = self._with_network(permuted(self.network, seed, self._rows_in_use()))
+                twin = self._with_network(make())
                 rederive(twin.network, self.network, twin._run_random)
         except ProbekitError as error:
             raise NoUntrainedTwin(
@@ -399,7 +490,13 @@ class Model(ABC):
             )
         elif self.symbols is None and self.bos is not None and self.bos < wanted:
             model = self.translated(symbols=[id_ for id_ in range(wanted + 1) if id_ != self.bos])
-        model = copy.copy(model)
+        model = model.by_prefix()  # a belief is about the tokens so far
+        if not model.causal and model.has_logits and process.predicts == "next_token":
+            model.assume(
+                f"{self.name} looks both ways, and its logits at the end of each prefix are taken "
+                "to predict the next token. If it is a masked model they do not: pass its "
+                "network to wrap() with logits=False."
+            )
         model._logits_are_labels = process.predicts == "state"
         if model.n_logits is not None:
             found = len(torch.arange(model.n_logits)[model._output_ids(model.n_logits)])

@@ -3,7 +3,7 @@
 import copy
 
 from probekit.errors import ProbekitError
-from probekit.models.causality import check_causal
+from probekit.models.causality import SeesLaterTokens, check_causal
 from probekit.models.model import Model
 from probekit.processes.process import Process
 
@@ -16,9 +16,7 @@ def check_cannot_see_ahead(model: Model, process: Process, length: int) -> None:
     whole.causal = True  # training runs whole sequences, even where analyses run each prefix alone
     try:
         check_causal(whole, process.sample(4, min(length, _CHECKED_LENGTH)).tokens, ())
-    except ProbekitError as error:
-        if "later tokens" not in str(error):
-            raise
+    except SeesLaterTokens:
         raise ProbekitError(
             f"In {model.name}, the logits depend on later tokens, so training would teach it to "
             "read the answers instead of predicting them. Add a causal mask, or make it read in "

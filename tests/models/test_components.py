@@ -52,6 +52,7 @@ def test_attention_drops_the_bos_and_runs_prefixes_alone_where_it_must():
     model = Listed().translated(bos=2)
     torch.testing.assert_close(model.attention([0, 1])["blocks.0"], torch.full((1, 1, 2, 2), 1 / 3))
     model.causal = False
+    model = model.by_prefix()
     expected = torch.tensor([[1 / 2, 0], [1 / 3, 1 / 3]])
     torch.testing.assert_close(model.attention([0, 1])["blocks.0"][0, 0], expected)
 

@@ -38,7 +38,12 @@ def test_an_encoder_without_its_mask_is_refused_until_prefixes_run_alone():
     with pytest.raises(pk.ProbekitError, match=r"later tokens.*causal=False"):
         probe(pk.wrap(module))
     model = pk.wrap(module, causal=False)
-    torch.testing.assert_close(model.logits(TOKENS)[:, 2], module(TOKENS[:, :3])[:, -1])
+    torch.testing.assert_close(model.logits(TOKENS), module(TOKENS))
+    matched = model.for_process(pk.mess3())
+    torch.testing.assert_close(matched.logits(TOKENS)[:, 2], module(TOKENS[:, :3])[:, -1])
+    assert (model.reading, matched.reading) == ("whole sequences", "by prefix")
+    assert "masked model" in matched.assumptions[-1]
+    assert not pk.wrap(module, causal=False, logits=False).has_logits
     assert probe(model).table["r2"].notna().all()
 
 

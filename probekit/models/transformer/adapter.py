@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from probekit.data.rows import RowBatch
 from probekit.errors import ProbekitError
 from probekit.models.devices import seeded
 from probekit.models.edit import Edit
-from probekit.models.model import Model, Outputs
+from probekit.models.model import Model, Outputs, PassEnded
 from probekit.models.transformer.attention import Batch
 from probekit.models.transformer.config import TransformerConfig
 from probekit.models.transformer.export import to_transformer_lens
@@ -84,19 +85,18 @@ class Transformer(Model):
     def to_transformer_lens(self) -> Any:
         return to_transformer_lens(self.network)
 
-    def read(self, batch: RowBatch, sites: Sequence[str] = ()) -> Outputs:
+    def read(self, batch: RowBatch, sites: Sequence[str] = (), *, logits: bool = True) -> Outputs:
         n, length = batch.tokens.shape
         if not self._may_share(length) or 2 * len(batch.position) > n * length:
-            return super().read(batch, sites)
+            return super().read(batch, sites, logits=logits)
         self.check_length(length)
         resolved = self.resolve_sites(sites) if sites else ()
         tree = PrefixTree(self._ids(torch.tensor(batch.tokens, device=self.device)))
         with self.evaluating():
-            logits, found = self._pass(tree, resolved, ())
-        assert logits is not None
+            scores, found = self._pass(tree, resolved, (), logits and self.has_logits)
         nodes = tree.node[batch.sequence, batch.position + self._offset]
         picked = {site: found[self.site_named(site)].index_select(0, nodes) for site in sites}
-        return self._over_symbols(Outputs(logits[nodes], picked))
+        return self._over_symbols(Outputs(None if scores is None else scores[nodes], picked))
 
     def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
         only_logits = not sites and not edits  # as in training
@@ -111,6 +111,11 @@ class Transformer(Model):
                 return Outputs(logits.index_select(0, nodes.flatten()).unflatten(0, ids.shape), {})
         return self._pass(self.network.sequences(ids), sites, edits)
 
+    def _activations(
+        self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> dict[str, Tensor]:
+        return self._pass(self.network.sequences(ids), sites, edits, logits=False).activations
+
     def _attention(self, ids: Tensor) -> dict[str, Tensor]:
         return self.network.patterns(ids)
 
@@ -121,15 +126,20 @@ class Transformer(Model):
         looks_ahead = not self.causal or self.config.attention_dir != "causal"
         return not looks_ahead and length <= _MAX_TREE_LENGTH
 
-    def _pass(self, batch: Batch, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
-        found = {}
+    def _pass(
+        self, batch: Batch, sites: Sequence[str], edits: Sequence[Edit], logits: bool = True
+    ) -> Outputs:
+        found, scores = {}, None
 
         def visit(site: str, x: Tensor) -> Tensor:
             for edit in edits:
                 x = edit.apply(x) if edit.site == site else x
             if site in sites:
                 found[site] = x.contiguous()  # the positions' embedding is a view of one sequence
+            if not logits and found.keys() >= set(sites):
+                raise PassEnded
             return x
 
-        logits = self.network.visited(batch, visit, {*sites, *(edit.site for edit in edits)})
-        return Outputs(logits, {site: found[site] for site in sites})
+        with suppress(PassEnded):
+            scores = self.network.visited(batch, visit, {*sites, *(edit.site for edit in edits)})
+        return Outputs(scores, {site: found[site] for site in sites})

@@ -91,7 +91,7 @@ class Network(nn.Module):
         return Sequences(ids, self.config.attention_dir == "causal")
 
     def visited(self, batch: Batch, visit: Visit, wanted: Collection[str]) -> Tensor:
-        """The logits of a pass that calls `visit` at each site. Heads not `wanted` are skipped."""
+        """Return the logits of a pass that calls `visit` at each site but the unwanted heads."""
         x = visit("hook_embed", self.tok_embed(batch.ids))
         if self.config.positional_embedding_type == "standard":
             x = x + visit("hook_pos_embed", self.pos(batch.positions).expand_as(x))

@@ -31,6 +31,9 @@ def check_faithful(model: Tapped) -> None:
                 f"{model.name} returns other values when hooks read its submodules, so what they "
                 "read is not what it computes. Turn off any fused or fast path that it has."
             )
+        model._activations(model.trial_ids(), model.default_sites[:1], ())
+        if not agree(returned_by(model, ()), own):  # it tidies up at the end of each pass
+            model.stops_early = False
         with suppress(ProbekitError), torch.enable_grad():  # it may be built for inference alone
             if not agree(returned_by(model, ()), own):
                 model.assume(

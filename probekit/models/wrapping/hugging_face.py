@@ -1,10 +1,11 @@
-"""Hugging Face language models.
+"""Hugging Face language models and text encoders.
 
 Dimensions: n sequences, l positions, d model width, v the whole vocabulary.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from probekit.errors import ProbekitError
 from probekit.models.edit import Edit
 from probekit.models.model import Model, Outputs
+from probekit.models.twins.fresh import initialised_afresh
 from probekit.models.wrapping.stream.search import find_components
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
 from probekit.models.wrapping.taps import Layout, Tap, Visitor, tensors_in
@@ -28,14 +30,18 @@ class HuggingFaceModel(Tapped):
 
     def __init__(self, network: Any, context: int | None) -> None:
         config = network.config.get_text_config()
-        limits = (context, getattr(config, "max_position_embeddings", None))
+        limits = (context, _longest_input(network, config))
         super().__init__(network, min((n for n in limits if n and n > 1), default=None))
+        self.causal = not (is_encoder(config) or type(network).__name__.endswith("ForMaskedLM"))
+        takes_cache = "use_cache" in inspect.signature(network.forward).parameters
+        self._options = {"return_dict": True} | ({"use_cache": False} if takes_cache else {})
         self.tokenizer = network.name_or_path or None
         self.usual_bos = getattr(config, "bos_token_id", None)
         self.name = Path(network.name_or_path).name or self.name
         self.n_embeddings = len(network.get_input_embeddings().weight)
         paths = {id(part): path for path, part in network.named_modules()}
-        self._output_layer = paths.get(id(network.get_output_embeddings()))
+        # An encoder's head guesses the token at its own position, which is no prediction.
+        self._output_layer = paths.get(id(network.get_output_embeddings())) if self.causal else None
         taps = {}
         blocks = self._blocks(count_layers(config))
         for layer, block in enumerate(blocks):
@@ -57,7 +63,7 @@ class HuggingFaceModel(Tapped):
     def call(self, ids: Tensor) -> Any:
         # The mask keeps a symbol that is also the padding token from being skipped.
         mask = torch.ones_like(ids)
-        return self.network(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
+        return self.network(input_ids=ids, attention_mask=mask, **self._options)
 
     def _find_components(self, blocks: list[str], config: Any) -> None:
         if config.model_type == "opt":  # its MLP runs on all the sequences laid end to end
@@ -86,6 +92,9 @@ class HuggingFaceModel(Tapped):
         finally:
             config._attn_implementation = implementation
         return patterns or super()._attention(ids)
+
+    def reinitialised(self, seed: int) -> Self:
+        return self._twin(partial(initialised_afresh, self.network), seed)
 
     def _rows_in_use(self) -> dict[Tensor, list[int]]:
         if self.symbols is None or self._symbols_guessed or not self._narrows:
@@ -161,6 +170,23 @@ class HuggingFaceModel(Tapped):
             return nn.functional.linear(held.pop(), head.weight[kept], bias)
 
         return self._run(ids, sites, edits, [(Tap(path, True), hold), (Tap(path), answer)])
+
+
+def is_encoder(config: Any) -> bool:
+    """Return whether a config is that of a BERT-like model, which looks both ways."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    one_way = ("is_decoder", "is_encoder_decoder", "causal")  # XLM has the last
+    can_be_masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return can_be_masked and not any(getattr(config, option, False) for option in one_way)
+
+
+def _longest_input(network: Any, config: Any) -> int | None:
+    """Return the context. RoBERTa and its kin number their positions from after the padding id."""
+    embeddings = getattr(network.base_model, "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    size = getattr(config, "max_position_embeddings", None)
+    return size if size is None or padding is None else size - padding - 1
 
 
 def count_layers(config: Any) -> int | None:

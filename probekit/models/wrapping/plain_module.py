@@ -205,7 +205,7 @@ class PlainModule(Tapped):
             )
 
     def _go_without_logits(self) -> None:
-        self.output = self.n_logits = self.head = self.final_site = None
+        self.drop_logits()
         self._head_is_doubtful = False
         self.assume(
             f"What {self.name} returns does not look like logits at every position, so its "

@@ -9,7 +9,7 @@ import copy
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from traceback import walk_tb
@@ -22,7 +22,7 @@ from probekit.errors import ProbekitError
 from probekit.models.components import written_before
 from probekit.models.copying import operands
 from probekit.models.edit import Edit
-from probekit.models.model import Model, Outputs
+from probekit.models.model import Model, Outputs, PassEnded
 from probekit.models.torch_state import uncompiled
 from probekit.models.wrapping.stream.summands import SummandPass, Summands
 from probekit.models.wrapping.taps import (
@@ -37,6 +37,7 @@ from probekit.models.wrapping.taps import (
 
 _BATCH_ENTRIES = 2**24  # in the widest tensor of a pass: 64 MB of float32
 ROOT = Tap("")
+_WHOLE = Layout(None, (0, 1))
 
 
 class Tapped(Model):
@@ -51,6 +52,7 @@ class Tapped(Model):
         time_first: Whether the network takes its ids as [l, n].
         summands: The sites that are terms of others, and have no tap of their own.
         attention_paths: Each block's attention layer, by the block's number.
+        stops_early: Whether a pass may be ended once it has given the activations asked for.
         usual_bos: The id that its config gives for the start of a sequence, if any.
     """
 
@@ -61,6 +63,7 @@ class Tapped(Model):
     output: Layout | None = None
     head: str | None = None
     time_first = False
+    stops_early = True
     summands: tuple[Summands, ...] = ()
     attention_paths: Mapping[int, str] = {}
     usual_bos: int | None = None
@@ -112,12 +115,19 @@ class Tapped(Model):
         streams = [name for name in names if written_before({}, name) is not None]
         return super().components_before(streams[0] if streams and site not in streams else site)
 
+    def load_tokenizer(self) -> Any:
+        if isinstance(self.tokenizer, str):
+            self.tokenizer = _load_tokenizer(self.tokenizer)
+        return super().load_tokenizer() if self.tokenizer is None else self.tokenizer
+
+    def drop_logits(self) -> None:
+        super().drop_logits()
+        self.output = self.head = None
+
     def token_id(self, token: int | str) -> int:
         if not isinstance(token, str) or self.tokenizer is None:
             return super().token_id(token)
-        if isinstance(self.tokenizer, str):
-            self.tokenizer = _load_tokenizer(self.tokenizer)
-        ids = self.tokenizer.encode(token, add_special_tokens=False)
+        ids = self.load_tokenizer().encode(token, add_special_tokens=False)
         if len(ids) != 1:
             pieces = [self.tokenizer.decode([id_]) for id_ in ids[:10]]
             raise ProbekitError(
@@ -160,9 +170,14 @@ class Tapped(Model):
         self.fit_batches(self.widths.values())
         return found
 
+    def cells_per_batch(self, length: int, logits: bool = True) -> int:
+        if (logits and self.has_logits) or not self.stops_early:
+            return self.batch_cells
+        return _cells_within_budget(n for n in self.widths.values() if n != self.n_logits)
+
     def fit_batches(self, widths: Iterable[int]) -> None:
         """Run fewer tokens at once, the wider the tensors that a pass makes."""
-        self.batch_cells = min(max(_BATCH_ENTRIES // max([1, *widths]), 128), Model.batch_cells)
+        self.batch_cells = _cells_within_budget(widths)
 
     def name_sites(self, taps: dict[str, Tap], read_only: Sequence[str] = ()) -> None:
         """Make a site of each of these that the survey found activations at."""
@@ -205,13 +220,20 @@ class Tapped(Model):
     def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
         return self._run(ids, sites, edits, ())
 
+    def _activations(
+        self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> dict[str, Tensor]:
+        return self._run(ids, sites, edits, (), logits=False).activations
+
     def _run(
         self,
         ids: Tensor,
         sites: Sequence[str],
         edits: Sequence[Edit],
         afterwards: Sequence[Visitor],
+        logits: bool = True,
     ) -> Outputs:
+        logits = logits and self.output is not None
         terms = SummandPass(self, self.summands, ids, sites, edits)
         edits = terms.edits
         # The edited come first, so that of two names for one tensor the other sees the edit.
@@ -234,13 +256,25 @@ class Tapped(Model):
         visitors: list[Visitor] = [(self.taps[site], partial(visit, site)) for site in calls]
         for total, visitor in terms.visitors:  # a term is read before its total is edited
             visitors.insert(0 if visitor[0] == self.taps[total] else len(visitors), visitor)
-        returned = self.call_tapped(self.as_taken(ids), [*visitors, *afterwards])
+
+        def end_if_complete(_: Any) -> None:
+            # A module that takes a long input in pieces passes a site once for each piece.
+            lengths = (sum(x.shape[1] for x in calls.get(site, ())) for site in awaited)
+            if terms.found.keys() >= set(sites) - awaited and all(n == length for n in lengths):
+                raise PassEnded
+
+        awaited, length, returned = set(sites) & calls.keys(), ids.shape[1], None
+        if self.stops_early and not logits:
+            whole = [tap for tap, _ in visitors if not self.layouts.get(tap, _WHOLE).stepped]
+            visitors += [(tap, end_if_complete) for tap in dict.fromkeys(whole)]
+        with suppress(PassEnded):
+            returned = self.call_tapped(self.as_taken(ids), [*visitors, *afterwards])
         calls |= {site: [term] for site, term in terms.found.items()}
         found = {site: self._joined(site, calls.get(site, []), ids) for site in sites}
-        if self.output is None:
+        if self.output is None or not logits:
             return Outputs(None, found)
-        logits = self._oriented(self.output).cells(returned).to(ids.device)
-        return Outputs(self._joined("its output", [logits], ids), found)
+        scores = self._oriented(self.output).cells(returned).to(ids.device)
+        return Outputs(self._joined("its output", [scores], ids), found)
 
     def as_taken(self, ids: Tensor) -> Tensor:
         """Ids [n, l] laid out as the network takes them."""
@@ -284,15 +318,24 @@ class Tapped(Model):
             self.head = None
 
 
+def _cells_within_budget(widths: Iterable[int]) -> int:
+    return min(max(_BATCH_ENTRIES // max([1, *widths]), 128), Model.batch_cells)
+
+
 def _load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Where its files are missing, transformers 5 makes one of the special tokens alone.
+        if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
+            raise ValueError("The tokenizer has no vocabulary.")
     except Exception as error:  # transformers and the hub client raise many kinds
         raise ProbekitError(
-            f"Could not load a tokenizer from {name}. Give symbols and bos as token ids instead."
+            f"Could not load a tokenizer from {name}. Save one there, or give token ids in place "
+            "of text."
         ) from error
+    return tokenizer
 
 
 def same_predictions(a: Tensor, b: Tensor) -> bool:

@@ -12,7 +12,7 @@ from probekit.models.transformer.adapter import Transformer
 from probekit.models.transformer.network import Network
 from probekit.models.wrapping.entries import describe_choices
 from probekit.models.wrapping.faithfulness import check_faithful
-from probekit.models.wrapping.hugging_face import HuggingFaceModel
+from probekit.models.wrapping.hugging_face import HuggingFaceModel, is_encoder
 from probekit.models.wrapping.lens import LensModel, is_instance, is_lens_model
 from probekit.models.wrapping.plain_module import PlainModule
 from probekit.models.wrapping.tapped import Tapped
@@ -40,8 +40,10 @@ def wrap(
         token_ids: Its token for each of the process's symbols: ids or, with a tokenizer, strings.
         context: The most ids that it can read, BOS included, where it does not show that itself.
         time_first: Whether it takes ids as [time, batch]. By default small inputs find out.
-        logits: Whether what it returns is logits. By default small inputs find out.
-        causal: False runs each prefix alone, for a module that looks at later tokens.
+        logits: Whether it returns logits that predict the next token. By default small inputs
+            find out.
+        causal: False for a module that is meant to look at later tokens. BERT and its kin are
+            known to.
 
     Returns:
         The model. Whatever had to be guessed is in its `assumptions`.
@@ -61,8 +63,12 @@ def wrap(
         model = HuggingFaceModel(module, context)
     else:
         model = PlainModule(module, context, time_first, logits)
-    if not isinstance(model, PlainModule) and (time_first or logits is False):
-        raise ProbekitError(f"{model.name} has a known layout. Leave time_first and logits out.")
+    if time_first and not isinstance(model, PlainModule):
+        raise ProbekitError(f"{model.name} takes ids as [batch, time]. Leave time_first out.")
+    has_encoder = any(_is_hugging_face(m) and is_encoder(m.config) for m in module.modules())
+    if logits is False or (has_encoder and not logits):  # an encoder's head fills in masks
+        model.drop_logits()
+    causal = causal and not has_encoder
     model = configured(model, bos=bos, token_ids=token_ids, sites=sites, causal=causal)
     if model.assumptions:
         notify(" ".join(model.assumptions))

@@ -8,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probekit.errors import ProbekitError
+from probekit.models.model import PassEnded
 from probekit.models.wrapping.stream.summands import Summands
 from probekit.models.wrapping.tapped import Tapped
 from probekit.models.wrapping.taps import Tap
 
 START = "blocks.0.hook_resid_pre"
-
-
-class _Reached(ProbekitError):
-    """Ends a pass that has gone as far as it needs to."""
 
 
 def token_embedding(tap: Tap, scale: float = 1.0) -> Summands:
@@ -35,12 +31,12 @@ def position_embedding(tokens: Tap) -> Summands:
 
         def keep(value: Any) -> None:
             left.append(model.layout_at(start).cells(value)[:1].expand(*ids.shape, -1))
-            raise _Reached
+            raise PassEnded
 
         def clear(value: Any) -> Any:
             return layout.with_cells(value, torch.zeros_like(layout.cells(value)))
 
-        with suppress(_Reached):
+        with suppress(PassEnded):
             model.call_tapped(model.as_taken(ids[:2]), [(tokens, clear), (start, keep)])
         return left
 
