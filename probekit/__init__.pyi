@@ -47,6 +47,7 @@ from .processes.named import z1r as z1r
 from .processes.process import Process as Process
 from .processes.random import belief_net_process as belief_net_process
 from .processes.random import random_hmm as random_hmm
+from .reporting.loading import load_result as load_result
 from .reporting.result import Result as Result
 from .runs.sweep import sweep as sweep
 from .training.loop import train as train

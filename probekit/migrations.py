@@ -4,6 +4,8 @@ Everything here takes plain data and returns plain data, so that any layer may c
 used through their own methods, and torch is never imported.
 """
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -132,3 +134,101 @@ def resume_tensors(
                 tensor if key == "step" else converted
             )
     return found
+
+
+# Results
+
+# What the lines of each table in results.json stand for, by the table's key.
+_LEVELS = {
+    "angles": ("site", "target", "other"), "attention": ("lag",),
+    "belief_explained": ("components",), "by_lag": ("site", "target", "lag"),
+    "by_n_states": ("n_states",), "by_position": ("position",),
+    "by_prediction": ("site", "target", "prediction"), "by_sensitivity": ("sensitivity",),
+    "by_site": ("setting", "site"), "by_steps_since_rare": ("steps_since_rare",),
+    "cells": ("cell",), "comparison": ("figure",), "components": ("component",),
+    "confusion": ("true",), "controls_by_position": ("position",), "decay": ("head",),
+    "difference": ("figure",), "explained": ("components",), "filters": ("filter",),
+    "gain_by_window": ("window",), "geometry": ("site",), "kl_by_position": ("position",),
+    "lengths": ("length",), "models": ("name",), "overlaps": ("pair",),
+    "pairs": ("model_a", "model_b"), "r2_by_direction": ("direction",),
+    "r2_by_position": ("position",), "ranking": ("target",), "restarts": ("restart",),
+    "return_words": ("site",), "rho": ("rho",), "sites": ("site",), "slopes": ("n_states",),
+    "spans": ("span",), "spread": ("setting",), "states": ("state",), "steps": ("step",),
+    "subspaces": ("subspace",), "untrained_explained": ("components",),
+    # The same key may stand for other things in some sections.
+    "compare.sites": ("site_a", "site_b"), "extract.table": ("n_states",),
+    "extract_checkpoints.singular_values": ("step",), "checkpoints.steps": ("step", "site"),
+    "gap_without_cost.curves": ("n_states", "log_odds"), "intervene.sites": ("site", "target"),
+    "intervene.by_position": ("site", "target", "position"), "localise.probe": ("site",),
+    "intervene.probe": ("target", "site"), "spectrum.by_step": ("step", "site"),
+    "switch.curves": ("tokens_since",),
+}  # fmt: skip
+_NAMED_LEVELS = (
+    "cell", "component", "model_a", "model_b", "name", "other", "setting", "site", "target", "true",
+)  # fmt: skip
+# The key of a result's `table`: the first of these that its section has.
+_MAIN_TABLES = (
+    "table", "sites", "components", "steps", "lengths", "pairs", "by_n_states", "spans", "slopes",
+    "rho", "filters", "cells", "states",
+)  # fmt: skip
+
+
+class Lines(dict[Any, Any]):
+    """A table as {line: {column: cell}}. `levels` says what the parts of a line's key stand for."""
+
+    def __init__(self, lines: Mapping[str, Any], levels: tuple[str, ...]) -> None:
+        self.levels = levels
+        keys = [key.split("/") if len(levels) > 1 else [key] for key in lines]
+        if any(len(parts) != len(levels) for parts in keys):
+            super().__init__(lines)  # a name holds a slash, so the keys cannot be taken apart
+            return
+        for parts, line in zip(keys, lines.values(), strict=True):
+            key = tuple(map(_line_key, parts, levels))
+            self[key if len(levels) > 1 else key[0]] = line
+
+
+def result_section(section: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a section of results.json as a result's attributes, with each table as `Lines`."""
+    common = ("summary", "warnings", "settings", "shown_table", "checks")
+    found = {key: value for key, value in stored.items() if key not in common}
+    if section == "intervene":
+        found["sites"] = _joined(found["sites"])
+    elif section == "checkpoints":
+        steps = found["steps"]
+        found["kl"] = Lines({step: own["kl"] for step, own in steps.items()}, ("step",))
+        found["steps"] = _joined({step: own["sites"] for step, own in steps.items()})
+    elif section == "probe" and "targets" in found:
+        targets = found["targets"]
+        found["sites"] = Lines(
+            _joined({name: own["sites"] for name, own in targets.items()}), ("target", "site")
+        )
+        found["targets"] = {
+            name: {"summary": own.get("summary")} | result_section(section, own)
+            for name, own in targets.items()
+        }
+    for key, value in found.items():
+        levels = _LEVELS.get(f"{section}.{key}", _LEVELS.get(key))
+        if type(value) is not dict:
+            continue
+        if levels is not None:
+            found[key] = Lines(value, levels)
+        elif key in ("curve", "by_step", "recovery"):  # these are stored column by column
+            lines = [
+                dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)
+            ]
+            keys = range(len(lines)) if key == "curve" else [line.pop("step") for line in lines]
+            levels = ("line",) if key == "curve" else ("step",)
+            found[key] = Lines(dict(zip(map(str, keys), lines, strict=True)), levels)
+    tables = (found[key] for key in _MAIN_TABLES if isinstance(found.get(key), Lines))
+    return found | ({} if (table := next(tables, None)) is None else {"table": table})
+
+
+def _joined(tables: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Join several tables into one, with each line's key after that of its table."""
+    return {f"{name}/{key}": line for name, own in tables.items() for key, line in own.items()}
+
+
+def _line_key(text: str, level: str) -> Any:
+    """JSON's keys are text, so a step or a position is made a number again."""
+    is_number = level not in _NAMED_LEVELS and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", text)
+    return json.loads(text) if is_number else text

@@ -1,5 +1,6 @@
 """The form of every summary: a finding in one sentence, then a line for each test behind it."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -54,6 +55,13 @@ def wrapped(summary: str) -> str:
 def prose_of(summary: str) -> list[str]:
     """The finding and then the remarks, without the lines of the tests."""
     return [line for line in summary.splitlines() if not line.startswith(_INDENT)] or [""]
+
+
+def checks_in(summary: str) -> tuple[Check, ...]:
+    """Read the tests back from a summary. It does not give their names, so each takes its claim."""
+    passed = {outcome: value for value, outcome in _OUTCOMES.items()}
+    lines = re.findall(rf"^{_INDENT}({'|'.join(passed)}) +(.*?): (.*)\.$", summary, re.MULTILINE)
+    return tuple(Check(claim, claim, passed[outcome], figures) for outcome, claim, figures in lines)
 
 
 def opening(verdict: str | None, is_doubted: bool = False) -> str:

@@ -32,11 +32,12 @@ from probekit.files import (
 from probekit.reporting.format_1 import TASK_FILE, recognised_files
 from probekit.reporting.record import RESULTS_FILE
 from probekit.reporting.report import REPORT_FILE, Reportable, write_report
+from probekit.reporting.storage import STORED_FILE
 
 STATE = ".probekit"
 RECORD, LOCK = f"{STATE}/written", f"{STATE}/lock"
 _NEW, _OLD = f"{STATE}/new", f"{STATE}/old"
-_REPORT = (RESULTS_FILE, REPORT_FILE, "figures/*")
+_REPORT = (RESULTS_FILE, REPORT_FILE, STORED_FILE, "figures/*")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from probekit.reporting.record import RESULTS_FILE
 from probekit.reporting.report import REPORT_FILE
+from probekit.reporting.storage import STORED_FILE
 
 TASK_FILE, TASK_HEADER = "task.toml", "# The resolved task of this run, written by probekit.\n"
 SWEEP_FILE, SWEEP_HEADER = "sweep.toml", "# The sweep of this folder, written by probekit.\n"
@@ -30,7 +31,7 @@ def recognised_files(folder: Path) -> list[str]:
     if _begins_with(folder / SWEEP_FILE, SWEEP_HEADER):
         patterns += [SWEEP_FILE, RESULTS_FILE, "table.csv"]
     if sections := _sections(folder / RESULTS_FILE):
-        patterns += [RESULTS_FILE, *["process.npz"] * ("fit_hmm" in sections)]
+        patterns += [RESULTS_FILE, STORED_FILE, *["process.npz"] * ("fit_hmm" in sections)]
     files = [file for pattern in patterns for file in folder.glob(pattern)]
     report = _content(folder / REPORT_FILE)
     if any(mark in report for mark in _REPORT_MARKS):

@@ -1,4 +1,4 @@
-"""results.json."""
+"""Writes and reads results.json, which holds the figures of results for other tools to read."""
 
 import json
 import math
@@ -36,7 +36,7 @@ def read_results(folder: PathLike) -> dict[str, Any]:
         record, version = {}, FORMAT
     if version > FORMAT:
         raise ProbekitError(f"{path} has format {version}. Upgrade probekit.")
-    sections = [part for key, part in record.items() if key not in ("format", "versions")]
+    sections = sections_of(record).values()
     if not sections or not all(map(_is_printable, sections)):
         raise ProbekitError(
             f"{path} is damaged: it is cut short, or not as probekit wrote it. Delete it, and run "
@@ -45,27 +45,31 @@ def read_results(folder: PathLike) -> dict[str, Any]:
     return record
 
 
+def sections_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the results in a results.json by their keys, the leading one first."""
+    return {key: part for key, part in record.items() if key not in ("format", "versions")}
+
+
 def _is_printable(section: Any) -> bool:
     with suppress(TypeError, KeyError, ValueError):
-        _shown_table(section)
+        shown_table(section)
         return isinstance(section["summary"], str) and isinstance(section["warnings"], list)
     return False
 
 
-def _shown_table(section: Mapping[str, Any]) -> pd.DataFrame:
+def shown_table(section: Mapping[str, Any]) -> pd.DataFrame:
+    """Return the table that a section of results.json prints."""
     shown = section["shown_table"]
     return pd.DataFrame(shown["data"], shown["index"], shown["columns"], dtype=object)
 
 
 def recorded_text(record: Mapping[str, Any]) -> str:
     """A results.json as it prints: the first result whole, and the summary of each other one."""
-    first, *others = [
-        part for part in record.values() if isinstance(part, dict) and "summary" in part
-    ]
+    first, *others = sections_of(record).values()
     warnings = dict.fromkeys(w for part in (first, *others) for w in part["warnings"])
     summaries = [wrapped(part["summary"]) for part in others]
     return "\n\n".join(
-        [described(first["summary"], _shown_table(first), list(warnings)), *summaries]
+        [described(first["summary"], shown_table(first), list(warnings)), *summaries]
     )
 
 

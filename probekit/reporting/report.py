@@ -1,4 +1,4 @@
-"""Writes results as results.json, figures/ and one self-contained report.html."""
+"""Writes results as results.json, figures/, one self-contained report.html, and their own data."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from probekit.plots.figure import png_and_pdf
 from probekit.reporting.checks import prose_of
 from probekit.reporting.html_tables import as_html
 from probekit.reporting.record import RESULTS_FILE, plain, results_json
+from probekit.reporting.storage import STORED_FILE, stored_bytes
 
 REPORT_FILE = "report.html"
 _OTHER_QUESTION = "What else was found?"
@@ -61,6 +62,7 @@ def write_report(folder: Path, results: Mapping[str, Reportable], title: str | N
     write_file(folder / REPORT_FILE, page)
     for result in results.values():
         result.write_extra_files(folder)
+    write_file(folder / STORED_FILE, stored_bytes(results))
     records = {key: result.full_record() for key, result in results.items()}
     write_file(folder / RESULTS_FILE, results_json(records))
 

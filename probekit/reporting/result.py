@@ -119,6 +119,8 @@ class Result(ABC):
             options: Those of that figure, such as `site=`.
         """
         plots = self.plots()
+        if not plots:
+            raise ProbekitError("This result has nothing to draw. See its table.")
         kind = next(iter(plots)) if kind is None else kind
         require_choice("plot", kind, plots)
         taken = inspect.signature(plots[kind].draw).parameters
@@ -138,7 +140,10 @@ class Result(ABC):
         return plots[kind].figure(ax=ax, **options)
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
-        """Write results.json, figures/ and report.html into `folder`. Returns the report's path."""
+        """Write a report, figures/ and results.json into `folder`, and return the report's path.
+
+        `load_result(folder)` gives the result back.
+        """
         with output_folder(folder, overwrite, self.extra_files) as output:
             return output.save([self])
 

@@ -1,7 +1,7 @@
 """The result of training."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from probekit.models.model import Model
 from probekit.plots.curves import training_curves
 from probekit.plots.tracking import curriculum_curve
 from probekit.reporting.result import Plot, Result
+from probekit.reporting.storage import NOT_STORED
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -22,7 +23,8 @@ class History(Result):
     and the last row's loss, KL and accuracy are those of the restored best epoch.
 
     Attributes:
-        checkpoints: The model at log-spaced steps, by step.
+        checkpoints: The model at log-spaced steps, by step. Models are not saved with a result, so
+            it is empty after `load_result`; `train(folder=...)` keeps them as files.
         finished_curriculum: Whether it passed the last length, or with `epoch_steps`, one test at
             that length. None if there was no curriculum.
     """
@@ -30,7 +32,7 @@ class History(Result):
     key = "train"
     title = "Training"
 
-    checkpoints: Mapping[int, Model]
+    checkpoints: Mapping[int, Model] = field(default_factory=dict, metadata=NOT_STORED)
     finished_curriculum: bool | None = None
 
     @property

@@ -1,7 +1,7 @@
 """What `sweep` returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from probekit.errors import ProbekitError, require_choice
 from probekit.evidence.controls import CONTROLS, UNTRAINED, control_columns
 from probekit.files import write_csv
 from probekit.reporting.result import Plot, Result
+from probekit.reporting.storage import NOT_STORED
 from probekit.reporting.tables import unrounded
 from probekit.runs.sweeps.drawing import quality_against_loss, seed_spread
 from probekit.runs.sweeps.grid import SETTING, is_seed
@@ -41,7 +42,8 @@ class SweepResult(Result):
     A cell's line is about the site that its own report leads with, which `probe.site` names.
 
     Attributes:
-        folder: It holds each cell's run folder under cells/.
+        folder: It holds each cell's run folder under cells/. After `load_result`, it is the folder
+            that was opened.
         keys: The task keys that the grid varies.
         score: The column that cells are ranked by; None if there is none to rank by.
         best: The name of the best cell.
@@ -56,7 +58,7 @@ class SweepResult(Result):
     title = "Sweep"
     extra_files: ClassVar[tuple[str, ...]] = (TABLE_FILE,)
 
-    folder: Path
+    folder: Path = field(default=Path(), metadata=NOT_STORED)
     keys: tuple[str, ...]
     score: str | None
     best: str | None
@@ -148,12 +150,6 @@ class SweepResult(Result):
                     question="Does a lower loss go with a better readout?",
                 )
         return plots
-
-    def plot(self, kind: str | None = None, *, ax: Axes | None = None, **options: Any) -> Figure:
-        """Draw the score's `"spread"`, or a probe's `"controls"` or its error against `"loss"`."""
-        if not self.plots():
-            raise ProbekitError("No cell of this sweep has a score to draw. See its table.")
-        return super().plot(kind, ax=ax, **options)
 
     def details(self) -> dict[str, pd.DataFrame | str]:
         details: dict[str, pd.DataFrame | str] = {"How to read the table": _GLOSSARY}
