@@ -13,6 +13,7 @@ from .analyses.spectrum.spectrum import spectrum as spectrum
 from .analyses.switch.switch import probe_switch as probe_switch
 from .analyses.track.track import track as track
 from .data.readers.sequence_files import read_sequences as read_sequences
+from .data.readers.text_files import read_texts as read_texts
 from .errors import ProbekitError as ProbekitError
 from .errors import ProbekitWarning as ProbekitWarning
 from .hmm_fitting.fit import fit_hmm as fit_hmm

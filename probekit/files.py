@@ -1,13 +1,16 @@
 """Reads that name what went wrong, and writes that never leave half a file."""
 
-import codecs
+import csv
+import io
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import webencodings
 
 from probekit.errors import ProbekitError
 
@@ -20,7 +23,7 @@ _before_write: ContextVar[Callable[[Path], None] | None] = ContextVar("before_wr
 
 
 def as_path(path: PathLike) -> Path:
-    """A path as the user's shell would read it, with ~ for their home."""
+    """Return the path as the user's shell would read it, with ~ for their home."""
     if not isinstance(path, str | os.PathLike):
         raise ProbekitError(f"Expected a path, got {type(path).__name__}.")
     return Path(os.path.expanduser(path))  # noqa: PTH111, which raises on an unknown user
@@ -68,7 +71,7 @@ def refuse_to_overwrite(path: PathLike, overwrite: bool) -> None:
 
 
 def read_file(path: PathLike, limit: int) -> bytes:
-    """The bytes of a user's file, refused unread when it is larger than `limit` bytes."""
+    """Return the bytes of a user's file. One larger than `limit` bytes is refused unread."""
     path = as_path(path)
     try:
         if path.is_dir():
@@ -91,39 +94,40 @@ def read_file(path: PathLike, limit: int) -> bytes:
 
 
 def read_text(path: PathLike, limit: int) -> str:
+    """Return the text of a user's file, which may take at most `limit` bytes."""
     return decode_text(read_file(path, limit), path)
 
 
 def decode_text(content: bytes, path: PathLike) -> str:
-    """A user's text file, whichever byte-order mark and line endings their editor gave it."""
+    """Decode UTF-8, or UTF-16 with its byte-order mark, and end every line with a newline alone."""
+    not_text = f"{path} is not text in UTF-8, or in UTF-16 with a byte-order mark"
     try:
-        text = content.decode(_encoding(content))
+        text, _ = webencodings.decode(content, webencodings.UTF8, errors="strict")
     except UnicodeDecodeError as error:
-        raise ProbekitError(
-            f"{path} is not UTF-8 or UTF-16 text (see byte {error.start:,}). Save it as UTF-8."
-        ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    head = content[:1024]
-    if head.count(0) > len(head) / 4:  # UTF-16 without a mark: every other byte of ASCII is 0
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return "utf-8-sig"
+        raise ProbekitError(f"{not_text} (see byte {error.start:,}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise ProbekitError(f"{not_text}. Save it as UTF-8.")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_csv(path: PathLike, table: "pd.DataFrame") -> Path:
     """Write a table so that a spreadsheet shows its text as text and runs none as a formula."""
     flat = table.reset_index(drop=table.index.names == [None]).astype(object)
-    flat = flat.apply(lambda column: column.map(spreadsheet_text)).rename(columns=spreadsheet_text)
-    return write_file(path, flat.to_csv(index=False, lineterminator="\n"))
+    rows = [flat.columns, *flat.where(flat.notna(), "").to_numpy()]
+    return write_file(path, csv_text(map(spreadsheet_text, row) for row in rows))
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Return CSV whose lines end in a newline. A cell with either kind of line end is quoted."""
+    lines = []
+    for row in rows:
+        # The writer quotes only the line ends that it would write itself, so it is given both.
+        csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(row)
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
 
 
 def spreadsheet_text(cell: object) -> object:
-    """A cell, with a quote before any text that a spreadsheet would run as a formula."""
+    """Put a quote before any text that a spreadsheet would run as a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

@@ -13,6 +13,7 @@ from probekit.arrays import Ints, to_numpy
 from probekit.errors import ProbekitError
 
 IGNORED = -100  # the label that PyTorch's losses skip
+_MAX_PRESUMED_CLASSES = 24  # more whole numbers than this may as well be years or counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Labels:
 
     @property
     def are_whole_floats(self) -> bool:
-        """As class numbers are, once pandas or NumPy has had to store a gap among them."""
+        """Whether all are whole numbers stored as floats, as pandas stores classes with a gap."""
         return self.are_floats and bool((np.modf(self.values[self.known])[0] == 0).all())
 
     @property
@@ -38,14 +39,32 @@ class Labels:
 
     @property
     def present(self) -> np.ndarray:
-        """[cells]"""
+        """Whether each cell has a label in any of its coordinates."""
         return np.asarray(self.known.reshape(len(self.known), -1).any(axis=1))
+
+    def are_classes(self, name: str) -> bool:
+        """Return whether these are classes, for a user who has not said. Floats are a quantity.
+
+        Whole numbers with dozens of values could be either, so they are refused.
+        """
+        if self.values.dtype.kind not in "iu":
+            return not self.are_floats
+        values, known = (a.reshape(len(a), -1).T for a in (self.values, self.known))
+        count = max(len(np.unique(own[kept])) for own, kept in zip(values, known, strict=True))
+        if count > _MAX_PRESUMED_CLASSES:
+            raise ProbekitError(
+                f"{name!r} holds {count:,} different whole numbers, which could be classes or a "
+                "quantity. Pass classes=True (--classes) if they name categories, or classes=False "
+                "(--quantities) if their order and size matter, as with years or counts."
+            )
+        return True
 
     def __getitem__(self, index: Any) -> Labels:
         return Labels(self.values[index], self.known[index])
 
 
 def by_character(name: str, example: str) -> str:
+    """Return the notice that strings of labels were read a character at a time."""
     return (
         f"{name} has a string for each sequence, such as {example[:40]!r}, and each character was "
         "read as the label of one token. For one label a sequence, put it at the last token and "
@@ -54,13 +73,14 @@ def by_character(name: str, example: str) -> str:
 
 
 def are_named(labels: Any) -> bool:
-    """A table whose columns are only numbered is an array, as pandas shows one."""
+    """Return whether these are several labels by name. A frame of numbered columns is an array."""
     if isinstance(labels, pd.DataFrame):
         return not pd.api.types.is_integer_dtype(labels.columns)
     return isinstance(labels, Mapping)
 
 
 def named_labels(labels: Any) -> dict[str, Any]:
+    """Return the labels by name. One without a name is called "labels"."""
     if not are_named(labels):
         return {"labels": labels}
     named = {str(name): labels[name] for name in labels}
@@ -70,7 +90,10 @@ def named_labels(labels: Any) -> dict[str, Any]:
 
 
 def read_labels(name: str, given: Any, lengths: Ints, per_row: bool) -> Labels:
-    """`lengths` are the sequences'. With `per_row` there are no sequences, only rows."""
+    """Check the user's labels against sequences of these `lengths`, and lay them end to end.
+
+    With `per_row` there are no sequences, only rows with one label each.
+    """
     n, longest = len(lengths), int(lengths.max())
     wanted = (
         f"There are {n:,} rows, so it must be [{n}] or [{n}, k]."
@@ -112,7 +135,7 @@ def read_labels(name: str, given: Any, lengths: Ints, per_row: bool) -> Labels:
 
 
 def _is_padded_at_end(labels: Labels, lengths: Ints) -> bool:
-    """Whether the cells past the ends are padding, and not labels out of step with their tokens."""
+    """Return whether the cells past the ends are padding, and not labels that are out of step."""
     n, width = len(lengths), len(labels.values) // len(lengths)
     at_end = np.arange(width) >= lengths[:, None]
     end, start = labels[at_end.ravel()], labels[at_end[:, ::-1].ravel()]
@@ -139,7 +162,9 @@ def _with_gaps(name: str, cells: np.ndarray) -> Labels:
         values = np.char.decode(values, "utf-8", "replace")
     if values.dtype.kind not in "biufU":
         raise ProbekitError(f"{name} must be numbers, booleans or strings, not {values.dtype}.")
-    if values.dtype.kind in "if":
+    if values.dtype.kind == "U":  # NumPy turns a number among strings into a string
+        known &= values != str(IGNORED)
+    elif values.dtype.kind in "if":
         others = known & (values != IGNORED)
         if not (values[others] < IGNORED / 2).any():  # else it is one more value of a quantity
             known = others

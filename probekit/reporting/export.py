@@ -1,7 +1,5 @@
 """Tables as LaTeX and as CSV. In both, text stays text."""
 
-import csv
-import io
 import re
 import unicodedata
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from probekit.errors import ProbekitError
-from probekit.files import spreadsheet_text
+from probekit.files import csv_text, spreadsheet_text
 from probekit.reporting.tables import columns_of, is_float, is_missing, is_number
 
 _LATEX = {
@@ -43,9 +41,7 @@ def as_csv(table: pd.DataFrame, digits: int | None = None) -> str:
         [spreadsheet_text(column.heading), *map(_csv_cell, column.cells, column.texts)]
         for column in columns_of(table, digits)
     ]
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
-    return text.getvalue()
+    return csv_text(zip(*columns, strict=True))
 
 
 def as_latex(

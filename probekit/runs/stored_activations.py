@@ -11,6 +11,7 @@ from probekit.data.readers.cells import Cells
 from probekit.data.readers.label_files import LabelFiles, read_names
 from probekit.data.readers.padding import MASKS, within_extents
 from probekit.data.readers.sequence_files import read_sequences
+from probekit.data.readers.tables import as_names
 from probekit.errors import ProbekitError, notify
 from probekit.files import PathLike, as_path
 from probekit.formats import about_file
@@ -52,17 +53,17 @@ def probe_stored(
     if used:
         say(f"Also from {path}: {'; '.join(used)}.")
     shape, given, mask = first.shape, found.pop("tokens", None), found.pop("mask", None)
-    per_row = len(shape) == 2
+    per_row, column, format = len(shape) == 2, reading.get("column"), reading.get("format")
     lengths = np.full(shape[0], 1 if per_row else shape[1])
     if tokens is not None and per_row:
-        if reading.keys() - {"column"}:
+        if reading.keys() - {"column", "format"}:
             raise ProbekitError(
                 "These activations are [rows, features], so each row has one token, and only "
-                "column says how to read it. To hold sequences out whole, name them as groups."
+                "column and format say how to read it. To hold sequences out, name them as groups."
             )
-        given = read_names(tokens, reading.get("column"), "tokens", shape[0])
+        given = read_names(tokens, column, "tokens", shape[0], format=format)
     elif tokens is not None and as_path(tokens).suffix.lower() in (".npy", ".safetensors"):
-        given = read_names(tokens, reading.get("column"), "tokens", shape[0])  # padding and all
+        given = read_names(tokens, column, "tokens", shape[0], format=format)  # padding and all
     elif tokens is not None:
         given = read_sequences(tokens, symbols=getattr(process, "symbols", None), **reading)
         say(f"Read {tokens}: {given.summary}")
@@ -73,8 +74,7 @@ def probe_stored(
             )
         lengths = np.array(list(map(len, given.tokens)))
         if process is None and (by := reading.get("group")):  # that reader strips a word's spaces
-            by = [by] if isinstance(by, str) else by
-            words = read_names(tokens, reading["column"], "tokens", len(lengths), by)
+            words = read_names(tokens, column, "tokens", len(lengths), as_names(by), format)
             if isinstance(words[0][0], str) and list(map(len, words)) == lengths.tolist():
                 given = words
         if "lengths" in beside and beside["lengths"].tolist() != lengths.tolist():
@@ -86,7 +86,7 @@ def probe_stored(
         is_needed = mask is not None and process is None
         mask = [row[:n] for row, n in zip(mask, lengths, strict=False)] if is_needed else None
     options |= found | files.read(
-        tokens or path, lengths, per_row=per_row, group=reading.get("group")
+        tokens or path, lengths, per_row=per_row, group=reading.get("group"), format=format
     )
     return probe_activations(sites, given, process, untrained=twins, mask=mask, **options)
 

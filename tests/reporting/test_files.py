@@ -11,10 +11,17 @@ from probekit.reporting.record import results_json
 from probekit.reporting.tables import format_cell
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("é 1\r\n0 2\r".encode(encoding))
     assert read_text(tmp_path / "a.txt", 1000) == "é 1\n0 2\n"
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-be", "utf-32"])
+def test_another_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("é 1".encode(encoding))
+    with pytest.raises(pk.ProbekitError, match="Save it as UTF-8"):
+        read_text(tmp_path / "a.txt", 1000)
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
@@ -32,6 +39,12 @@ def test_a_spreadsheet_runs_no_name_as_a_formula(tmp_path):
     table = pd.DataFrame({"=a": [-1.5], "b": ["@x"]}, pd.Index(["+1"], name="site"))
     lines = write_csv(tmp_path / "t.csv", table).read_text().splitlines()
     assert list(csv.reader(lines)) == [["site", "'=a", "b"], ["'+1", "-1.5", "'@x"]]
+
+
+def test_a_carriage_return_stays_in_its_cell(tmp_path):
+    table = pd.DataFrame({"site": ["a\r=1+1"], "r2": [np.nan]})
+    with write_csv(tmp_path / "t.csv", table).open(newline="") as file:
+        assert list(csv.reader(file)) == [["site", "r2"], ["a\r=1+1", ""]]
 
 
 def test_missing_figures_are_null():

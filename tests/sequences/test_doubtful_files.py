@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import probekit as pk
-from probekit.data.readers import cells, sequence_files
+from probekit.data.readers import tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
 
@@ -33,8 +33,13 @@ def read(tmp_path, name, content, **options):
         ("s.txt", "a|b|a\nb|b", r"separator='\|'", {"separator": "|"}, "a b a/b b"),
         ("s.txt", "a - b - a\nb - b", "separator='-'", {"separator": "-"}, "a b a/b b"),
         ("s.txt", "3-1\n2-2", "unit='character'", {"unit": "character"}, "3 - 1/2 - 2"),
+        ("s.dat", "0 1\n1 1", "format=", {"format": "text"}, "0 1/1 1"),
+        ("s.txt", ">a\nACAC\n>b\nCCAA", "'fasta'", {"format": "fasta"}, "A C A C/C C A A"),
+        ("s.txt", "My first run\n\na b a\nb a", "skip_rows=1", {"skip_rows": 1}, "a b a/b a"),
+        ("s.txt", "My first run\n0110\n0101", "skip_rows=", {"skip_rows": 1}, "0 1 1 0/0 1 0 1"),
+        ("s.csv", "walks\n0 1 1\n1 0", "column=", {"column": "Walks"}, "0 1 1/1 0"),
         ("s.csv", "0\n1\n1\n0", "skip_rows=0", {"skip_rows": 0}, "0 1 1 0"),
-        ("s.csv", "seq1,seq2\n0,1\n1,1", "each column", {"column": "seq2"}, "1 1"),
+        ("s.csv", "seq1,seq2\n0,1\n1,1", "column=", {"column": "seq2"}, "1 1"),
         ("s.csv", "h,token\n1,a\n1,b\n0,a", "group=''", {"column": "token", "group": ""}, "a b a"),
         (
             "s.csv", "who,day,trial,x\na,1,1,L\na,1,2,R\na,2,1,R", "group=",
@@ -58,14 +63,14 @@ def test_the_option_that_a_refusal_names_settles_it(
     ("name", "content", "options", "message"),
     [
         ("s.csv", LONG, {}, "one token a row"),
-        ("s.csv", "who,when,what\n" + LONG, {}, "'who'.*column=.*group="),
+        ("s.csv", "who,when,what\n" + LONG, {}, "who when what.*column=.*group="),
         ("s.json", json.dumps([[k // 10, t] for k, t in enumerate(DRAWS)]), {}, "one token a row"),
         ("s.txt", "".join(f"{w} {w.upper()[:2]}\n" for w in WORDS), {}, "one token a row"),
-        ("s.txt", "\n".join(["rains", *WORDS]), {"unit": "word"}, "could be a header"),
+        ("s.txt", "\n".join(["rains", *WORDS]), {"unit": "word"}, "title or a header"),
         ("s.csv", "g,trial,x\n1,2,a\n1,1,b", {"column": "x", "group": "g"}, "goes back.*line 3"),
         ("s.csv", "g,x\n1,a\n1,\n1,b", {"column": "x", "group": "g"}, "'x' is empty in line 3"),
         ("s.csv", "g,x\n1,a\n,b", {"column": "x", "group": "g"}, "'g' is empty in line 3"),
-        ("s.csv", "who,x\n1,a", {"column": "x", "group": "Who"}, "Did you mean 'who'"),
+        ("s.csv", "who,x\n1,a", {"column": "x", "group": "whom"}, "Did you mean 'who'"),
         ("s.csv", "g,x\n1,a\nn/a,b", {"column": "x", "group": "g"}, "'n/a' in line 3"),
         ("s.csv", "g,x\n1,a\nl,b\n1,a", {"column": "x", "group": "g"}, "'l' in line 3"),
         ("s.csv", "so\n,\nso\nso", {"unit": "word"}, "only a comma"),
@@ -78,10 +83,14 @@ def test_the_option_that_a_refusal_names_settles_it(
         ("s.npz", {"tokens": [[1, 2, 0]], "mask": [1, 1]}, {}, "shape of the tokens"),
         ("s.npz", {"tokens": [[1, 2, 0]], "lengths": [4]}, {}, "lengths must"),
         ("s.npz", {"tokens": [[0, 0, 1, 2], [0, 2, 1, 1]], "lengths": [2, 3]}, {}, "at the start"),
-        ("s.fastq", "@a\nACGT\n+\nII", {}, "Record 1"),
+        ("s.fastq", "@a\nACGT\n+\nII", {}, "not whole FASTQ"),
         ("s.fasta", "ACGT\n>a\nAC", {}, ">name"),
         ("s.xlsx", b"PK\3\4", {}, "spreadsheet"),
-        ("s.csv", b"PK\3\4", {}, "spreadsheet"),
+        ("s.csv", b"PK\3\4\0", {}, "not text"),
+        ("s.dat", "0 1 1", {}, "format=.*text, csv"),
+        ("s.txt", "0 1 1", {"format": "xml"}, "Unknown format"),
+        ("s.csv", 'g,x\n1,"\n1,a\n1,"', {"column": "x", "group": "g"}, "several lines"),
+        ("s.tsv", 'text\tn\n"a b\nc"\t1', {}, "Line 2 ends inside a quote"),
         ("s.csv.gz", gzip.compress(b"0,1,1" * 50, mtime=0)[:-9], {}, "not a whole .gz"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -136,22 +145,6 @@ def test_millions_of_lines_can_be_one_sequence(tmp_path):
 
 
 def test_a_gz_is_refused_by_its_unpacked_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(sequence_files, "MAX_TEXT_BYTES", 1_000_000)
+    monkeypatch.setattr(tables, "MAX_TEXT_BYTES", 1_000_000)
     with pytest.raises(pk.ProbekitError, match="unpacks to more than the limit of 1 MB"):
         read(tmp_path, "s.txt.gz", gzip.compress(b"0 " * 500_001))
-
-
-@pytest.mark.parametrize("separator", [None, ",", "->"])
-def test_splitting_in_blocks_agrees_with_splitting_each_line(monkeypatch, separator):
-    monkeypatch.setattr(cells, "_BLOCK", 5)
-    rng = np.random.default_rng(0)
-    for _ in range(100):
-        pieces = rng.choice(["0", "1", "10", "é", " ", "\n", *[separator or " "] * 3], 40)
-        text = "".join(pieces) + "\n"
-        expected = [[c.strip() for c in line.split(separator)] for line in text.split("\n")[:-1]]
-        for row in expected:
-            while row and not row[-1]:
-                row.pop()
-        found = cells.split(text, separator, 1)
-        assert found.lengths.tolist() == list(map(len, expected))
-        assert [found.names[k] for k in found.codes] == [c for row in expected for c in row]

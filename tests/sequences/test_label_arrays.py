@@ -96,3 +96,17 @@ def test_a_label_at_each_last_token_shows_that_the_padding_follows():
     given = np.where(np.arange(5) == [[4], [3], [2]], 1, -100)
     found = read(given, np.array([5, 4, 3]))[0]
     assert [cell for cell, label in enumerate(found) if label] == [4, 8, 11]
+
+
+def test_minus_100_is_a_gap_after_numpy_has_made_it_a_string():
+    labels = read_labels("tags", np.array([["noun", -100, "verb"]]), np.array([3]), per_row=False)
+    assert labels.known.tolist() == [True, False, True]
+
+
+def test_dozens_of_whole_numbers_could_be_classes_or_a_quantity():
+    def of(values):
+        return read_labels("y", values, np.ones(len(values), int), per_row=True)
+
+    assert of(np.arange(100) % 17).are_classes("y") and not of(np.arange(100.0)).are_classes("y")
+    with pytest.raises(ProbekitError, match=r"70 different.*classes=False"):
+        of(np.arange(1950, 2020)).are_classes("year")

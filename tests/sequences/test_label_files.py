@@ -101,7 +101,7 @@ def test_bfloat16(tmp_path):
         ('word\n the\nthe\n \n","""\n', "word"),
         ('n,word\n1, the\n2,the\n\n3, \n4,","""\n', "word"),
         ('"word","n"\r\n" the",1\r\n"the",2\r\n" ",3\r\n",""",4\r\n', "word"),
-        ('n, word\n"1,", " the"\n2, the\n3,  \n4, ","""', "word"),
+        ('n, word\n"1,", " the"\n2, the\n3, " "\n4, ","""', "word"),
         ('n\tword\n1\t the\n2\tthe\n3\t \n4\t,"\n', "word"),
     ],
 )

@@ -78,6 +78,19 @@ def fastq(rows):
     return lines([["@r", "".join(row), "+", "@" * len(row)] for row in rows], "\n")
 
 
+def counted(rows, *label):
+    return lines([[str(len(rows)), "25"], *([*label, str(len(row)), *row] for row in rows)], " ")
+
+
+def tagged(rows):
+    return "\n".join(lines([[w, "XY"[k % 2]] for k, w in enumerate(row)], "\t") for row in rows)
+
+
+def treebank(rows):
+    words = [[[str(k), w, w, "X", *"______"] for k, w in enumerate(row, 1)] for row in rows]
+    return "".join(f"# sent_id = {n}\n" + lines(own, "\t") + "\n" for n, own in enumerate(words))
+
+
 def nan_padded(rows):
     cells = typed(rows)
     return padded(cells, np.nan) if isinstance(cells[0][0], int) else padded(cells, "")
@@ -124,8 +137,15 @@ LAYOUTS = {
     "long.json": (lambda r: json.dumps(long(r).to_dict("list")), BY_SUBJECT),
     "long.npz": (lambda r: saved(np.savez, **long(r).to_dict("list")), BY_SUBJECT),
     "letters.fasta": (fasta, {}),
-    "letters in fasta.txt": (fasta, {}),
+    "letters in fasta.txt": (fasta, {"format": "fasta"}),
     "letters.fq.gz": (lambda r: gzip.compress(fastq(r).encode()), {}),
+    "counted.txt": (counted, {"format": "pautomac"}),
+    "counted with labels.txt": (lambda r: counted(r, "1"), {"format": "abbadingo"}),
+    "tagged.conll": (tagged, {}),
+    "tagged.txt": (tagged, {"format": "conll"}),
+    "tagged.tsv": (lambda r: "Form\tTag\n" + tagged(r), {}),
+    "treebank.conllu": (treebank, {}),
+    "treebank.txt": (treebank, {"format": "conllu"}),
     "lists.json": (lambda r: json.dumps(typed(r)), {}),
     "strings.json": (lambda r: json.dumps({"sequences": [" ".join(row) for row in r]}), {}),
     "symbols.json": (lambda r: json.dumps(numbered(r)), {}),

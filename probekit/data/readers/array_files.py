@@ -19,17 +19,17 @@ _NOT_SITES = ("labels", "logits", *_BESIDE)
 def read_activations(
     path: PathLike, besides: Collection[str] = ()
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The sites, and any groups, tokens, lengths or mask beside them.
+    """Return the sites, and any groups, tokens, lengths or mask that are stored beside them.
 
     Each array of floats is a site, unless its name says otherwise or is among `besides`.
     """
     path = as_path(path)
     try:
-        arrays = read_arrays(path, "activations")
+        arrays = _read_arrays(path)
         sites = {
             name: array
             for name, array in arrays.items()
-            if array.dtype.kind == "f" and array.ndim in (2, 3)
+            if array.dtype.kind == "f" and array.ndim in (2, 3) and array.size
             if name not in (*_NOT_SITES, *besides)
         }
         if not sites:
@@ -41,20 +41,17 @@ def read_activations(
     return sites, {name: arrays[name] for name in _BESIDE if name in arrays and name not in besides}
 
 
-def read_arrays(path: Path, name: str) -> dict[str, np.ndarray]:
-    """The one array of a .npy is called `name`, and stays on disk until its rows are read."""
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     suffix = path.suffix.lower()
     if suffix not in ARRAY_SUFFIXES:
         raise ProbekitError(f"Save the arrays as one of {', '.join(ARRAY_SUFFIXES)}.")
-    if suffix != ".npy":
-        return read_npz(path) if suffix == ".npz" else _read_safetensors(path)
-    try:
-        return {name: np.lib.format.open_memmap(path, "r")}
-    except Exception:  # NumPy raises many kinds on a damaged file, and this says what is wrong
-        return {name: read_npy(path)}
+    if suffix == ".npy":
+        return {"activations": read_npy(path)}
+    return read_npz(path) if suffix == ".npz" else read_safetensors(path)
 
 
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+def read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    """Return the arrays by name, with bfloat16 widened to float32."""
     try:
         stored = safetensors.deserialize(read_file(path, MAX_ARRAY_BYTES))
     except safetensors.SafetensorError as error:

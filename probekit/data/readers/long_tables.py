@@ -1,106 +1,105 @@
-"""Tables of one token a row, with other columns that say which sequence a row is in."""
+"""Sorts the rows of a table that has one token a row into sequences."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from probekit.arrays import Ints
 from probekit.data.readers.cells import Cells, is_number, plain_number
-from probekit.data.readers.plausibility import notify_of_lookalikes
-from probekit.errors import ProbekitError, unknown
+from probekit.data.readers.padding import EXTENTS
+from probekit.data.readers.plausibility import comes_in_runs, notify_of_lookalikes
+from probekit.data.readers.tables import Table
+from probekit.errors import ProbekitError
 
-_MISSING = re.compile(r"nan|NaN|NA|n/a|N/A|null|#[A-Z/0]+[!?]?")
+_MISSING = re.compile(r"|None|nan|NaN|NA|n/a|N/A|null|#[A-Z/0]+[!?]?")
 _ORDER_COLUMN = re.compile(r"t|(trial|step|time_?step|pos(ition)?)([_ .]?(n|no|num|index))?", re.I)
 
 
-def named_column(table: Cells, header: Sequence[str], name: str) -> Cells:
-    if name not in header:
-        raise unknown("column", name, header)
-    if header.count(name) > 1:
-        raise ProbekitError(f"Several columns are called {name!r}. Rename all but one.")
-    if (too_long := table.lengths > len(header)).any():
-        raise ProbekitError(
-            f"{table.place(int(too_long.argmax())).capitalize()} has more cells than the header. "
-            "Put quotes round a sequence that holds the separator, or remove the header."
-        )
-    return table.column(header.index(name))
+def rows_by_sequence(table: Table, column: str, group: Sequence[str] | None) -> tuple[Ints, Ints]:
+    """Return the order of the rows that puts each sequence together, and each sequence's length.
 
-
-def by_group(
-    table: Cells, header: Sequence[str], column: str, group: Sequence[str] | None
-) -> Cells:
-    """A sequence for each group, in order of first appearance. Rows keep their order."""
-    tokens = _filled(table, header, column)
+    Sequences come in order of first appearance, and their rows keep the file's order. Without
+    `group`, a blank line ends a sequence.
+    """
+    column, size = table.name(column), len(table.column(column))
+    others = {
+        name: entries
+        for name, entries in table.columns.items()
+        if name not in (column, "symbols", *EXTENTS) and _is_flat(entries, size)
+    }
+    keys = np.zeros(size, np.int64)
     if group is None:
-        _refuse_possible_groups(table, header, column)
-    keys = np.zeros(len(tokens), np.int64)
-    for name in group or ():
-        if name == column:
-            raise ProbekitError(f"column= and group= both name {name!r}. Name two columns.")
-        pairs = keys * len(table.names) + _labels(table, header, name)
-        _, firsts, inverse = np.unique(pairs, return_index=True, return_inverse=True)
-        keys = firsts[inverse]
+        keys = keys if table.lines is None else between_blank_lines(table.lines)
+        _refuse_unnamed_groups(others, keys, column, table.has_rows)
+    for name in map(table.name, group or ()):
+        if name not in others:
+            raise ProbekitError(
+                f"group={name!r} must be another column, with one number or string for each token. "
+                "If each row is a whole sequence, leave group= out."
+            )
+        keys = pd.factorize(keys * size + _group_codes(table, name, others.pop(name)))[0]
     order = np.argsort(keys, kind="stable")
-    for name in header:
-        if name not in (column, *(group or ())) and _ORDER_COLUMN.fullmatch(name):
-            _refuse_disorder(table, name, table.column(header.index(name)).codes, keys, order)
-    sizes = np.bincount(keys)
-    return Cells(tokens[order], sizes[sizes > 0], table.names)
+    for name in filter(_ORDER_COLUMN.fullmatch, others):
+        steps = pd.to_numeric(pd.Series(others[name]), errors="coerce").to_numpy(float)
+        if (falls := (np.diff(steps[order]) < 0) & (np.diff(keys[order]) == 0)).any():
+            raise ProbekitError(
+                f"{name!r} goes back within a sequence, in {table.place(order[falls.argmax() + 1])}"
+                ". Sort the rows, or list in group= every column that tells sequences apart. If it "
+                "is no order, rename it."
+            )
+    return order, np.bincount(keys)
 
 
-def _filled(table: Cells, header: Sequence[str], name: str) -> np.ndarray:
-    """The column's cell in every row that is not blank."""
-    column = named_column(table, header, name)
-    missing = (table.lengths > 0) & (column.count(~column.among([""])) == 0)
-    if missing.any():
-        raise ProbekitError(
-            f"{name!r} is empty in {table.place(int(missing.argmax()))}. Fill it, or remove that "
-            "row."
-        )
-    return column.codes
+def between_blank_lines(lines: Ints) -> Ints:
+    """Number the sequence of each token, from its line. Double spacing ends no sequence."""
+    follows_blank = np.diff(lines, prepend=lines[:1]) > 1
+    return np.cumsum(follows_blank & (not follows_blank[1:].all()))
 
 
-def _labels(table: Cells, header: Sequence[str], name: str) -> np.ndarray:
-    """A column of groups, in which a mistyped or missing label would start another sequence."""
-    labels = replace(table, codes=_filled(table, header, name)).renamed(plain_number)
-    words = [label for label in labels.names if not is_number(label)]
+def has_sentences(lines: Ints) -> bool:
+    """Return whether blank lines part these lines too often to be strays, as in a corpus."""
+    return bool(between_blank_lines(lines).max(initial=0) > 2)
+
+
+def _is_flat(entries: Any, size: int) -> bool:
+    if isinstance(entries, list):
+        return len(entries) == size and not {list, dict} & set(map(type, entries))
+    return np.shape(entries) == (size,)
+
+
+def _codes(entries: Any) -> Cells:
+    return Cells.of_rows([entries]).renamed(lambda name: plain_number(name.strip()))
+
+
+def _group_codes(table: Table, name: str, entries: Any) -> np.ndarray:
+    """Number the groups. A missing or mistyped name would start another sequence, so is refused."""
+    cells = _codes(entries)
+    words = [label for label in cells.names if not is_number(label)]
     odd = [label for label in words if _MISSING.fullmatch(label)]
-    if len(words) == 1 < len(labels.names) and labels.among(words).sum() == 1:
+    if len(words) == 1 < len(cells.names) and cells.among(words).sum() == 1:
         odd = words
     if odd:
-        row = np.flatnonzero(table.lengths)[labels.among(odd[:1]).argmax()]
         raise ProbekitError(
-            f"{name!r} is {odd[0][:40]!r} in {table.place(int(row))}, which looks missing or "
-            "mistyped. Correct it, or remove that row."
+            f"{name!r} is {repr(odd[0][:40]) if odd[0] else 'empty'} in "
+            f"{table.place(int(cells.among(odd[:1]).argmax()))}, which looks missing or mistyped. "
+            "Correct it, or remove that row."
         )
-    notify_of_lookalikes(labels.names, "groups")
-    return labels.codes
+    notify_of_lookalikes(cells.names, "groups")
+    return cells.codes
 
 
-def _refuse_possible_groups(table: Cells, header: Sequence[str], column: str) -> None:
-    for index, name in enumerate(header):
-        codes = table.column(index).codes
-        n_values = len(np.unique(codes))
-        has_gaps = n_values > 0 and len(codes) < np.count_nonzero(table.lengths)
-        if name != column and (1 < n_values < len(codes) or has_gaps):
+def _refuse_unnamed_groups(others: dict[str, Any], keys: Ints, column: str, has_rows: bool) -> None:
+    """Refuse a table in which another column may say where sequences end."""
+    for name, entries in others.items():
+        cells = _codes(entries)
+        changes = (cells.codes[1:] != cells.codes[:-1]) & (np.diff(keys) == 0)
+        repeats = has_rows and not keys.any() and len(cells.names) < len(keys)
+        if changes.any() and (repeats or comes_in_runs(cells.codes)):
             raise ProbekitError(
                 "This table has one token a row, and its other columns may say where sequences "
                 f"end. Pass column={column!r} with group={name!r} or the like, or with group='' "
                 "if it is all one sequence."
             )
-
-
-def _refuse_disorder(
-    table: Cells, name: str, codes: np.ndarray, keys: np.ndarray, order: np.ndarray
-) -> None:
-    if len(codes) < len(keys):
-        return
-    steps = np.array([float(cell) if is_number(cell) else np.nan for cell in table.names])[codes]
-    falls = (np.diff(steps[order]) < 0) & (np.diff(keys[order]) == 0)
-    if falls.any():
-        row = np.flatnonzero(table.lengths)[order[falls.argmax() + 1]]
-        raise ProbekitError(
-            f"{name!r} goes back within a sequence, in {table.place(int(row))}. Sort the rows, or "
-            "list in group= every column that tells sequences apart. If it is no order, rename it."
-        )

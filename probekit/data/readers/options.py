@@ -6,6 +6,7 @@ from typing import NamedTuple
 class Options(NamedTuple):
     """The arguments of `read_sequences`, checked. An empty `group` asks for one sequence."""
 
+    format: str | None
     alphabet: tuple[str, ...] | None
     unit: str
     skip_rows: int | None

@@ -15,15 +15,14 @@ EXTENTS = ("lengths", *MASKS)
 
 
 def without_fillers(cells: Cells, alphabet: Collection[str] | None) -> Cells:
-    """A filler is padding only if it keeps to one end of every row, since -1 can be a symbol."""
+    """Remove a filler such as -1 if it keeps to one end of every row. Else it is a symbol."""
     fillers = [name for name in cells.names if name in FILLERS and name not in (alphabet or ())]
     if not fillers:
-        _notify_of_other_filler(cells)
         return cells
     if len(fillers) > 1 and "-1" in fillers:
         fillers.remove("-1")  # one filler is enough, so this is a symbol
     padded = cells.among(fillers)
-    side = None if padded.all() else _side(cells, padded)
+    side = None if padded.all() else padded_side(cells, padded)
     if side is None:
         return cells
     listed = " or ".join(map(repr, fillers))
@@ -38,11 +37,11 @@ def without_fillers(cells: Cells, alphabet: Collection[str] | None) -> Cells:
                 "symbol. List the alphabet with symbols=, leaving it out if it is padding."
             )
     notify(f"Left out {padded.sum():,} cells of {listed} that pad the {side}s of sequences.")
-    return cells.keep(~padded).renamed(str)
+    return cells.keep(~padded)
 
 
 def within_extents(cells: Cells, beside: Mapping[str, Any]) -> Cells:
-    """The cells that the `lengths` or the mask stored beside them call real."""
+    """Keep the cells that are real according to the `lengths` or the mask stored beside them."""
     masks = [name for name in MASKS if name in beside]
     if masks:
         cells = _masked(cells, masks[0], beside[masks[0]])
@@ -62,7 +61,7 @@ def within_extents(cells: Cells, beside: Mapping[str, Any]) -> Cells:
 
 
 def _shortened(cells: Cells, lengths: np.ndarray) -> Cells:
-    """Rows are cut at the end, unless it is at the start that the spare cells are all alike."""
+    """Cut each row to its length. Rows that seem to be padded at the start are refused."""
     spare = cells.lengths - lengths
     at_end = np.repeat(np.tile([False, True], len(spare)), np.c_[lengths, spare].ravel())
     at_start = np.repeat(np.tile([True, False], len(spare)), np.c_[spare, lengths].ravel())
@@ -71,7 +70,7 @@ def _shortened(cells: Cells, lengths: np.ndarray) -> Cells:
             "These rows seem to be padded at the start, and lengths cannot say so. Store a mask, "
             "with 1 for each real token."
         )
-    return cells.keep(~at_end)
+    return replace(cells, codes=cells.codes[~at_end], lengths=lengths)
 
 
 def _masked(cells: Cells, name: str, mask: Any) -> Cells:
@@ -85,7 +84,7 @@ def _masked(cells: Cells, name: str, mask: Any) -> Cells:
     if not fits or not ((flat == 0) | (flat == 1)).all():
         raise ProbekitError(f"{name} must have the shape of the tokens, and hold only 0 and 1.")
     real = flat == 1
-    side = _side(cells, ~real)
+    side = padded_side(cells, ~real)
     is_filled = _is_constant(cells.codes[~real]) and not _is_constant(cells.codes[real])
     if side is None or not (is_filled or real.all() or (side == "end" and cells.count(real).all())):
         raise ProbekitError(
@@ -95,8 +94,8 @@ def _masked(cells: Cells, name: str, mask: Any) -> Cells:
     return cells.keep(real)
 
 
-def _side(cells: Cells, padded: np.ndarray) -> str | None:
-    """The end of the rows that all `padded` cells keep to, if there is one."""
+def padded_side(cells: Cells, padded: np.ndarray) -> str | None:
+    """Return "start" or "end" if all `padded` cells keep to that end of their rows."""
     same_row = np.ones(len(padded), bool)
     same_row[cells.starts[cells.lengths > 0]] = False
     if not (padded[:-1] & ~padded[1:] & same_row[1:]).any():
@@ -106,19 +105,3 @@ def _side(cells: Cells, padded: np.ndarray) -> str | None:
 
 def _is_constant(codes: np.ndarray) -> bool:
     return bool((codes == codes[:1]).all())
-
-
-def _notify_of_other_filler(cells: Cells) -> None:
-    """Padding with 0 or the like cannot be told from an absorbing state, so it is kept."""
-    lengths = cells.lengths[cells.lengths > 0][:200]
-    if len(lengths) < 12 or not _is_constant(lengths) or not 3 < lengths[0] <= 10_000:
-        return
-    top = Cells(cells.codes[: lengths.sum()], lengths, cells.names)
-    for edge in (0, lengths[0] - 1):
-        code = np.bincount(top.column(edge).codes).argmax()
-        padded = top.codes == code
-        if (side := _side(top, padded)) and len(np.unique(top.count(padded))) > 2:
-            return notify(
-                f"{cells.names[code]!r} occurs only at the {side}s of sequences, and is read as a "
-                "symbol. If it is padding, write -1 in its place."
-            )
