@@ -126,6 +126,11 @@ def test_a_word_that_occurs_once_gets_a_notice(tmp_path):
         read(tmp_path, "s.txt", " ".join([*WORDS, "rian"]))
 
 
+def test_a_lone_blank_row_among_tokens_gets_a_notice(tmp_path):
+    with pytest.warns(pk.ProbekitWarning, match="above line 5"):
+        assert read(tmp_path, "s.csv", "token\na\nb\n\nb\na") == [["a", "b"], ["b", "a"]]
+
+
 def test_soft_masked_letters_are_the_same_bases(tmp_path):
     with pytest.warns(pk.ProbekitWarning, match="capitals"):
         assert read(tmp_path, "s.fa", ">a\nACgt\n") == [list("ACGT")]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,12 @@ _GAPS = ("", str(IGNORED), "NA", "N/A", "n/a", "#N/A", "nan", "NaN")
 class LabelFiles:
     """Where the labels and groups are. A column without a file is in the data's own file.
 
-    `label_format` is the format of both files, where their endings do not give it.
+    Attributes:
+        labels: A file with a label for each token, in step with the sequences.
+        label_column: The column, key or array of labels, or several.
+        label_format: The format of the files of labels and groups, if their endings do not say.
+        groups: A file that names the group of each sequence. A group is held out whole.
+        groups_column: The column that names those groups.
     """
 
     labels: PathLike | None = None
@@ -260,8 +266,8 @@ def typed_labels(entries: Sequence[Any]) -> list[Any]:
     An entry is one label, or a list of them.
     """
     cells = itertools.chain.from_iterable(e if _is_row(e) else [e] for e in entries)
-    every = {cell.strip() for cell in set(cells)}
-    names = sorted(every - set(_GAPS))
+    every = Counter(map(str.strip, cells))
+    names = sorted(every.keys() - _GAPS)
     words = [name for name in names if not is_number(name)]
     fractions = [s for s in names if re.fullmatch(r"-?\d*[.,]\d+(e[-+]?\d+)?%?", s, re.I)]
     if words and fractions:
@@ -273,8 +279,11 @@ def typed_labels(entries: Sequence[Any]) -> list[Any]:
         notify_of_lookalikes(names, "labels")
         if len(words) <= len(names) / 2:
             notify(f"The label {words[0][:40]!r} stands among numbers, and is read as a class.")
-        if spelled := sorted(every.intersection(_GAPS) - {"", str(IGNORED)}):
+        if spelled := sorted((every.keys() & _GAPS) - {"", str(IGNORED)}):
             notify(f"The label {spelled[0]!r} was read as a gap. If it is a class, rename it.")
+    once = [name for name in names if every[name] == 1]
+    if len(once) == 1 and 1 < sum(every[name] >= 5 for name in names) == len(names) - 1:
+        notify(f"The label {once[0][:40]!r} occurs only once. Is it a slip, or a row of totals?")
     kind = str if words else int if all(map(is_whole, names)) else float
     if not words and (pair := _spelled_twice(names, kind)):
         reading = (

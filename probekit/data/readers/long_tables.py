@@ -12,7 +12,7 @@ from probekit.data.readers.cells import Cells, is_number, plain_number
 from probekit.data.readers.padding import EXTENTS
 from probekit.data.readers.plausibility import comes_in_runs, notify_of_lookalikes
 from probekit.data.readers.tables import Table
-from probekit.errors import ProbekitError
+from probekit.errors import ProbekitError, notify
 
 _MISSING = re.compile(r"|None|nan|NaN|NA|n/a|N/A|null|#[A-Z/0]+[!?]?")
 _ORDER_COLUMN = re.compile(r"t|(trial|step|time_?step|pos(ition)?)([_ .]?(n|no|num|index))?", re.I)
@@ -54,14 +54,25 @@ def rows_by_sequence(table: Table, column: str, group: Sequence[str] | None) -> 
 
 
 def between_blank_lines(lines: Ints) -> Ints:
-    """Number the sequence of each token, from its line. Double spacing ends no sequence."""
-    follows_blank = np.diff(lines, prepend=lines[:1]) > 1
-    return np.cumsum(follows_blank & (not follows_blank[1:].all()))
+    """Return the number of each token's sequence, given the token's line in the file."""
+    starts = _follows_blank(lines)
+    if starts.any() and not has_sentences(lines):
+        notify(
+            f"The blank line above line {lines[starts.argmax()]} was read as the end of a "
+            "sequence. If it is not one, remove it."
+        )
+    return np.cumsum(starts)
 
 
 def has_sentences(lines: Ints) -> bool:
     """Return whether blank lines part these lines too often to be strays, as in a corpus."""
-    return bool(between_blank_lines(lines).max(initial=0) > 2)
+    return bool(_follows_blank(lines).sum() > 2)
+
+
+def _follows_blank(lines: Ints) -> np.ndarray:
+    follows = np.diff(lines, prepend=lines[:1]) > 1
+    is_double_spaced = follows[1:].all()
+    return follows & (not is_double_spaced)
 
 
 def _is_flat(entries: Any, size: int) -> bool:

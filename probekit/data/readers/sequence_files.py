@@ -286,7 +286,7 @@ def _are_tokens(cells: Cells, alphabet: Collection[str] | None) -> bool:
             return False
     raise ProbekitError(
         f"A line such as {max(distinct, key=len)[:40]!r} could be one token or a sequence of "
-        "characters. Pass unit='word' for one token a line, unit='character', separator= or format=."
+        "characters. Pass unit='word' for a token a line, unit='character', separator= or format=."
     )
 
 
@@ -344,8 +344,8 @@ def _in_sequences(
 ) -> Cells:
     """Join rows of one token each into sequences."""
     if column is None:
-        lengths = np.bincount(between_blank_lines(np.flatnonzero(cells.lengths)))
-        return Cells(cells.codes, lengths, cells.names)
+        lines = np.flatnonzero(cells.lengths) + (cells.first_line or 1)
+        return Cells(cells.codes, np.bincount(between_blank_lines(lines)), cells.names)
     entries = table.column(column)
     if len(table.columns) > 1 and (len(cells.codes) < len(entries) or "" in cells.names):
         row = next(k for k, entry in enumerate(entries) if not str(entry).strip())

@@ -52,7 +52,7 @@ _CORPORA: dict[str, Callable[[str], dict[str, Any]]] = {
     "abbadingo": partial(corpora.counted_columns, has_labels=True),
 }
 HEADER_LINES = 12  # a header is among the first lines that are not blank
-_COMMENT = re.compile(r"# |sep=|```|\s*$")
+_COMMENT = re.compile(r"# |sep=|\s*$")
 
 
 @dataclass(frozen=True)
@@ -98,14 +98,13 @@ class Table:
         return f"entry {row}" if self.lines is None else f"line {self.lines[row]}"
 
     def without_comments(self) -> Self:
-        """Leave out the comments above unnamed lines, and a fence of backticks round them."""
+        """Leave out the comments that stand above unnamed lines."""
         if self.first_line is None:
             return self
         count = sum(1 for _ in itertools.takewhile(_COMMENT.match, self.unnamed))
         if not any(self.unnamed[:count]):
             return self
-        lines = [line for line in self.unnamed[count:] if line.strip() != "```"]
-        return replace(self, unnamed=lines, first_line=self.first_line + count)
+        return replace(self, unnamed=self.unnamed[count:], first_line=self.first_line + count)
 
 
 def as_names(given: Any) -> tuple[str, ...]:
@@ -167,6 +166,8 @@ def read_table(
         return Table(format, arrays if is_enough else read_npz(path))
     text = file_text(path, skip_rows)
     text = unicodedata.normalize("NFC", text) if composes else text
+    if text.startswith("```"):  # it was pasted from Markdown
+        text = re.sub("(?m)^```.*", "", text)
     if format in _CORPORA:
         return Table(format, _CORPORA[format](text))
     if format in LINE_FORMATS:
@@ -226,7 +227,7 @@ def _of_lines(
     at, header = found
     body, first_line = lines[at + 1 :], first_line + at + 1
     if separator not in lines[at]:  # there is one column, so a bare separator is its cell
-        separator = separator if format == "csv" else "\t"
+        separator = "," if format == "csv" else "\t"
         body = ['","' if line == separator == "," else line for line in body]
     # Cells keep their spaces, since " the" and "the" are two tokens, unless the header has them.
     rows = split_cells(body, separator, first_line, f"{separator} " not in lines[at])
