@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,22 +13,20 @@ from matplotlib.figure import Figure
 
 from probekit.analyses.probe.movie import movie
 from probekit.errors import ProbekitError
+from probekit.evidence.checkpoints import Checkpoints, true_since
 from probekit.evidence.dataset import Dataset, Request
-from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.results.assembly import target_result
 from probekit.evidence.results.classes_result import ClassesResult
 from probekit.evidence.results.explorer import explorer_data
 from probekit.evidence.results.probe_result import ProbeResult
-from probekit.evidence.setup import set_up
+from probekit.evidence.setup import Setup, set_up
 from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
-from probekit.models.checkpoints.loading import load
-from probekit.models.checkpoints.series import checkpoint_openers
+from probekit.plans import Plan, planned
 from probekit.plots import beliefs, curves
 from probekit.plots.explorer import View3D
 from probekit.processes.process import Process
-from probekit.progress import progress_bar
 from probekit.reporting.checks import opening, summary_of
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell
@@ -125,6 +123,7 @@ class CheckpointsResult(Result):
         return beliefs.side_by_side(self._clouds(site, chosen), self._last.projection())
 
 
+@planned
 def probe_checkpoints(
     checkpoints: Any,
     process: Process | None = None,
@@ -149,7 +148,7 @@ def probe_checkpoints(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> CheckpointsResult:
+) -> Plan[CheckpointsResult]:
     """Probe every checkpoint on the same rows and folds, each against its own untrained twins.
 
     Args:
@@ -159,30 +158,40 @@ def probe_checkpoints(
 
     The other arguments are those of `probe`, with fewer rows by default.
     """
-    request: Request | Dataset = Request(
+    request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
         protocol=protocol, seed=seed,
     )  # fmt: skip
-    loading = partial(load, config=config, bos=bos, token_ids=token_ids, causal=causal)
-    openers, scorer, results = checkpoint_openers(checkpoints, loading), None, {}
-    with progress_bar(len(openers), "Probing checkpoints", progress) as bar:
-        for step in sorted(openers, reverse=True):
-            setup = set_up(
-                openers[step](), request, sites=sites, concat=None, length=length, data=data,
-                max_rows=max_rows, untrained=untrained, untrained_draws=untrained_draws,
-                max_memory_gb=max_memory_gb, device=device,
-            )  # fmt: skip
-            request = dataset = setup.dataset
-            if dataset.has_several_targets:
-                raise ProbekitError("probe_checkpoints follows one target. Call it once for each.")
-            end_of_checks()
-            scorer = scorer or Scorer(dataset)
-            results[step] = target_result(evaluate(scorer, setup.source, False), dataset.targets[0])
-            bar.update()
-    results = dict(sorted(results.items()))
-    last = results[max(results)]
-    if any(last.site not in result.table.index for result in results.values()):
-        raise ProbekitError("These checkpoints have different sites. Pass those of one model.")
+    series = Checkpoints.opened(
+        checkpoints, same_sites=True, config=config, bos=bos, token_ids=token_ids, causal=causal
+    )
+    ready = partial(
+        set_up, sites=sites, concat=None, length=length, data=data, max_rows=max_rows,
+        untrained=untrained, untrained_draws=untrained_draws, max_memory_gb=max_memory_gb,
+        device=device,
+    )  # fmt: skip
+    setup = ready(series.last, request)
+    if setup.dataset.has_several_targets:
+        raise ProbekitError("probe_checkpoints follows one target. Call it once for each.")
+    return Plan(_run, series, setup, ready, progress)
+
+
+def _run(
+    series: Checkpoints, setup: Setup, ready: Callable[[Any, Dataset], Setup], progress: bool
+) -> CheckpointsResult:
+    """`setup` is that of the last checkpoint, and `ready` sets another up on the same rows."""
+    dataset, scorer = setup.dataset, Scorer(setup.dataset)
+
+    def probed(own: Setup) -> ProbeResult:
+        return target_result(evaluate(scorer, own.source, False), dataset.targets[0])
+
+    results = series.analysed(
+        partial(probed, setup),
+        lambda model: probed(ready(model, dataset)),
+        "Probing checkpoints",
+        progress,
+    )
+    last = results[series.last_step]
     table = pd.concat(
         {step: r.table.loc[[last.site]] for step, r in results.items()}, names=["step"]
     )
@@ -202,8 +211,7 @@ def _summary(table: pd.DataFrame, last: ProbeResult) -> str:
     start, end = table.iloc[0], table.iloc[-1]
     since = ""
     if last.verdict is not None:
-        run = (table["verdict"] == last.verdict).fillna(False).to_numpy(bool)[::-1].cumprod().sum()
-        since = f" from checkpoint {table.index[-run]:,} on"
+        since = f" from checkpoint {true_since(table['verdict'] == last.verdict):,} on"
     finding = (
         f"{opening(last.verdict)}{since}{', but see the warnings' * last._is_doubted}: from "
         f"checkpoint {table.index[0]:,} to {table.index[-1]:,}, {last.score_name} at {last.site} "
