@@ -69,7 +69,7 @@ class SweepResult(Result):
     _names: pd.DataFrame  # from `setting_names`
     _ranked: tuple[str, ...]  # the settings that have a score, the best first
     _cell_warnings: Mapping[str, list[str]]
-    stored: tuple[str, ...] = ()
+    stored: tuple[str, ...] = field(default=(), metadata=NOT_STORED)
 
     def write_extra_files(self, folder: Path) -> None:
         write_csv(folder / TABLE_FILE, self.table)
