@@ -50,7 +50,7 @@ def cka(
             however few the rows. It can be negative.
         weights: How much each row counts.
     """
-    rows = PairedRows(X, Y, weights)
+    rows = PairedRows(X, Y, weights).narrowed()
     pair = _pair(rows)
     if debiased:
         return _debiased_cka(rows, pair)

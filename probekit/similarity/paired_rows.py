@@ -7,7 +7,7 @@ import numpy as np
 
 from probekit.arrays import Floats, Ints, equal_rows, is_tensor, precision, to_numpy
 from probekit.errors import ProbekitError
-from probekit.linear.moments import Moments
+from probekit.linear.moments import COARSEST_PRECISION, MAX_WIDTH, Moments
 from probekit.seeds import Draws, generator
 
 _BATCH_VALUES = 2**21  # 16 MB of float64
@@ -39,16 +39,44 @@ class PairedRows:
         self.epsilons = precision(x), precision(y)
 
     def read(self, rows: Ints) -> Floats:
-        """Some rows of both arrays, side by side."""
-        parts = [to_numpy(array[rows]) for array in self.arrays]
-        for name, part in zip(self.names, parts, strict=True):
-            if not np.isfinite(part).all():
-                row, column = np.argwhere(~np.isfinite(part))[0]
-                raise ProbekitError(
-                    f"{name}[{rows[row]}, {column}] is {part[row, column]}. Every value must be "
-                    "finite: drop that row from both arrays, or give it a weight of 0."
-                )
-        return np.concatenate(parts, axis=1, dtype=np.float64)
+        """Return some rows of both arrays, side by side."""
+        return np.concatenate([self._part(side, rows) for side in (0, 1)], axis=1, dtype=np.float64)
+
+    def narrowed(self) -> "PairedRows":
+        """Shift and rotate each array into no more columns than there are rows.
+
+        A measure that ignores shift and rotation then runs on a few rows of any width.
+        """
+        n = len(self.used)
+        if max(self.widths) <= n or sum(min(width, n) for width in self.widths) > MAX_WIDTH:
+            return self  # there is nothing to gain, or it is refused with its own widths
+        x, y = (
+            self._rotated(s) if self.widths[s] > n else self.arrays[s][self.used] for s in (0, 1)
+        )
+        return PairedRows(x, y, self.weights[self.used], self.names)
+
+    def _rotated(self, side: int) -> Floats:
+        """With X' = QR, the rows of R' are those of X in the basis Q. R is updated by columns."""
+        n = len(self.used)
+        r, size = np.empty((0, n)), max(n, _BATCH_VALUES // n)
+        for start in range(0, self.widths[side], size):
+            part = self._part(side, self.used, slice(start, start + size)).astype(np.float64)
+            # A column that moves only by rounding is constant, which cannot be seen once shifted.
+            noise = min(self.epsilons[side], COARSEST_PRECISION) * np.abs(part[0])
+            part = (part - part[0]) * (part.std(axis=0) > noise)
+            r = np.linalg.qr(np.vstack([r, part.T]), mode="r")
+        return r.T
+
+    def _part(self, side: int, rows: Ints, columns: slice = slice(0, None)) -> np.ndarray:
+        part = to_numpy(self.arrays[side][rows, columns])
+        if not np.isfinite(part).all():
+            row, column = np.argwhere(~np.isfinite(part))[0]
+            raise ProbekitError(
+                f"{self.names[side]}[{rows[row]}, {columns.start + column}] is "
+                f"{part[row, column]}. Every value must be finite: drop that row from both arrays, "
+                "or give it a weight of 0."
+            )
+        return part
 
     def batches(self, rows: Ints | None = None) -> Iterator[tuple[Ints, Floats]]:
         rows = self.used if rows is None else rows
@@ -57,7 +85,7 @@ class PairedRows:
             yield rows[start : start + size], self.read(rows[start : start + size])
 
     def moments(self, rows: Ints | None = None) -> Moments:
-        """The moments of the two side by side."""
+        """Return the moments of the two arrays, side by side."""
         joint = Moments.empty(sum(self.widths))
         with np.errstate(over="ignore", invalid="ignore"):
             for index, batch in self.batches(rows):

@@ -192,3 +192,17 @@ def test_a_memory_map_is_read_in_batches(tmp_path):
 def test_the_measures_leave_torch_alone():
     code = "import sys, probekit as pk; pk.similarity.cka, pk.similarity.llv; print(*sys.modules)"
     assert b"torch" not in subprocess.check_output([sys.executable, "-c", code]).split()
+
+
+@pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
+@pytest.mark.parametrize("widths", [(150_000, 9000), (9000, 4)])
+def test_cka_of_few_rows_runs_at_any_width(widths):
+    rng, n = np.random.default_rng(0), 20
+    shared, weights = rng.normal(size=(n, 3)), rng.integers(0, 3, n)
+    x, y = (shared @ rng.normal(size=(3, d)) + rng.normal(50, size=(n, d)) for d in widths)
+    repeated = (z.repeat(weights, axis=0) for z in (x, y))
+    k, m = ((z - z.mean(axis=0)) @ (z - z.mean(axis=0)).T for z in repeated)
+    expected = (k * m).sum() / np.linalg.norm(k) / np.linalg.norm(m)
+    assert pk.similarity.cka(x, y, weights=weights) == pytest.approx(expected, abs=1e-10)
+    with pytest.raises(pk.ProbekitError, match="X is constant"):
+        pk.similarity.cka(np.broadcast_to(x[0], x.shape), y)
