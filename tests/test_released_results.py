@@ -97,8 +97,11 @@ def released():
 
 def was_corrected(run, figure):
     """Where a released figure was wrong, or two analyses disagreed on it."""
-    if run in ("compare", "matrix", "state_cost"):
-        return "untrained" in figure  # they took one draw of their own, and not the probe's
+    if run == "state_cost":
+        return True  # its seed gives other sequences
+    if run in ("compare", "matrix"):
+        # They took one twin of their own, and not the probe's. Their seed gives other shuffles.
+        return "untrained" in figure or "shuffled" in figure
     if run == "switch":
         return figure.endswith(("_low]", "_high]"))  # it had a bootstrap of its own
     return "beyond_next_token" in figure  # impostors could earn it

@@ -95,7 +95,6 @@ def state_cost(
     process: Process,
     *,
     sites: str | Sequence[str] | None = None,
-    site: str | None = None,
     training_length: int | None = None,
     length: int | None = None,
     n_sequences: int = 2048,
@@ -113,7 +112,6 @@ def state_cost(
         model: Any model of the process. It is not changed.
         process: Supplies the sequences and the beliefs.
         sites: Where to read the state; the best readout is used. Each block by default.
-        site: Another name for `sites`.
         training_length: The readout is fitted up to here. By default as for `probe`'s length.
         length: How far to run. By default four training lengths, or all that the context allows.
         n_sequences: How many fresh sequences to measure on.
@@ -127,11 +125,9 @@ def state_cost(
         progress: Whether to show a bar.
     """
     require_process(process)
-    if site is not None and sites is not None:
-        raise ProbekitError("site is another name for sites. Give only sites.")
     rare = 0.5 / process.n_symbols if rare is None else require_number("rare", rare, 0, 1)
     setup = set_up(
-        model, Request(process=process, seed=seed), sites=site if sites is None else sites,
+        model, Request(process=process, seed=seed), sites=sites,
         length=training_length, max_rows=max_rows, untrained=untrained,
         untrained_draws=untrained_draws, device=device,
     )  # fmt: skip
@@ -152,7 +148,6 @@ def state_cost(
     def measured(network: Model, readout: AffineMap | None) -> pd.DataFrame:
         """On the same fresh sequences for every network."""
         rng, size = generator(seed, Draws.FRESH_SEQUENCES), max(1, model.batch_cells // length)
-        rng.integers(2**31)  # skipped, to keep the figures that each seed gives
         counts = [min(size, n_sequences - start) for start in range(0, n_sequences, size)]
         batches = (process.sample(count, length, int(rng.integers(2**62))) for count in counts)
         assert readout is not None

@@ -247,7 +247,7 @@ def test_the_report_keeps_reading_apart_from_use(using, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"site": "blocks.0.stat"}, "Did you mean 'blocks.0.state'"),
+        ({"sites": "blocks.0.stat"}, "Did you mean 'blocks.0.state'"),
         ({"trials": 3}, "trials must be"),
         ({"trials": 10**9}, "past the limit"),
         ({"horizon": 0}, "horizon must be"),

@@ -13,11 +13,11 @@ from probekit.analyses.compare.tables import compare_pair, gather_pairs
 from probekit.data.rows import MAX_ROWS
 from probekit.errors import ProbekitError, require_choice
 from probekit.evidence.dataset import Request, require_process
-from probekit.evidence.dry_run import end_of_checks
-from probekit.evidence.setup import make_dataset, ready_model, set_up
+from probekit.evidence.setup import Setup, make_dataset, ready_model, set_up
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.linear.moments import MAX_WIDTH
 from probekit.models.model import Model
+from probekit.plans import Plan, planned
 from probekit.processes.process import Process
 from probekit.similarity.predictions import check_size
 
@@ -25,6 +25,7 @@ MAX_MODELS = 32
 _DEFAULT_WIDTH = 4096  # of one model's default sites, side by side
 
 
+@planned
 def compare(
     *models_then_process: Any,
     process: Process | None = None,
@@ -40,7 +41,7 @@ def compare(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> Comparison | ComparisonMatrix:
+) -> Plan[Comparison | ComparisonMatrix]:
     """Compare what models predict and how they represent it, and say what that can mean.
 
     Call it as `compare(model_a, model_b, process)`, or as `compare(models, process)` with a list
@@ -108,11 +109,17 @@ def compare(
             f"The models' sites have {width:,} features in all, past the limit of {MAX_WIDTH:,}. "
             "Compare fewer models, or name fewer sites with sites=."
         )
-    end_of_checks()
-    found = gather(setups, untrained_draws, progress)
+    named = dict(zip(models, setups, strict=True))
+    return Plan(_run, named, measures, is_list, untrained_draws, progress)
+
+
+def _run(
+    setups: Mapping[str, Setup], measures: Sequence[str], is_list: bool, draws: int, progress: bool
+) -> Comparison | ComparisonMatrix:
+    found = gather(list(setups.values()), draws, progress)
     pairs = {
-        (a, b): compare_pair(found, {a: i, b: j}, measures, seed)
-        for (i, a), (j, b) in combinations(enumerate(models), 2)
+        (a, b): compare_pair(found, {a: i, b: j}, measures, found.dataset.seed)
+        for (i, a), (j, b) in combinations(enumerate(setups), 2)
     }
     return gather_pairs(pairs) if is_list else pairs["A", "B"]
 

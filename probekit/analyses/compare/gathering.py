@@ -100,7 +100,6 @@ def gather(setups: Sequence[Setup], draws: int, progress: bool) -> Gathered:
                 untrained.append(_views(twins, dataset, sample)[0])
             bar.update()
     rng = generator(seed, Draws.SHUFFLED_PAIRS)
-    rng.integers(2**31, size=len(setups))  # skipped, to keep the figures that each seed gives
     joint = Moments.of(np.hstack([rng.permutation(x) for x in kept]), None, sample_weights)
     shuffled = [
         {site: Representation(joint, own.columns, own.epsilon) for site, own in view.sites.items()}

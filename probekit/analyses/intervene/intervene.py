@@ -23,17 +23,17 @@ from probekit.analyses.intervene.trials import Trials, model_trials, observer_tr
 from probekit.arrays import Ints
 from probekit.data.folds import TRAIN_ONLY
 from probekit.data.rows import MAX_ROWS, Rows
-from probekit.errors import ProbekitError, require_choice, require_int
+from probekit.errors import require_choice, require_int
 from probekit.evidence.dataset import Dataset, Request, dataset_with_targets
-from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.named_targets import UNEXPLAINED, unexplained_belief
 from probekit.evidence.results.assembly import target_result
 from probekit.evidence.results.several_targets import targets_result
-from probekit.evidence.setup import make_dataset, ready_model, set_up
+from probekit.evidence.setup import Setup, make_dataset, ready_model, set_up
 from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.models.model import Model
+from probekit.plans import Plan, planned
 from probekit.processes.process import Process
 from probekit.progress import progress_bar
 from probekit.seeds import Draws, generator
@@ -41,17 +41,17 @@ from probekit.seeds import Draws, generator
 _MAX_TRIAL_VALUES = 2**25  # trials × the numbers kept for each
 
 
+@planned
 def intervene(
     model: Any,
     process: Process | None = None,
-    site: str | Sequence[str] | None = None,
+    sites: str | Sequence[str] | None = None,
     *,
     target: str | list[str] | Any = "beliefs",
     labels: Any = None,
     classes: ClassesSpec = None,
     groups: Any = None,
     mask: Any = None,
-    sites: str | Sequence[str] | None = None,
     positions: int | Sequence[int] | None = None,
     window: int = 1,
     trials: int = 400,
@@ -64,7 +64,7 @@ def intervene(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> InterventionResult:
+) -> Plan[InterventionResult]:
     """Erase a belief or a label, or steer it to another prefix's, and watch the predictions.
 
     Edits are fitted on the training folds and made on held-out prefixes, each beside 20 random
@@ -74,14 +74,13 @@ def intervene(
         model: A probekit model, or a live transformer-lens or Hugging Face one. It is not changed.
         process: Supplies the sequences, the beliefs and the ideal predictions. Without one, pass
             `data`; the unedited model's predictions then stand in for the ideal ones.
-        site: Another name for `sites`.
+        sites: Where to edit: one of `model.editable_sites`, or several, each in turn. By default
+            each recurrent state, or else each block's output.
         target: What to edit, as in `probe`. It is edited only where it is not NaN.
         labels: One for each token of `data`, as in `probe`. A gap is not edited.
         classes: Which targets are classes, as in `probe`. They are edited as one-hot vectors.
         groups: A name for each sequence of `data`. A group is held out whole.
         mask: True at the positions of `data` that may be edited.
-        sites: Where to edit: one of `model.editable_sites`, or several, each in turn. By default
-            each recurrent state, or else each block's output.
         positions: Each trial edits at one of these, counted from 0. By default, at any.
         window: How many positions a trial edits: its own, and those just before it.
         trials: How many prefixes to edit.
@@ -95,16 +94,14 @@ def intervene(
         device: Where to run the model; CUDA where present.
         progress: Whether to show a bar.
     """
-    if site is not None and sites is not None:
-        raise ProbekitError("site is another name for sites. Give only sites.")
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
         seed=seed, is_scored=False,
     )  # fmt: skip
     require_int("horizon", horizon, 1, 256)
     require_int("trials", trials, 20)
-    ready = ready_model(model, process, device)
-    sites = _checked_sites(ready, site if sites is None else sites)
+    ready = ready_model(model, process, device).by_prefix()  # an edit acts on what follows it
+    sites = _checked_sites(ready, sites)
     dataset = _with_unexplained_part(make_dataset(ready, request, length, data, max_rows))
     rows = dataset.rows
     positions = checked_positions(positions, rows.length)
@@ -122,23 +119,43 @@ def intervene(
     widest = max(own.values.shape[1] for own in targets)
     kept = (horizon + 1) * (n_outputs + 2 * N_RANDOM) + window * widest
     require_int("trials", trials, 20, max(20, _MAX_TRIAL_VALUES // kept))
-    end_of_checks()
+    return Plan(
+        _run, setup, dataset, targets, windows, positions=positions, window=window, trials=trials,
+        horizon=horizon, n_outputs=n_outputs, progress=progress,
+    )  # fmt: skip
 
+
+def _run(
+    setup: Setup,
+    dataset: Dataset,
+    targets: Sequence[EditedTarget],
+    windows: Windows,
+    *,
+    positions: Sequence[int] | None,
+    window: int,
+    trials: int,
+    horizon: int,
+    n_outputs: int,
+    progress: bool,
+) -> InterventionResult:
+    """Probe the targets, then edit each at each site. `setup` has only those that can be probed."""
+    ready, sites = setup.model, setup.sites
+    rows, process, seed = dataset.rows, dataset.process, dataset.seed
     reading = None
     if probed := setup.dataset.targets:
         evaluation = evaluate(Scorer(setup.dataset), setup.source, progress)
         reading = targets_result(evaluation, {t.name: target_result(evaluation, t) for t in probed})
-    plans, horizon = _plans(ready, dataset, targets, windows, trials, horizon, n_outputs)
+    drawn, horizon = _draw_trials(ready, dataset, targets, windows, trials, horizon, n_outputs)
     effects = {}
     with progress_bar(len(sites) * len(targets), "Editing", progress) as bar:
         for (name, edited), editors in fit_editors(ready, rows, sites, targets).items():
-            plan = plans[edited]
-            experiment = Experiment(ready, rows, name, editors, plan.target.fold, seed)
-            chosen = plan.as_they_are.rows
+            own = drawn[edited]
+            experiment = Experiment(ready, rows, name, editors, own.target.fold, seed)
+            chosen = own.as_they_are.rows
             effects[name, edited] = Effects(
-                experiment.erase(plan.as_they_are, windows.ending_at(chosen, plan.target) >= 0),
-                experiment.steer(plan.steered, plan.donors.moves),
-                experiment.rank, rows.position[chosen], _groups(rows, plan.target, chosen),
+                experiment.erase(own.as_they_are, windows.ending_at(chosen, own.target) >= 0),
+                experiment.steer(own.steered, own.donors.moves),
+                experiment.rank, rows.position[chosen], _groups(rows, own.target, chosen),
                 has_controls=experiment.width > 1, seed=seed,
             )  # fmt: skip
             bar.update()
@@ -147,11 +164,11 @@ def intervene(
         "model": ready.name, "process": process and process.name, "length": rows.length,
         "rows": len(rows), "seed": seed,
         **{k: v for k, v in (reading.settings if reading else {}).items() if k != "ngram_order"},
-        "target": list(plans), "trials": trials, "horizon": horizon, "random_edits": N_RANDOM,
+        "target": list(drawn), "trials": trials, "horizon": horizon, "random_edits": N_RANDOM,
         "window": window, "positions": positions,
         "reference": "unedited model" if process is None else "ideal observer",
     }  # fmt: skip
-    notes = [*_in_sample_notes(rows, plans), *ready.assumptions, *dataset.doubts, *rows.notes]
+    notes = [*_in_sample_notes(rows, drawn), *ready.assumptions, *dataset.doubts, *rows.notes]
     return conclude(dataset, reading, effects, settings, notes)
 
 
@@ -174,7 +191,7 @@ def _with_unexplained_part(dataset: Dataset) -> Dataset:
 
 
 @dataclass(frozen=True, eq=False)
-class _Plan:
+class _TargetTrials:
     """The trials of one target, which are the same at every site."""
 
     target: EditedTarget
@@ -183,7 +200,7 @@ class _Plan:
     steered: Trials
 
 
-def _plans(
+def _draw_trials(
     model: Model,
     dataset: Dataset,
     targets: Sequence[EditedTarget],
@@ -191,8 +208,8 @@ def _plans(
     count: int,
     horizon: int,
     n_outputs: int,
-) -> tuple[dict[str, _Plan], int]:
-    """With the horizon that the sequences leave room for."""
+) -> tuple[dict[str, _TargetTrials], int]:
+    """Draw each target's trials, and return them with the horizon that they leave room for."""
     rows, process, rng = dataset.rows, dataset.process, generator(dataset.seed, Draws.TRIALS)
     # Targets that are edited at the same rows share their prefixes.
     allowed = {target.editable.tobytes(): target.editable for target in targets}
@@ -205,12 +222,12 @@ def _plans(
             return model_trials(model, rows, chosen, donors, horizon, n_outputs)
         return observer_trials(process, rows, chosen, donors, horizon, rng)
 
-    as_they_are, plans = {key: make(chosen, None) for key, chosen in drawn.items()}, {}
+    as_they_are, found = {key: make(chosen, None) for key, chosen in drawn.items()}, {}
     for target in targets:
         own = as_they_are[target.editable.tobytes()]
         donors = choose_donors(process, target, windows, own.rows, rng)
-        plans[target.name] = _Plan(target, own, donors, make(own.rows, donors))
-    return plans, horizon
+        found[target.name] = _TargetTrials(target, own, donors, make(own.rows, donors))
+    return found, horizon
 
 
 def _groups(rows: Rows, target: EditedTarget, chosen: Ints) -> Ints:
@@ -223,11 +240,11 @@ def _groups(rows: Rows, target: EditedTarget, chosen: Ints) -> Ints:
     return group
 
 
-def _in_sample_notes(rows: Rows, plans: dict[str, _Plan]) -> list[str]:
+def _in_sample_notes(rows: Rows, drawn: dict[str, _TargetTrials]) -> list[str]:
     early: set[int] = set()
-    for plan in plans.values():
-        chosen = plan.as_they_are.rows
-        early |= set(rows.position[chosen[plan.target.fold[chosen] == TRAIN_ONLY]].tolist())
+    for own in drawn.values():
+        chosen = own.as_they_are.rows
+        early |= set(rows.position[chosen[own.target.fold[chosen] == TRAIN_ONLY]].tolist())
     if not early:
         return []
     listed = ", ".join(map(str, sorted(early)[:8])) + ", ..." * (len(early) > 8)

@@ -15,14 +15,14 @@ from probekit.arrays import Floats
 from probekit.data.rows import MAX_ROWS
 from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Request, require_process
-from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import for_each_untrained
 from probekit.evidence.predictions import prediction_warnings
 from probekit.evidence.readouts.features import Features
-from probekit.evidence.setup import activations_at, set_up
+from probekit.evidence.setup import Setup, activations_at, set_up
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.models.components import site_among
 from probekit.models.model import Model
+from probekit.plans import Plan, planned
 from probekit.plots import interventions
 from probekit.processes.compositions import Mixture
 from probekit.processes.process import Process
@@ -63,6 +63,7 @@ class SwitchResult(Result):
         return interventions.switch_curves(curves.index, dict(curves), ax=ax)
 
 
+@planned
 def probe_switch(
     model: Any,
     mixture: Process,
@@ -77,7 +78,7 @@ def probe_switch(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> SwitchResult:
+) -> Plan[SwitchResult]:
     """Read the posterior over a mixture's components along sequences that are made to switch.
 
     The readout is fitted on the mixture's ordinary sequences, never on a prefix that it reads.
@@ -106,9 +107,13 @@ def probe_switch(
         model, Request(process=mixture, target=None, seed=seed), sites=sites, length=length,
         max_rows=max_rows, untrained=untrained, untrained_draws=untrained_draws, device=device,
     )  # fmt: skip
-    model, names, features = setup.model, setup.sites, setup.source.features
     switches = SwitchTrials(mixture, setup.dataset.rows, position, trials, seed)
-    end_of_checks()
+    return Plan(_run, setup, switches, progress)
+
+
+def _run(setup: Setup, switches: SwitchTrials, progress: bool) -> SwitchResult:
+    model, names, features = setup.model, setup.sites, setup.source.features
+    mixture, trials, seed = switches.mixture, len(switches.ideal.margin), switches.seed
     n_networks = 1 + sum(map(len, setup.untrained.values()))
     with progress_bar(n_networks, "Following the switch", progress) as bar:
 
