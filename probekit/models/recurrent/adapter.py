@@ -9,19 +9,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from probekit.errors import ProbekitError, require_int
 from probekit.models.devices import seeded
 from probekit.models.edit import Edit
 from probekit.models.model import Model, Outputs
 from probekit.models.recurrent import layer_names
-from probekit.models.recurrent.dense import PAIRWISE
+from probekit.models.recurrent.dense import PAIRWISE, Linear, StateGated, Tanh, TokenGated
 from probekit.models.recurrent.layer import Carry, RecurrentLayer, flat_state, state_like
+from probekit.models.recurrent.mamba import NegativeMamba
 from probekit.processes.process import Process
 
 MAX_PARAMETERS = 1_000_000_000
 _CHUNK = 64  # positions that pass through the stack together
 _CHUNK_CELLS = 4096  # and without gradients, few enough tokens to stay in the cache
+# Their `prepare` treats each position alone. That of a subclass may not, so the types are exact.
+_TOKENWISE = (Linear, Tanh, TokenGated, StateGated, NegativeMamba)
 
 
 def recurrent(
@@ -172,13 +176,20 @@ class _Walk:
 
     def advance(self, ids: Tensor) -> Tensor:
         network = self.model.network
-        x = network.embed(ids)
+        x, embeddings = network.embed(ids), network.embed.weight
         for index, layer in enumerate(network.layers):
             x = network.between(x) if index else x
             state = self.model.state_sites[index]
             watched = state in self.found or any(self._spans(state, len(ids)))
             visit = partial(self._visit_state, state) if watched else None
-            y, self.carries[index] = layer(network.norms[index](x), self.carries[index], visit)
+            norm, carry = network.norms[index], self.carries[index]
+            if index == 0 and type(layer) in _TOKENWISE and len(embeddings) < ids.numel():
+                # The first layer sees only embeddings, so prepare each token once and look it up.
+                normed = norm(embeddings)
+                inputs = tuple(F.embedding(ids, table[0]) for table in layer.prepare(normed[None]))
+                y, self.carries[index] = layer(F.embedding(ids, normed), carry, visit, inputs)
+            else:
+                y, self.carries[index] = layer(norm(x), carry, visit)
             x = self._visit(self.model.default_sites[index], x + y)
         self.position += len(ids)
         return network.head(x)

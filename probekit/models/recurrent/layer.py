@@ -85,14 +85,16 @@ class RecurrentLayer(nn.Module):
         x: Tensor,
         carry: Carry | None = None,
         visit: Callable[[int, Tensor], Tensor] | None = None,
+        inputs: Inputs | None = None,
     ) -> tuple[Tensor, Carry]:
         """The outputs [l, n, D] for the inputs x [l, n, D], and what is needed to go on.
 
-        `visit(t, state)` sees each new state and returns the one to go on with.
+        `visit(t, state)` sees each new state and returns the one to go on with. `inputs` is what
+        `prepare` would give, where the caller has it already.
         """
         h, recent = (self.initial(x), x[:0]) if carry is None else carry
         window = torch.cat([recent, x]) if len(recent) else x
-        inputs = self.prepare(window)
+        inputs = self.prepare(window) if inputs is None else inputs
         if len(recent):
             inputs = tuple(tensor[len(recent) :] for tensor in inputs)
         reads, h = self._sweep(h, inputs) if visit is None else self._loop(h, inputs, visit)

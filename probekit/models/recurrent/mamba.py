@@ -120,14 +120,15 @@ class NegativeMamba(RecurrentLayer):
 
     def prepare(self, x: Tensor) -> Inputs:
         dt = F.softplus(self.to_dt(x))
-        return 2 * torch.exp(dt * -self.a.exp()) - 1, dt * self.B(x)
+        return 2 * torch.exp(dt * -self.a.exp()) - 1, dt * self.B(x), self.C(x), self.D(x)
 
     def step(self, h: Tensor, *inputs: Tensor) -> Tensor:
-        decay, drive = inputs
+        decay, drive, _, _ = inputs
         return torch.addcmul(drive, decay, h)
 
     def output(self, reads: Tensor, x: Tensor, inputs: Inputs) -> Tensor:
-        return F.gelu(self.out(self.C(x) * reads) + self.D(x))
+        _, _, Cx, Dx = inputs
+        return F.gelu(self.out(Cx * reads) + Dx)
 
 
 class Mamba3(RecurrentLayer):

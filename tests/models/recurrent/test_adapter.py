@@ -24,6 +24,21 @@ class Leaky(pk.RecurrentLayer):
         return self.keep * h + self.drive(x)
 
 
+@pytest.mark.parametrize("layer", ["linear", "token_gated", "state_gated", "negative_mamba"])
+def test_preparing_each_token_once_changes_neither_logits_nor_gradients(layer):
+    model, ids = pk.recurrent(MESS3, layer, **SMALL), torch.tensor(TOKENS[:, :9])
+    stack = model.network.double()
+    x = stack.embed(ids.T)
+    expected = stack.head(x + stack.layers[0](stack.norms[0](x))[0]).transpose(0, 1)
+    found = model.forward(ids).logits
+    torch.testing.assert_close(found, expected)
+    gradients = (
+        torch.autograd.grad(logits.square().sum(), stack.parameters())
+        for logits in (found, expected)
+    )
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize("layer", [*LAYERS, Leaky])
 def test_every_layer_trains_on_next_tokens_then_saves_and_loads(layer, tmp_path):
     model = pk.recurrent(MESS3, layer, **SMALL)
