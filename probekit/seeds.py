@@ -15,7 +15,7 @@ class Draws(IntEnum):
     ROW_SAMPLE = 2
     SHUFFLES = 4
     IDENTITY_VECTORS = 5
-    BOOTSTRAP = 6
+    RIVAL_ROWS = 6
     UNTRAINED = 7
     TRIALS = 8
     SHUFFLED_PAIRS = 8

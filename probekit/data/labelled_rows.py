@@ -71,6 +71,8 @@ def _grouped(
 
 def _default_groups(rows: Rows) -> tuple[Ints, str]:
     """Sequences that begin alike are a group. Rows before they part belong to none."""
+    if not rows.is_causal:  # a shared beginning no longer means shared activations
+        return prefix_ids(rows.tokens, rows.offsets)[rows.last_seen], "groups"
     is_first = prefix_ids(rows.tokens, rows.offsets)[rows.cell] == rows.cell
     distinct = np.bincount(rows.position[is_first])
     if depth := subtree_depth(distinct):
@@ -98,7 +100,7 @@ def _owns_its_prefix(rows: Rows, labelled: np.ndarray, group: Ints, seed: int) -
     """A prefix that several groups have is kept in one of them, chosen at random."""
     if rows.length == 1:  # a row's own token is not its whole prefix
         return np.full(len(rows), True)
-    prefix = prefix_ids(rows.tokens, rows.offsets)[rows.cell]
+    prefix = prefix_ids(rows.tokens, rows.offsets)[rows.last_seen]
     order = generator(seed, Draws.SHARED_PREFIXES).permutation(np.flatnonzero(labelled))
     owner = np.full(len(rows.tokens), TRAIN_ONLY)
     owner[prefix[order]] = group[order]

@@ -65,6 +65,7 @@ class Rows:
     split: str = "none"  # "subtrees", "blocks", "beliefs", "groups" or "none"
     notes: tuple[str, ...] = ()
     vocabulary: Ints | None = None  # without a process, the ids that occur: they are the symbols
+    is_causal: bool = True  # False where a row's activations depend on its whole sequence
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -81,6 +82,11 @@ class Rows:
     def cell(self) -> Ints:
         """Where each row's last token stands in `tokens`."""
         return self.offsets[self.sequence] + self.position
+
+    @property
+    def last_seen(self) -> Ints:
+        """Where the last token that each row's activations depend on stands in `tokens`."""
+        return self.cell if self.is_causal else self.offsets[self.sequence + 1] - 1
 
     def prefix(self, row: int) -> Ints:
         start = self.offsets[self.sequence[row]]

@@ -5,51 +5,51 @@ Tables, figures, reports and sweeps all read `CONTROLS`. To add one, subclass `C
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from probekit.arrays import Floats, LazyRows
+from probekit.arrays import Floats, Ints, LazyRows
 from probekit.data.rows import Rows
+from probekit.evidence import context
+from probekit.evidence.context import COMMON_TOKENS, HISTORY_TOKENS, MAX_CONTROL_WIDTH
 from probekit.processes.process import Process
 
-HISTORY_TOKENS = 16
-MAX_CONTROL_WIDTH = 2048
-WHOLE_TOKENS = 2  # the history sees this many, whatever the vocabulary
-COMMON_TOKENS = MAX_CONTROL_WIDTH // HISTORY_TOKENS
 _LOG_FLOOR = 1e-12
 
 
 class Control:
-    """Something simpler than the model, scored by the same readout on the same folds.
+    """Something simpler than the model, scored on the same rows and folds.
+
+    A subclass gives either `features`, for the site's own kind of readout, or `tables`.
 
     Attributes:
         name: Begins its columns, as in `history_r2`.
-        label: What figures and prose call it.
+        label: What tables and figures call it.
+        words: What a sentence calls it.
         meaning: What it is and what it rules out, for the report.
-        must_beat: Whether a site has to beat it to be `supported`.
     """
 
     name: str
     label: str
+    words: str
     meaning: str
-    must_beat = False
 
-    def features(self, rows: Rows, process: Process | None, size: int) -> Any:
-        """An array or sparse matrix [R, d], or None where it cannot be made."""
+    def features(self, rows: Rows, process: Process | None) -> Any:
+        """Return an array or sparse matrix [R, d], or None where it cannot be made."""
         return None
 
-    def sizes(self, rows: Rows, width: int) -> Sequence[int]:
-        """The sizes to try beside a site of this width. The best is shown."""
-        return (1,)
+    def tables(self, rows: Rows, process: Process | None) -> Iterable[Ints]:
+        """Return each row's entry [R] in ever finer look-up tables. The best of them is shown."""
+        return ()
 
 
 class Untrained(Control):
     """Its features are those of the networks in `untrained.py`."""
 
-    name, label = "untrained", "untrained"
+    name, label, words = "untrained", "untrained", "an untrained network"
     meaning = (
         "the same network with each parameter's entries permuted, or freshly initialised, or as "
         "you passed it, whichever scores highest. It rules out random features of the input"
@@ -59,119 +59,94 @@ class Untrained(Control):
 class Shuffled(Control):
     """Its features are the site's own, so the readout scores it along with the site."""
 
-    name, label = "shuffled", "shuffled"
+    name, label, words = "shuffled", "shuffled", "a readout of shuffled targets"
     meaning = (
         "the site itself, with the targets shuffled. It rules out the readout inventing the shape, "
         "and is easy to beat"
     )
 
 
+class Position(Control):
+    name, label, words = "position", "position", "the position"
+    meaning = "the mean at each position. It rules out a target that only follows the clock"
+
+    def tables(self, rows: Rows, process: Process | None) -> Iterable[Ints]:
+        return [rows.position] if np.ptp(rows.position) else []
+
+
 class History(Control):
-    name, label, must_beat = "history", "history", True
+    name, label, words = "history", "history", "a linear function of the tokens"
     meaning = (
-        f"the last {HISTORY_TOKENS} tokens, each one-hot, or fewer where the vocabulary is large. "
+        f"the last {HISTORY_TOKENS} tokens, each one-hot, and how often each symbol has occurred. "
+        f"In a large vocabulary, only the {COMMON_TOKENS} commonest are one-hot past the last two. "
         "It rules out a linear function of the input"
     )
 
-    def features(self, rows: Rows, process: Process | None, size: int) -> Any:
-        if not rows.n_symbols:
-            return None
-        recent = rows.recent(slice(None), history_depth(rows))
-        if has_rare_tokens(rows):
-            counts = np.bincount(recent[:, 0], minlength=rows.n_symbols)
-            earlier = recent[:, WHOLE_TOKENS:]
-            earlier[~np.isin(earlier, np.argsort(-counts, kind="stable")[:COMMON_TOKENS])] = -1
-        row, lag = np.nonzero(recent >= 0)
-        shape = len(rows), recent.shape[1] * rows.n_symbols
-        return _one_hot(row, lag * rows.n_symbols + recent[row, lag], shape)
+    def features(self, rows: Rows, process: Process | None) -> Any:
+        return context.history(rows) if rows.n_symbols and rows.length > 1 else None
 
 
 class Ngram(Control):
-    name, label = "ngram", "n-gram"
-    meaning = "the best look-up table of recent tokens that would fit in the site"
+    name, label, words = "ngram", "n-gram", "a table of recent tokens"
+    meaning = (
+        "the best look-up table of recent tokens, which falls back on fewer tokens for an entry "
+        "that it has seldom seen"
+    )
 
-    def features(self, rows: Rows, process: Process | None, size: int) -> Any:
-        """The last `size` tokens as one one-hot. A shorter prefix has no entry."""
-        if not rows.n_symbols:
-            return None
-        recent = rows.recent(slice(None), size)
-        row = np.flatnonzero(recent[:, -1] >= 0)
-        entry = recent[row] @ rows.n_symbols ** np.arange(size)
-        return _one_hot(row, entry, (len(rows), rows.n_symbols**size))
-
-    def sizes(self, rows: Rows, width: int) -> Sequence[int]:
-        """The longest is not always best: it has entries that the training folds never fill."""
-        return range(1, ngram_order(rows, width) + 1)
+    def tables(self, rows: Rows, process: Process | None) -> Iterable[Ints]:
+        # In sample, a table of whole prefixes would be the targets themselves.
+        return context.windows(rows) if rows.length > 1 and rows.split != "none" else ()
 
 
 class CurrentToken(Control):
-    name, label, must_beat = "token", "current token", True
+    name, label, words = "token", "current token", "the current token"
     meaning = (
-        "the current token alone, since a readout of the history may overfit. It rules out a "
-        "label that the token gives away. For a process with few symbols the history is enough"
+        "the mean for the current token. It rules out a label that the token gives away. For a "
+        "process with few symbols the n-gram table is enough"
     )
 
-    def features(self, rows: Rows, process: Process | None, size: int) -> Any:
-        if process is not None and rows.n_symbols * HISTORY_TOKENS <= MAX_CONTROL_WIDTH:
-            return None
-        return NGRAM.features(rows, process, 1)
+    def tables(self, rows: Rows, process: Process | None) -> Iterable[Ints]:
+        is_shown = process is None or rows.n_symbols > COMMON_TOKENS
+        return islice(context.windows(rows), 1) if is_shown else ()
+
+
+class Embedding(Control):
+    """Its features are the network's, so they come with the activations. See `embeddings.py`."""
+
+    name, label, words = "embedding", "embedding", "the embedding alone"
+    meaning = (
+        "the trained embedding without any context, or where there is none to read, the site's "
+        "mean for each token. Unlike a table, it knows a rare token from those like it"
+    )
 
 
 class NextToken(Control):
-    name, label = "next_token", "next token"
+    name, label, words = "next_token", "next token", "the next prediction"
     meaning = (
         "the true next-token probabilities and their logarithms. It rules out holding nothing but "
         "the next prediction"
     )
 
-    def features(self, rows: Rows, process: Process | None, size: int) -> Any:
+    def features(self, rows: Rows, process: Process | None) -> Any:
         if process is None or 2 * process.n_symbols > MAX_CONTROL_WIDTH:
             return None
         shape = len(rows), 2 * process.n_symbols
         return LazyRows(shape, lambda part: next_token_features(process, rows.beliefs[part]))
 
 
-UNTRAINED, SHUFFLED = Untrained(), Shuffled()
-HISTORY, NGRAM, NEXT_TOKEN, CURRENT_TOKEN = History(), Ngram(), NextToken(), CurrentToken()
+UNTRAINED, SHUFFLED, POSITION, HISTORY = Untrained(), Shuffled(), Position(), History()
+NGRAM, NEXT_TOKEN, CURRENT_TOKEN, EMBEDDING = Ngram(), NextToken(), CurrentToken(), Embedding()
 
-CONTROLS: list[Control] = [SHUFFLED, UNTRAINED, HISTORY, NGRAM, NEXT_TOKEN, CURRENT_TOKEN]
+CONTROLS: list[Control] = [
+    SHUFFLED, UNTRAINED, HISTORY, NGRAM, NEXT_TOKEN, CURRENT_TOKEN, EMBEDDING, POSITION,
+]  # fmt: skip
 
 
 def control_columns(measure: str = "r2") -> dict[str, str]:
-    """Each control's label, by its column in a probe's table."""
+    """Return each control's label, by its column in a probe's table."""
     return {f"{control.name}_{measure}": control.label for control in CONTROLS}
-
-
-def history_depth(rows: Rows) -> int:
-    """How many tokens the history control sees."""
-    if rows.vocabulary is not None:
-        return min(HISTORY_TOKENS, rows.length)
-    return min(
-        HISTORY_TOKENS, rows.length, max(MAX_CONTROL_WIDTH // max(rows.n_symbols, 1), WHOLE_TOKENS)
-    )
-
-
-def has_rare_tokens(rows: Rows) -> bool:
-    """Whether the history control tells only the commonest tokens apart, past the last few."""
-    is_large = rows.vocabulary is not None and rows.n_symbols > COMMON_TOKENS
-    return is_large and rows.length > WHOLE_TOKENS
-
-
-def ngram_order(rows: Rows, width: int) -> int:
-    """The largest n whose table is no wider than the site, and at least 1."""
-    order, widest = 1, min(width, MAX_CONTROL_WIDTH)
-    while order < rows.length and 1 < rows.n_symbols ** (order + 1) <= widest:
-        order += 1
-    return order
 
 
 def next_token_features(process: Process, beliefs: Floats) -> Floats:
     chances = process.next_token_from(beliefs)
     return np.hstack([chances, np.log(np.maximum(chances, _LOG_FLOOR))])
-
-
-def _one_hot(row: np.ndarray, column: np.ndarray, shape: tuple[int, int]) -> Any:
-    if shape[1] > MAX_CONTROL_WIDTH:  # most of a large vocabulary never occurs
-        seen, column = np.unique(column, return_inverse=True)
-        shape = shape[0], max(len(seen), 1)
-    return sparse.csr_array((np.ones(len(row)), (row, column)), shape)

@@ -20,7 +20,7 @@ from probekit.data.rows import Rows, distinct_prefixes
 from probekit.errors import ProbekitError, notify, require_choice, require_int
 from probekit.evidence.data_checks import unlikely_data_warnings
 from probekit.evidence.named_targets import HIDDEN_STATE
-from probekit.evidence.readouts.target_set import TargetSet, target_sets
+from probekit.evidence.readouts.target_set import Baseline, TargetSet, target_sets
 from probekit.evidence.targets import (
     ClassesSpec,
     Target,
@@ -90,6 +90,11 @@ class Request:
         return self.process is None or has_states or any(value is not None for value in given)
 
     @property
+    def reads_whole_sequences(self) -> bool:
+        """Whether a model that looks both ways may see later tokens, as it may for a label."""
+        return self.process is None or (self.labels is not None and not self.specs)
+
+    @property
     def needs_folds(self) -> bool:
         return self.is_scored or bool(self.specs) or self.labels is not None
 
@@ -121,7 +126,7 @@ class Dataset:
     Attributes:
         graph: The process's beliefs, where there are finitely many.
         restarts: For a learned process, the beliefs under each other fit.
-        doubts: Warnings about the data that undercut any verdict.
+        doubts: Warnings about the data that rule out a verdict.
     """
 
     request: Request
@@ -163,6 +168,9 @@ class Dataset:
 
     def set_of(self, target: str) -> TargetSet:
         return next(targets for targets in self.target_sets if target in targets.baselines)
+
+    def baseline(self, target: str) -> Baseline:
+        return self.set_of(target).baselines[target]
 
 
 def dataset_of_prefixes(request: Request, rows: Rows) -> Dataset:

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
-from probekit.errors import NoUntrainedTwin
-from probekit.evidence.controls import SHUFFLED, UNTRAINED, Control, ngram_order
+from probekit.arrays import Ints, to_numpy
+from probekit.evidence.controls import CONTROLS, EMBEDDING, HISTORY, SHUFFLED, UNTRAINED, Control
 from probekit.evidence.dataset import Dataset
-from probekit.evidence.readouts.features import Features, NonFiniteActivations
-from probekit.evidence.readouts.logistic import LogisticReadout
-from probekit.evidence.readouts.ridge import RidgeReadout
-from probekit.evidence.readouts.score import Readout, Rivals, Score, Scores, Wanted
-from probekit.evidence.rivals import MAX_GIVEN_WIDTH, make_rivals
-from probekit.evidence.sources import GIVEN, ActivationSource, within_budget
-from probekit.evidence.statistics import GroupBootstrap
-from probekit.evidence.token_means import needs_token_means, token_means
+from probekit.evidence.embeddings import needs_embedding, token_means
+from probekit.evidence.predictions import PredictionError
+from probekit.evidence.readouts.features import CONCAT, KL, Batches, Features
+from probekit.evidence.readouts.logistic import score_classes
+from probekit.evidence.readouts.ridge import score_quantities
+from probekit.evidence.readouts.score import Score, Scores, Wanted
+from probekit.evidence.readouts.tables import score_tables
+from probekit.evidence.rivals import Rival, make_rivals
+from probekit.evidence.sources import ActivationSource, within_budget
+from probekit.evidence.untrained import for_each_untrained
 from probekit.progress import progress_bar
-from probekit.threads import sharing_cores
-
-Made = TypeVar("Made")
-Found = TypeVar("Found")
+from probekit.threads import parallel_map, sharing_cores
 
 
 class Scorer:
@@ -32,69 +31,111 @@ class Scorer:
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        self._controls: dict[tuple[Control, int], Scores | None] = {}
-        self._readouts: dict[frozenset[int], list[Readout]] = {}
 
     @sharing_cores()
     def score(
-        self,
-        features: Features,
-        wanted: Wanted = Wanted.LOSS,
-        *,
-        conditional: bool = False,
-        memory_gb: float | None = None,
-        with_token_means: bool = False,
+        self, features: Features, wanted: Wanted = Wanted.LOSS, *, memory_gb: float | None = None
     ) -> Scores:
-        """Every target at every site. `conditional` adds the losses given each rival."""
-        widths = features.sites.values() if conditional else ()
-        windows = frozenset(ngram_order(self.dataset.rows, width) for width in widths)
+        """Return the score of every target at every site."""
         scores: Scores = {}
         for some in within_budget(features, self.dataset, memory_gb):
-            for readout in self._made(windows):
-                for target, by_site in readout.score(some, wanted).items():
-                    scores.setdefault(target, {}).update(by_site)
-            if with_token_means:
-                for target, by_site in self.score(token_means(some, self.dataset.rows)).items():
-                    for site, score in by_site.items():
-                        scores[target][site].token_means = score
+            _merge(scores, self._read(some, wanted))
             del some  # so that the next sites are not read while these are still held
         return scores
 
-    def control(self, control: Control, size: int, target: str) -> Score | None:
-        """A control that is made from the rows alone. None if it cannot be made."""
-        if (control, size) not in self._controls:
-            self._controls[control, size] = self._score_control(control, size)
-        scores = self._controls[control, size]
-        return None if scores is None else scores[target][control.name]
-
-    def best_size(self, control: Control, target: str, width: int) -> tuple[int, Score | None]:
-        sizes = control.sizes(self.dataset.rows, width)
-        found = [(size, score) for size in sizes if (score := self.control(control, size, target))]
-        return max(found, key=lambda pair: pair[1].r2, default=(0, None))
+    def _read(self, features: Features, wanted: Wanted) -> Scores:
+        sets = self.dataset.target_sets
+        classes, quantities = ([s for s in sets if s.is_classes == kind] for kind in (True, False))
+        scores = score_classes(classes, features, wanted) if classes else {}
+        if quantities:
+            scores |= score_quantities(quantities, features, wanted, self.dataset.belief_ids)
+        return scores
 
     @cached_property
-    def bootstrap(self) -> GroupBootstrap:
-        return GroupBootstrap(max(self.dataset.rows.n_groups, 1), self.dataset.seed)
+    def controls(self) -> Scores:
+        """The scores of the controls that are made from the rows alone, by target and then name."""
+        rows, process = self.dataset.rows, self.dataset.process
+        scores: Scores = {}
+        for control in CONTROLS:
+            if (x := control.features(rows, process)) is not None:
+                wanted = Wanted.PREDICTIONS if control is HISTORY else Wanted.LOSS
+                _merge(scores, self.score(Features.of({control.name: x}), wanted))
+            _merge(scores, score_tables(self.dataset.target_sets, control, process))
+        return scores
 
-    def _score_control(self, control: Control, size: int) -> Scores | None:
-        x = control.features(self.dataset.rows, self.dataset.process, size)
-        if x is None:
-            return None
-        has_classes = any(target.is_classes for target in self.dataset.targets)
-        stands_in = has_classes or x.shape[1] > MAX_GIVEN_WIDTH
-        wanted = Wanted.PREDICTIONS if stands_in else Wanted.LOSS
-        return self.score(Features.of({control.name: x}), wanted)
+    @cached_property
+    def rivals(self) -> list[Rival]:
+        def read_from_history(target: str) -> Any:
+            return self.controls[target][HISTORY.name].predictions
 
-    def _made(self, windows: frozenset[int]) -> list[Readout]:
-        if windows not in self._readouts:
-            dataset = self.dataset
-            rivals = make_rivals(dataset, windows, self.control) if windows else Rivals()
-            classes = [targets for targets in dataset.target_sets if targets.is_classes]
-            quantities = [targets for targets in dataset.target_sets if not targets.is_classes]
-            readouts: list[Readout] = [LogisticReadout(classes, rivals)] if classes else []
-            readouts += [RidgeReadout(quantities, rivals, dataset.belief_ids)] if quantities else []
-            self._readouts[windows] = readouts
-        return self._readouts[windows]
+        process, sets = self.dataset.process, self.dataset.target_sets
+        return [rival for own in sets for rival in make_rivals(own, process, read_from_history)]
+
+    def score_with_rivals(
+        self,
+        features: Features,
+        wanted: Wanted,
+        memory_gb: float | None,
+        model: Scores | None = None,
+        with_token_means: bool = False,
+    ) -> Scores:
+        """As `score`, with the losses given each rival too, from the same passes over the network.
+
+        For an untrained network, `model` has the model's scores, which decide what is tested.
+        """
+        rows = np.unique(np.concatenate([np.zeros(0, int), *(r.rows for r in self.rivals)]))
+        scores: Scores = {}
+        for some in within_budget(features, self.dataset, memory_gb):
+            some, sample = _with_sample(some, rows)
+            _merge(scores, self._read(some, wanted))
+            self._add_rivals(scores, model or scores, some, sample, rows)
+            if with_token_means and some.matrices is not None:
+                means = self._read(token_means(some, self.dataset.rows), Wanted.LOSS)
+                for target, by_site in means.items():
+                    for site, score in by_site.items():
+                        scores[target][site].embedding = score
+            del some, sample
+        return scores
+
+    def _add_rivals(
+        self, scores: Scores, model: Scores, sites: Features, sample: Mapping[str, Any], rows: Ints
+    ) -> None:
+        def error(target: str, site: str) -> float:
+            return model[target][site].tested.sum() / self.dataset.baseline(target).tested.sum()
+
+        def add(job: tuple[str, Rival]) -> None:
+            site, rival = job
+            targets = [t for t in rival.remainders if rival.is_fair(t, error(t, site))]
+            if targets:
+                at = np.searchsorted(rows, rival.rows)
+                parts = sites.widths if site == CONCAT else [site]
+                x = np.hstack([sample[part][at] for part in parts])
+                for target, loss in rival.losses(x, targets).items():
+                    scores[target][site].given[rival.name] = loss
+
+        list(parallel_map(add, [(site, rival) for site in sites.sites for rival in self.rivals]))
+
+
+def _merge(scores: Scores, more: Scores) -> None:
+    for target, by_site in more.items():
+        scores.setdefault(target, {}).update(by_site)
+
+
+def _with_sample(features: Features, rows: Ints) -> tuple[Features, dict[str, Any]]:
+    """Return the features, and each site at some sorted rows. A stream fills those when read."""
+    if features.matrices is not None:
+        read = features.matrices if len(rows) else {}
+        return features, {site: to_numpy(x[rows]) for site, x in read.items()}
+    sample = {site: np.empty((len(rows), d), np.float32) for site, d in features.widths.items()}
+
+    def stream(sites: Sequence[str]) -> Batches:
+        for part, found in features.batches(sites):
+            among = slice(*np.searchsorted(rows, [part.start, part.stop]))
+            for site, x in found.items():
+                sample[site][among] = to_numpy(x)[rows[among] - part.start]
+            yield part, found
+
+    return replace(features, stream=stream), sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,18 +144,20 @@ class Evaluation:
 
     Attributes:
         untrained: The draws of each family that could be run.
-        notes: Why any other could not.
+        controls: The controls that are the same at every site, by target and then by name.
+        rivals: Those that the sites were tested against.
+        prediction_error: None without logits or without a process.
+        notes: Why any family could not be run.
     """
 
-    scorer: Scorer
+    dataset: Dataset
     source: ActivationSource
     model: Scores
     untrained: dict[str, list[Scores]]
+    controls: Scores
+    rivals: list[Rival]
+    prediction_error: PredictionError | None
     notes: list[str]
-
-    @property
-    def dataset(self) -> Dataset:
-        return self.scorer.dataset
 
     def families(self, target: str, site: str) -> dict[str, list[Score]]:
         return {
@@ -126,14 +169,13 @@ class Evaluation:
         return max(families, key=lambda name: mean_r2(families[name]), default=None)
 
     def draws(self, control: Control, target: str, site: str) -> list[Score]:
-        """The scores whose mean is a control's level. There are none if it could not be run."""
+        """Return the scores whose mean is a control's level. There are none if it was not run."""
         if control is UNTRAINED:
             family = self.best_family(target, site)
             return [] if family is None else self.families(target, site)[family]
-        if control is SHUFFLED:
-            score = self.model[target][site].shuffled
-        else:
-            score = self.scorer.best_size(control, target, self.source.features.sites[site])[1]
+        own = self.model[target][site]
+        of_site = {SHUFFLED: own.shuffled, EMBEDDING: own.embedding}.get(control)
+        score = of_site or self.controls.get(target, {}).get(control.name)
         return [] if score is None else [score]
 
 
@@ -145,39 +187,50 @@ def mean_r2(draws: Sequence[Score]) -> float:
 def evaluate(
     scorer: Scorer, source: ActivationSource, progress: bool, *, scores_only: bool = False
 ) -> Evaluation:
-    """With `scores_only` there can be no verdict, and every network's readout is kept instead."""
-    is_tested = bool(source.untrained) and scorer.dataset.protocol == "held_out" and not scores_only
+    """Score the model, then each untrained network, then the controls.
+
+    With `scores_only` there can be no verdict, and every network's readout is kept instead.
+    """
+    dataset, memory_gb = scorer.dataset, source.memory_gb
+    is_tested = bool(source.untrained) and dataset.protocol == "held_out" and not scores_only
     n_networks = 1 + sum(map(len, source.untrained.values()))
     with progress_bar(n_networks, "Probing", progress) as bar:
 
-        def scored(features: Features, wanted: Wanted, with_token_means: bool = False) -> Scores:
-            scores = scorer.score(
-                features, wanted, conditional=is_tested, memory_gb=source.memory_gb,
-                with_token_means=with_token_means,
-            )  # fmt: skip
+        def scored(features: Features, wanted: Wanted, model: Scores | None = None) -> Scores:
+            if is_tested:
+                means = not model and not source.embedding and needs_embedding(dataset.rows)
+                scores = scorer.score_with_rivals(features, wanted, memory_gb, model, means)
+            else:
+                scores = scorer.score(features, wanted, memory_gb=memory_gb)
             bar.update()
             return scores
 
-        own, twins = (Wanted.EVERYTHING, Wanted.LOSS)
+        own, twins = Wanted.EVERYTHING, Wanted.LOSS
         if scores_only:
             own, twins = Wanted.NESTED | Wanted.REFIT, Wanted.REFIT
-        model = scored(source.features, own, is_tested and needs_token_means(scorer.dataset))
-        untrained, notes = for_each_untrained(source.untrained, lambda made: scored(made, twins))
-    return Evaluation(scorer, source, model, untrained, notes)
+        model, error = _with_prediction_error(source, dataset, lambda found: scored(found, own))
+        untrained, notes = for_each_untrained(source.untrained, lambda f: scored(f, twins, model))
+    controls: Scores = {}
+    if not scores_only:
+        _merge(controls, scorer.controls)
+        _merge(controls, scorer.score(source.embedding) if source.embedding else {})
+    rivals = scorer.rivals if is_tested else []
+    return Evaluation(dataset, source, model, untrained, controls, rivals, error, notes)
 
 
-def for_each_untrained(
-    families: Mapping[str, Sequence[Callable[[], Made]]], measure: Callable[[Made], Found]
-) -> tuple[dict[str, list[Found]], list[str]]:
-    """What `measure` finds for each draw, and a note for each family that had to be left out."""
-    found, notes = {}, []
-    for family, draws in families.items():
-        try:
-            found[family] = [measure(make()) for make in draws]
-        except NoUntrainedTwin as error:
-            notes.append(str(error))
-        except NonFiniteActivations:
-            if family == GIVEN:
-                raise
-            notes.append(f"The {family} untrained networks overflowed, and were left out.")
-    return found, notes
+def _with_prediction_error(
+    source: ActivationSource, dataset: Dataset, score: Callable[[Features], Scores]
+) -> tuple[Scores, PredictionError | None]:
+    """Score the model's features, and take its KL from the first of the passes that this makes."""
+    if not source.has_predictions or dataset.process is None:
+        return score(source.features), None
+    parts: list[np.ndarray] = []
+
+    def stream(sites: Sequence[str]) -> Batches:
+        for part, found in source.features.batches(sites if parts else [*sites, KL]):
+            if KL in found:
+                parts.append(found.pop(KL))
+            yield part, found
+
+    scores = score(replace(source.features, stream=stream))
+    return scores, PredictionError.of(np.concatenate(parts), dataset.process, dataset.rows)

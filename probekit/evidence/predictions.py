@@ -1,10 +1,11 @@
 """Whether a model's predictions are the process's."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import entr
+from scipy.special import entr, rel_entr
 
 from probekit.arrays import Floats
 from probekit.data.rows import Rows
@@ -14,6 +15,7 @@ from probekit.processes.process import Process
 SHARE_MISSED = 0.05  # of what the context can tell about the output
 NEGLIGIBLE_KL = 1e-3
 OUTLIER = 10  # times the median over positions
+_OBSERVER_ROWS, _OBSERVER_VALUES = 4000, 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,26 +26,30 @@ class PredictionError:
         mean: Over the rows.
         by_position: The same at each position.
         without_context: The KL of the best constant prediction.
+        observer_tokens: How many recent tokens an exact observer needs to have as low a mean KL.
+            None where an observer who misses the start of a sequence is not defined.
     """
 
     mean: float
     by_position: pd.Series
     without_context: float
+    observer_tokens: int | None
 
     @classmethod
     def of(cls, kl: Floats, process: Process, rows: Rows) -> "PredictionError":
-        """From the KL at each row. [R]"""
+        """Summarise the KL at each row. [R]"""
         if np.isnan(kl).any():
             raise ProbekitError("The model's logits are not finite. Check for diverged weights.")
         mass = np.bincount(rows.position, rows.weight)
         positions = pd.Index(np.flatnonzero(mass), name="position")
         means = np.bincount(rows.position, rows.weight * kl)[positions] / mass[positions]
         by_position = pd.Series(means, positions, name="kl")
-        return cls(float(rows.weight @ kl), by_position, kl_without_context(process, rows))
+        mean, blind = float(rows.weight @ kl), kl_without_context(process, rows)
+        return cls(mean, by_position, blind, _observer_tokens(mean, blind, process, rows))
 
     @property
     def median(self) -> float:
-        """Over positions, so that one position that was never trained does not decide."""
+        """The median over positions, so that one never trained does not decide."""
         return float(self.by_position.median())
 
     @property
@@ -54,9 +60,45 @@ class PredictionError:
     def is_small(self) -> bool:
         return self.median <= self.tolerated
 
+    def in_words(self) -> str:
+        words = (
+            f"KL {self.median:.2g} nats at the median position, where up to {self.tolerated:.2g} "
+            "passes"
+        )
+        if self.observer_tokens is None:
+            return words
+        if self.observer_tokens == 0:
+            return f"{words}; it predicts no better than ignoring the context"
+        needs = "1 token" if self.observer_tokens == 1 else f"{self.observer_tokens} tokens"
+        return f"{words}; an exact observer needs the last {needs} to predict as well"
+
+
+def _observer_tokens(kl: float, without_context: float, process: Process, rows: Rows) -> int | None:
+    """Return the shortest window whose exact observer has at most this mean KL on these rows."""
+    if not process.shift_invariant:
+        return None
+    if kl >= without_context:
+        return 0
+    count = min(_OBSERVER_ROWS, max(_OBSERVER_VALUES // (rows.length * process.n_states), 100))
+    # Evenly spaced along the cumulative weight, so that each stands for an equal share of it.
+    chosen = np.searchsorted(np.cumsum(rows.weight), (np.arange(count) + 0.5) / count)
+
+    def is_as_good(window: int) -> bool:
+        later = chosen[rows.position[chosen] >= window]  # it sees all that the other rows see
+        if not len(later):
+            return True
+        tokens = rows.tokens[rows.cell[later, None] + np.arange(1 - window, 1)]
+        ideal, own = (
+            process.ideal_from(beliefs).clip(min=1e-300)
+            for beliefs in (rows.beliefs[later], process.beliefs(tokens)[:, -1])
+        )
+        return bool(rel_entr(ideal, own).sum() / count <= kl)
+
+    return 1 + bisect_left(range(1, rows.length), True, key=is_as_good)
+
 
 def tolerated_kl(without_context: float) -> float:
-    """The most KL that passes, where ignoring the context would cost `without_context`."""
+    """Return the most KL that passes, where ignoring the context would cost `without_context`."""
     return max(SHARE_MISSED * without_context, NEGLIGIBLE_KL)
 
 
@@ -98,7 +140,7 @@ def prediction_warnings(error: PredictionError, process: Process, rows: Rows) ->
 
 
 def kl_without_context(process: Process, rows: Rows) -> float:
-    """The KL of the best constant prediction."""
+    """Return the KL of the best constant prediction."""
     mean, entropy = np.zeros(process.n_outputs), 0.0
     for start in range(0, len(rows), 8192):
         part = slice(start, start + 8192)

@@ -1,100 +1,299 @@
-"""The rivals of the conditional tests (Hewitt et al. 2021): what a site has to add to.
+"""The simpler things that a site must add to: the position, recent tokens, a linear function of
+the tokens, and the next prediction.
 
-A network holds many things at once, so beating a rival's score shows little. Instead the readout is
-given the rival and the history outright, and the site must lower the loss that is left by more than
-an untrained site does.
+A network holds many things at once, so beating a rival's score shows little. Instead, what the
+rival explains is removed from both the site and the target, and the rest of the target must be
+read better than untrained networks read it. Matching rows that share a window removes every
+function of that window, so no test depends on the width of the site.
+
+Dimensions: R rows, n rows of one rival, d features, k coordinates or classes, G groups.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
+from scipy.cluster.vq import kmeans, vq
 
-from probekit.arrays import Floats
-from probekit.data.rows import Rows
-from probekit.evidence.controls import (
-    HISTORY,
-    HISTORY_TOKENS,
-    NEXT_TOKEN,
-    NGRAM,
-    Control,
-    ngram_order,
-)
-from probekit.evidence.dataset import Dataset
-from probekit.evidence.readouts.score import Rival, Rivals, Score
+from probekit.arrays import Floats, Ints
+from probekit.data.folds import MIN_GROUPS, N_FOLDS, deal
+from probekit.evidence import context
+from probekit.evidence.context import MAX_CONTROL_WIDTH, paired
+from probekit.evidence.controls import HISTORY, NEXT_TOKEN, POSITION
+from probekit.evidence.readouts.target_set import TargetSet
+from probekit.evidence.statistics import NOTHING_LEFT
 from probekit.evidence.targets import Target
+from probekit.linear.conditional import Removal, held_out_errors
+from probekit.linear.moments import Moments
+from probekit.linear.ridge import principal_axes
 from probekit.processes.process import Process
+from probekit.seeds import Draws, generator
 
-NEXT_PREDICTION = "next_token"
-# A wider control stands in by its held-out predictions: unpenalised, so many columns would overfit.
-MAX_GIVEN_WIDTH = 256
-_MEMORY_COLUMNS = 128  # for the windows that only measure memory
-_BATCH_VALUES = 2**22
+RivalName = int | str  # the size of a window, or the name of the control that is the rival
 
-ControlScore = Callable[[Control, int, str], Score | None]  # by size and target
+SHORT_WINDOW = 3
+SAMPLE_ROWS = 8192  # the tests cost as much as a probe of this many rows each
+_LEAST_MATCHED = 200  # rows that share a window with another past
+_LEAST_FREEDOM = 30
+_LEAST_VARYING = 20  # rows whose target differs from that of a match
+_PREDICTION_CELLS = 32
+_EXACT = 1e-14  # a share of the variance that only rounding leaves
 
 
-def make_rivals(dataset: Dataset, windows: Collection[int], scored: ControlScore) -> Rivals:
-    """`windows` are those that some site's verdict rests on."""
-    rows, process, rivals = dataset.rows, dataset.process, Rivals()
-    if not rows.n_symbols:
-        return rivals
+@dataclass(frozen=True, eq=False)
+class Remainder:
+    """What a rival leaves of one target.
 
-    @cache
-    def dense(control: Control, size: int) -> Floats | None:
-        x = control.features(rows, process, size)
-        if x is None or x.shape[1] > MAX_GIVEN_WIDTH:
+    Attributes:
+        values: Each row is scaled by the root of its weight. [n, k]
+        baseline: Its sum of squares by group. [G]
+        share: About what share of the target's variance that is.
+        follows_belief: As in `Target`.
+        has_faded: Whether a window leaves too little to test, without fixing the target outright.
+    """
+
+    values: Floats
+    baseline: Floats
+    share: float
+    follows_belief: bool
+    has_faded: bool = False
+
+    @property
+    def is_nothing(self) -> bool:
+        return self.share <= 1 - NOTHING_LEFT
+
+
+@dataclass(frozen=True, eq=False)
+class Rival:
+    """One rival, ready to be removed from any site.
+
+    Attributes:
+        rows: The rows that it is tested on, fold by fold. [n]
+        group: Each one's unit for the jackknife. [n]
+        remainders: What it leaves of each target that it is tested for.
+        coverage: The share of the rows that could have a match and do.
+        power: The independent rows that are left, as a share of those sampled.
+        knows_position: Whether a window's rows were matched on their position too.
+    """
+
+    name: RivalName
+    rows: Ints
+    group: Ints
+    removal: Removal
+    remainders: dict[str, Remainder]
+    coverage: float
+    power: float
+    knows_position: bool = False
+
+    def is_fair(self, target: str, error: float) -> bool:
+        """Return whether a site that leaves the share `error` can be asked to add to the rival.
+
+        It cannot if the rival leaves nothing. Nor can it if a window leaves under a quarter of the
+        site's own error, since a fading memory always has such a window.
+        """
+        left = self.remainders[target]
+        if left.is_nothing or left.has_faded:
+            return False
+        if not isinstance(self.name, int):
+            return True
+        is_short = self.name <= SHORT_WINDOW and not left.follows_belief
+        return is_short or left.share >= error / 4
+
+    def losses(self, x: np.ndarray, targets: Sequence[str]) -> dict[str, Floats]:
+        """Return each target's held-out loss by group, from a site x [n, d] at `rows`."""
+        values = [self.remainders[name].values for name in targets]
+        edges = np.cumsum([0, *(v.shape[1] for v in values)])
+        blocks = list(map(slice, edges[:-1], edges[1:]))
+        errors = held_out_errors(self.removal(x), np.hstack(values), self.removal.folds, blocks)
+        return {name: np.bincount(self.group, e) for name, e in zip(targets, errors.T, strict=True)}
+
+
+def make_rivals(
+    targets: TargetSet, process: Process | None, read_from_history: Callable[[str], Floats]
+) -> list[Rival]:
+    """Return the rivals that can be tested on these targets, the simplest first.
+
+    `read_from_history` gives the history control's held-out predictions [R, k] of a target.
+    """
+    sample = _Sample(targets)
+    rivals = [
+        *_position(sample),
+        *_windows(sample),
+        *_history(sample, read_from_history),
+        *_next_prediction(sample, process),
+    ]
+    return [rival for rival in rivals if rival is not None]
+
+
+class _Sample:
+    """The scored rows of some targets, or a sample of them with weights that stand for the rest."""
+
+    def __init__(self, targets: TargetSet) -> None:
+        self.targets, rows = targets, targets.rows
+        # Priority sampling (Duffield, Lund and Thorup 2007). All targets share the draws, so that
+        # their samples overlap and few activations are kept.
+        draws = 1 - generator(targets.seed, Draws.RIVAL_ROWS).random(len(rows))
+        priority = targets.scored_weight / draws
+        threshold = np.sort(priority)[-SAMPLE_ROWS - 1] if len(rows) > SAMPLE_ROWS else 0.0
+        self.index = np.flatnonzero(priority > threshold)
+        self.weight = np.maximum(rows.weight[self.index], threshold)
+        self.position, self.fold = rows.position[self.index], rows.fold[self.index]
+        self.group = rows.group[self.index]
+        # Matching ties the groups of a fold together, which matters where it has only a few.
+        if len(np.unique(self.group)) < 4 * N_FOLDS:
+            self.group = self.fold
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @cached_property
+    def inputs(self) -> Ints:
+        return context.inputs(self.targets.rows)[self.index]
+
+    def has_match(self, cell: Ints) -> np.ndarray:
+        """Return which rows share their cell with a row that had another input."""
+        distinct = np.unique(paired(cell, self.inputs), return_index=True)[1]
+        return np.asarray(np.bincount(cell[distinct])[cell] > 1)
+
+    def rival(
+        self,
+        name: RivalName,
+        cell: Ints,
+        columns: Floats | None = None,
+        *,
+        targets: Sequence[Target] | None = None,
+        eligible: np.ndarray | None = None,
+        knows_position: bool = False,
+    ) -> Rival | None:
+        """Match the rows that share a cell, and fit the columns. None if too little is left.
+
+        `eligible` marks the rows that could have a match. The rival fixes the target at the others.
+        """
+        matched, within_fold = self.has_match(cell), paired(cell, self.fold)
+        taken = len(np.unique(within_fold[matched])) + N_FOLDS * _width(columns)
+        if taken <= matched.sum() / 2 or len(np.unique(cell[matched])) < 2 * MIN_GROUPS:
+            cell, fold, group = within_fold, self.fold, self.group
+            matched = self.has_match(cell)
+        else:  # splitting cells this small among the folds would lose most matches
+            group = np.cumsum(np.bincount(cell, matched) > 0)[cell]
+            fold = deal(group, self.targets.seed)
+        kept = np.flatnonzero(matched)
+        kept = kept[np.argsort(fold[kept], kind="stable")]
+        if len(np.unique(fold[kept])) < N_FOLDS:
             return None
-        return x.toarray() if sparse.issparse(x) else x[:]
-
-    @cache
-    def recent_beliefs(window: int) -> Floats:
-        assert process is not None
-        return window_beliefs(process, rows, window)
-
-    def given(control: Control, size: int, target: Target) -> Any:
-        if not target.is_classes and dense(control, size) is not None:
-            return dense(control, size)
-        score = scored(control, size, target.name)
-        if score is None or score.predictions is None:
+        weight, rows = self.weight[kept], self.index[kept]
+        removal = Removal(
+            cell[kept], fold[kept], weight, None if columns is None else columns[kept]
+        )
+        if removal.freedom < _LEAST_FREEDOM:
             return None
-        return np.log(score.predictions) if target.is_classes else score.predictions
+        group = np.unique(group[kept], return_inverse=True)[1]
+        eligible = np.full(len(self), True) if eligible is None else eligible | matched
+        # The matched rows stand for all that are eligible, and the fit took some of their freedom.
+        scale = self.weight[eligible].sum() / weight.sum() * len(kept) / removal.freedom
 
-    def table(window: int, target: Target) -> Floats:
-        if not target.is_classes and dense(NGRAM, window) is not None:
-            return given(NGRAM, window, target)
-        # The shorter tables too, for the entries that a long one has never seen.
-        shortest = 1 if target.is_classes else min(window, ngram_order(rows, MAX_GIVEN_WIDTH))
-        return np.hstack([given(NGRAM, size, target) for size in range(shortest, window + 1)])
+        def remainder(target: Target) -> Remainder:
+            whole = target.expected(self.index)
+            variance = self.weight @ (whole - np.average(whole, 0, self.weight)) ** 2
+            values = removal(whole[kept])
+            baseline = np.bincount(group, np.einsum("nk,nk->n", values, values))
+            share = scale * baseline.sum() / (variance.sum() or 1.0)
+            return Remainder(values, baseline, share, target.follows_belief)
 
-    for target in dataset.targets:
-        features: dict[Rival, Floats] = {}
-        if process is not None and process.shift_invariant and target.of_belief is not None:
-            longest = min(HISTORY_TOKENS, rows.length - 1, _MEMORY_COLUMNS // process.n_states)
-            for window in sorted({*windows, *range(1, longest + 1)}):
-                features[window] = np.nan_to_num(target.of_belief(recent_beliefs(window)))
-        else:
-            # Each window costs a fit of its own for classes, so they get only the verdict's.
-            longest = 1 if target.is_classes else ngram_order(rows, _MEMORY_COLUMNS // 2)
-            for window in sorted({*windows, *range(1, longest + 1)}):
-                features[window] = table(window, target)
-        if (prediction := given(NEXT_TOKEN, 1, target)) is not None:
-            features[NEXT_PREDICTION] = prediction
-        rivals.history[target.name] = given(HISTORY, 1, target)
-        rivals.features[target.name] = features
-    return rivals
+        remainders = {t.name: remainder(t) for t in targets or self.targets.targets}
+        coverage, power = len(kept) / eligible.sum(), removal.freedom / len(self)
+        return Rival(name, rows, group, removal, remainders, coverage, power, knows_position)
 
 
-def window_beliefs(process: Process, rows: Rows, window: int) -> Floats:
-    """The belief of an observer who sees only the last `window` tokens of each row. [R, S]"""
-    beliefs, longer = rows.beliefs.copy(), np.flatnonzero(rows.position >= window)
-    step = max(1, _BATCH_VALUES // (window * process.n_states))
-    last = rows.cell[longer]
-    for start in range(0, len(longer), step):
-        tokens = rows.tokens[last[start : start + step, None] + np.arange(1 - window, 1)]
-        beliefs[longer[start : start + step]] = process.beliefs(tokens)[:, -1]
-    return beliefs
+def _width(columns: Floats | None) -> int:
+    return 0 if columns is None else columns.shape[1]
+
+
+def _position(sample: _Sample) -> Iterator[Rival | None]:
+    if np.ptp(sample.position):
+        yield sample.rival(POSITION.name, sample.position)
+
+
+def _windows(sample: _Sample) -> Iterator[Rival]:
+    """Yield ever longer windows, until each target is fixed or too few rows have a match."""
+    rows = sample.targets.rows
+    left = {target.name: (target, 1.0) for target in sample.targets.targets}
+    for size, window in enumerate(context.windows(rows), 1):
+        cell = window[sample.index]
+        n_matched = sample.has_match(cell).sum()
+        if n_matched < _LEAST_MATCHED or not left:
+            return
+        # Where matching on the position too would cost most of the matches, it is a column.
+        with_position = paired(cell, sample.position)
+        is_afforded = sample.has_match(with_position).sum() >= max(_LEAST_MATCHED, n_matched / 2)
+        rival = sample.rival(
+            size,
+            with_position if is_afforded else cell,
+            None if is_afforded else _position_columns(sample.position, n_matched // 50),
+            targets=[target for target, _ in left.values()],
+            eligible=(sample.position >= size) | (not rows.is_causal) | (rows.length == 1),
+            knows_position=bool(np.ptp(sample.position)),
+        )
+        if rival is None:
+            return
+        for name, remainder in list(rival.remainders.items()):
+            target, before = left.pop(name)
+            squares = np.einsum("nk,nk->n", remainder.values, remainder.values)
+            is_varying = np.count_nonzero(squares > 1e-9 * squares.max()) >= _LEAST_VARYING
+            if is_varying and not remainder.is_nothing:
+                left[name] = target, remainder.share
+            elif remainder.share > _EXACT or before * len(rival.rows) < _LEAST_VARYING:
+                # A memory that only fades runs out of rows to show it, which is not being fixed.
+                rival.remainders[name] = replace(remainder, has_faded=True)
+        yield rival
+
+
+def _position_columns(position: Ints, most: int) -> Floats:
+    """Return a basis of piecewise linear functions of the position, exact if `most` allows."""
+    seen, rank = np.unique(position, return_inverse=True)
+    knots = np.linspace(0, len(seen) - 1, max(min(len(seen), most), 2))
+    return np.asarray(1 - np.abs(rank[:, None] - knots) / (knots[1] or 1.0)).clip(min=0)
+
+
+def _history(sample: _Sample, read_from_history: Callable[[str], Floats]) -> Iterator[Rival | None]:
+    x = HISTORY.features(sample.targets.rows, None)
+    if x is None:
+        return
+    one_cell = np.zeros(len(sample), np.int64)
+    room = len(sample) // (2 * N_FOLDS)  # a fit may take half of each fold's freedom
+    position = _position_columns(sample.position, min(room // 4, 128))
+    if x.shape[1] + position.shape[1] <= room:
+        yield sample.rival(
+            HISTORY.name, one_cell, sparse.hstack([x[sample.index], position], "csr")
+        )
+        return
+    # So many columns would fit anything, so the control's held-out predictions stand in for them.
+    for target in sample.targets.targets:
+        columns = np.hstack([read_from_history(target.name)[sample.index], position])
+        yield sample.rival(HISTORY.name, one_cell, _standardised(columns), targets=[target])
+
+
+def _next_prediction(sample: _Sample, process: Process | None) -> Iterator[Rival | None]:
+    """Remove a piecewise linear function, since a bent copy of a prediction beats a linear one."""
+    if process is None or 2 * process.n_symbols > MAX_CONTROL_WIDTH:
+        return
+    chances = process.next_token_from(sample.targets.rows.beliefs[sample.index])
+    distinct, cell = np.unique(chances.round(10), axis=0, return_inverse=True)
+    if len(distinct) <= 2 * _PREDICTION_CELLS:
+        yield sample.rival(NEXT_TOKEN.name, cell.ravel())
+        return
+    points = (chances - chances.mean(axis=0)) @ principal_axes(Moments.of(chances))[1]
+    n_cells = int(np.clip(len(sample) // (2 * N_FOLDS * points.shape[1]), 1, _PREDICTION_CELLS))
+    spread = np.unique(points, axis=0)  # sorted, so that evenly spaced ones start k-means well
+    centres = spread[np.linspace(0, len(spread) - 1, n_cells).astype(int)]
+    cell = vq(points, kmeans(points, centres)[0])[0].astype(np.int64)
+    slopes = np.eye(n_cells)[cell][:, :, None] * _standardised(points)[:, None]
+    yield sample.rival(NEXT_TOKEN.name, cell, slopes.reshape(len(sample), -1))
+
+
+def _standardised(columns: Floats) -> Floats:
+    return (columns - columns.mean(axis=0)) / (columns.std(axis=0) + 1e-12)

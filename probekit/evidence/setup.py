@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from probekit.arrays import Floats, Ints
+from probekit.arrays import Ints
 from probekit.data.folds import MIN_GROUPS
 from probekit.data.layout import strip_padding
 from probekit.data.rows import (
@@ -24,8 +24,9 @@ from probekit.data.tokens import as_sequences
 from probekit.divergence import kl_from_ideal
 from probekit.errors import ProbekitError, require_int
 from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
+from probekit.evidence.embeddings import embedding_of
 from probekit.evidence.predictions import PredictionError
-from probekit.evidence.readouts.features import Batches, Features
+from probekit.evidence.readouts.features import KL, Batches, Features
 from probekit.evidence.sources import (
     ActivationSource,
     check_memory,
@@ -66,6 +67,14 @@ class Setup:
     def sites(self) -> list[str]:
         return list(self.source.features.widths)
 
+    def prediction_error(self) -> PredictionError | None:
+        """Run the model for its KL alone. None without logits or without a process."""
+        process = self.dataset.process
+        if not self.source.has_predictions or process is None:
+            return None
+        kl = np.concatenate([found[KL] for _, found in self.source.features.batches([KL])])
+        return PredictionError.of(kl, process, self.dataset.rows)
+
     def require_logits(self, otherwise: str) -> None:
         if not self.has_logits:
             raise ProbekitError(f"{self.model.name} has no logits, so {otherwise}")
@@ -86,13 +95,19 @@ def set_up(
     max_memory_gb: float | None = None,
     device: str | None = None,
 ) -> Setup:
-    """The arguments are those of `probe`. A `Dataset` puts several models on the same rows."""
+    """Check a request and prepare it. The arguments are those of `probe`.
+
+    A `Dataset` in place of the request puts several models on the same rows.
+    """
     process, seed = request.process, request.seed
     model = ready_model(model, process, device)
+    if (request if isinstance(request, Request) else request.request).reads_whole_sequences:
+        model = model.whole()
     asked, demanded = split_concat(sites)
     names = model.resolve_sites(asked)
     listed = untrained if isinstance(untrained, list | tuple) else [untrained]
     given = [ready_model(read_like(t, model), process, device) for t in listed if t is not None]
+    given = [twin.read_as(model) for twin in given]
     families = untrained_families(model, given, untrained_draws, seed)
     if isinstance(request, Request):
         request = make_dataset(model, request, length, data, max_rows)
@@ -111,27 +126,26 @@ def set_up(
         check_same_widths(
             {s: x.shape[-1] for s, x in twin.activations(short, names).items()}, widths
         )
-    kl = None if logits is None or process is None else np.full(len(rows), np.nan)
+    has_predictions = logits is not None and process is not None and rows.is_causal
     features = Features(widths, wants_concat(widths, demanded, concat))
     check_memory(features, dataset, max_memory_gb)
-    check_causal(model, _trial_tokens(process, rows, seed), names)
-
-    def prediction_error() -> PredictionError | None:
-        return None if kl is None or process is None else PredictionError.of(kl, process, rows)
+    check_causal(model, _trial_tokens(process, rows, seed), names, logits=process is not None)
 
     def features_of(make: Any) -> Features:
         return activations_at(make(), rows, features)
 
     source = ActivationSource(
         name=model.name,
-        features=replace(features, stream=partial(_read, model, rows, widths, process, kl)),
+        features=replace(features, stream=partial(_read, model, rows, widths, process)),
         untrained={
             name: [partial(features_of, m) for m in made] for name, made in families.items()
         },
-        prediction_error=cache(prediction_error),
+        has_predictions=has_predictions,
+        embedding=embedding_of(model, rows),
         notes=model.assumptions,
         settings={
             "training_targets": model.training_objective or "unknown",
+            **({} if model.causal else {"reading": model.reading}),
             "dtype": str(found[names[0]].dtype).removeprefix("torch."),
         },
         memory_gb=max_memory_gb,
@@ -140,20 +154,20 @@ def set_up(
 
 
 def ready_model(model: Any, process: Process | None, device: str | None) -> Model:
-    """Whatever the user handed over, as a `Model` that reads the process's tokens."""
+    """Return whatever the user handed over as a `Model` that reads the process's tokens."""
     model = as_model(model)
     return on_device(model if process is None else model.for_process(process), device)
 
 
 def activations_at(model: Model, rows: Rows, like: Features) -> Features:
-    """The sites of `like`, from another network or at other rows."""
-    return replace(like, stream=partial(_read, model, rows, like.widths, None, None))
+    """Return the sites of `like`, from another network or at other rows."""
+    return replace(like, stream=partial(_read, model, rows, like.widths, None))
 
 
 def make_dataset(
     model: Model, request: Request, length: int | None, data: Any, max_rows: int
 ) -> Dataset:
-    """The model only says how long a sequence may be."""
+    """Choose the rows and make the targets. The model says how long a sequence may be."""
     process = request.process
     if length is not None:
         model.check_length(require_int("length", length))
@@ -192,6 +206,7 @@ def _dataset_by_position(
         pieces = readable_pieces(process, sequences, length, max_rows, seed, merged=False)
         rows = every_position(pieces.tokens, process.n_symbols)
     rows = replace(rows, notes=pieces.notes, source="sampled" if is_sampled else "data")
+    rows = replace(rows, is_causal=not model.sees_later_tokens)
     piece = rows.origin[rows.sequence]
     cells = pieces.source[piece], pieces.start[piece] + rows.position
     if process is None:
@@ -215,7 +230,7 @@ def _check_id(model: Model, token: int, sequence: Ints, position: Ints) -> None:
 
 
 def _uncut(longest: int, max_rows: int) -> int:
-    """The length where nothing says where to cut, unless one sequence would pass the budget."""
+    """Return the longest sequence's length, or less if that alone would pass the row budget."""
     return (
         longest
         if longest <= require_int("max_rows", max_rows)
@@ -235,17 +250,19 @@ def _read(
     rows: Rows,
     widths: Mapping[str, int],
     process: Process | None,
-    kl: Floats | None,
-    sites: Sequence[str],
+    asked: Sequence[str],
 ) -> Batches:
-    """One pass over the network. The first one also fills in `kl` [R]."""
-    cells = min(model.batch_cells, max(1, _MAX_BATCH_VALUES // sum(widths[s] for s in sites)))
+    """Make one pass over the network. Its head is run only if `KL` is among the sites asked."""
+    sites, has_kl = [site for site in asked if site != KL], KL in asked
+    values = sum(widths[site] for site in sites) or 1
+    cells = min(model.cells_per_batch(rows.length, has_kl), max(1, _MAX_BATCH_VALUES // values))
     is_small = model.device.type == "cpu" and model.n_parameters < _SMALL_MODEL
 
     def read(batch: RowBatch) -> tuple[slice, dict[str, Any]]:
-        logits, found = model.read(batch, sites)
-        if kl is not None and process is not None and np.isnan(kl[batch.rows.start]):
-            kl[batch.rows] = kl_from_ideal(process.ideal_from(rows.beliefs[batch.rows]), logits)
+        logits, activations = model.read(batch, sites, logits=has_kl)
+        found: dict[str, Any] = dict(activations)
+        if has_kl and process is not None:
+            found[KL] = kl_from_ideal(process.ideal_from(rows.beliefs[batch.rows]), logits)
         return batch.rows, found
 
     each = parallel_map if is_small and model.is_thread_safe else map

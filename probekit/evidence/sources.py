@@ -8,7 +8,6 @@ from typing import Any
 
 from probekit.errors import ProbekitError, require_number
 from probekit.evidence.dataset import Dataset
-from probekit.evidence.predictions import PredictionError
 from probekit.evidence.readouts.features import CONCAT, Features, has_few_rows, with_concat
 from probekit.linear.moments import MAX_WIDTH
 
@@ -25,16 +24,18 @@ class ActivationSource:
 
     Attributes:
         untrained: The draws of each family. Each is made when it is called.
-        prediction_error: Gives the model's KL, if it has logits, once `features` has been read.
+        has_predictions: Whether `features` can also give each row's `KL`.
+        embedding: Each row's embedding without context, where that is a control.
         notes: What was assumed.
-        doubts: Warnings that undercut any verdict.
+        doubts: Warnings that rule out a verdict.
         memory_gb: The user's budget for activations and covariances, if they set one.
     """
 
     name: str
     features: Features
     untrained: Mapping[str, Sequence[Callable[[], Features]]]
-    prediction_error: Callable[[], PredictionError | None] = lambda: None
+    has_predictions: bool = False
+    embedding: Features | None = None
     notes: Sequence[str] = ()
     doubts: Sequence[str] = ()
     settings: dict[str, Any] = field(default_factory=dict)

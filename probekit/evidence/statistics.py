@@ -1,144 +1,145 @@
-"""Intervals and tests from held-out losses.
+"""Intervals, and the one test against untrained networks.
 
 Every argument named for a loss holds a weighted sum for each held-out group. [G]
+
+An interval is a jackknife over groups, with a t distribution whose degrees of freedom follow the
+groups' effective number. With ten groups a percentile bootstrap covers only about 83%.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtr
+from scipy.special import stdtr, stdtrit
 
 from probekit.arrays import Floats
-from probekit.seeds import Draws, generator
 
 SIGNIFICANCE = 0.05
-LEAST_GAIN = 0.1
 NOTHING_LEFT = 0.9999  # a control with this R² leaves nothing to explain
 NOTHING_LEFT_OF_CLASSES = 0.999  # the last of a log-loss shows only how far the optimiser went
-# Of the log of the loss, between untrained networks. It is taken where one draw cannot show it, and
-# is above the largest that was measured: 0.31, for a GRU on Wing.
+# One draw cannot show how much the log of the loss varies between untrained networks, so this
+# deviation is assumed. It is above the largest that was measured: 0.31, for a GRU on Wing.
 ASSUMED_SPREAD = 1 / 3
-_RESAMPLES = 1000
-_MAX_GROUPS = 4000  # more are pooled at random, which leaves the variance of a total as it was
-
-
-class GroupBootstrap:
-    """Resamples groups, the same way for everything that it is asked, so that tests are paired."""
-
-    def __init__(self, n_groups: int, seed: int) -> None:
-        rng, n = generator(seed, Draws.BOOTSTRAP), min(n_groups, _MAX_GROUPS)
-        self._counts = np.empty((_RESAMPLES, n))
-        for counts in self._counts:
-            counts[:] = np.bincount(rng.integers(n, size=n), minlength=n)
-        self._pool = rng.permutation(n_groups) % n if n < n_groups else None
-
-    def totals(self, by_group: Floats) -> Floats:
-        """The sum over groups of values [G, ...] in each resample. [resamples, ...]"""
-        if self._pool is not None:
-            pooled = np.zeros((_MAX_GROUPS, *by_group.shape[1:]))
-            np.add.at(pooled, self._pool, by_group)
-            by_group = pooled
-        return self._counts @ by_group
-
-    def ratio_interval(self, above: Floats, below: Floats) -> tuple[float, float]:
-        """The 95% percentile interval of one total over another."""
-        ratios = self.totals(above) / np.maximum(self.totals(below), 1e-300)
-        low, high = np.quantile(ratios, [0.025, 0.975])
-        return float(low), float(high)
+_EXACT = 1e-12  # this share of the baseline is added to each loss, since 0 has no logarithm
 
 
 @dataclass(frozen=True)
-class ControlTest:
-    """A site against one control.
+class Gain:
+    """The share of a control's loss that a site removes: 1 - loss / the control's loss.
 
     Attributes:
-        control_r2: The control's score, the mean over its draws.
-        gain: The share of the control's loss that the site removes. NaN if there is none left.
-        p_value: Corrected for the number of sites.
+        value: The control's loss is the geometric mean over its draws.
+        low: The lower end of the 95% interval.
+        high: The upper end.
+        p_value: Of the one-sided test that the gain is positive, times the number of sites tried.
+        uncorrected_p_value: The same for this site alone.
         is_limited_by_draws: Whether the draws of the control vary more than the groups do.
     """
 
-    control_r2: float
-    gain: float
+    value: float
+    low: float
+    high: float
     p_value: float
-    is_limited_by_draws: bool = False
-
-    @property
-    def is_decidable(self) -> bool:
-        return not np.isnan(self.gain)
-
-    @property
-    def has_gain(self) -> bool:
-        return self.gain >= LEAST_GAIN
-
-    @property
-    def is_passed(self) -> bool:
-        return self.has_gain and self.p_value < SIGNIFICANCE
+    uncorrected_p_value: float
+    is_limited_by_draws: bool
 
 
-class LossTests:
-    """The tests for one target. `baseline` is the loss of a readout that sees nothing."""
+def gain_over(
+    loss: Floats, families: Sequence[Sequence[Floats]], baseline: Floats, n_sites: int = 1
+) -> Gain:
+    """Test a loss against each family of untrained networks, and return the hardest of the tests.
 
-    def __init__(
-        self,
-        baseline: Floats,
-        bootstrap: GroupBootstrap,
-        n_sites: int,
-        nothing_left: float = NOTHING_LEFT,
-    ) -> None:
-        self.baseline, self.bootstrap = baseline, bootstrap
-        self.n_sites, self.nothing_left = n_sites, nothing_left
-        self.n_groups = np.count_nonzero(baseline)  # a target may leave whole groups out
-        self._floor = float(1e-20 * baseline.sum())  # an exact readout has no logarithm
+    Args:
+        loss: The model's. With a single group, only the spread of the draws counts.
+        families: For each family, the loss of each draw.
+        baseline: The loss of a readout that sees nothing. It stands in for any draw that does
+            worse, so that a control which overfits does not lower the bar.
+        n_sites: How many sites get this test.
+    """
+    spread = ASSUMED_SPREAD if has_one_draw(families) else 0.0
+    gains = [gain_over_draws(loss, draws, baseline, n_sites, spread) for draws in families]
+    least_sure = max(gains, key=lambda gain: gain.uncorrected_p_value)
+    return Gain(
+        value=min(gain.value for gain in gains),
+        low=min(gain.low for gain in gains),
+        high=min(gain.high for gain in gains),
+        p_value=least_sure.p_value,
+        uncorrected_p_value=least_sure.uncorrected_p_value,
+        is_limited_by_draws=least_sure.is_limited_by_draws,
+    )
 
-    def r2(self, loss: Floats) -> float:
-        return float(1 - loss.sum() / self.baseline.sum())
 
-    def interval(self, loss: Floats) -> tuple[float, float]:
-        """The 95% interval of R²."""
-        low, high = self.bootstrap.ratio_interval(loss, self.baseline)
-        return 1 - high, 1 - low
-
-    def against(
-        self, loss: Floats, control_draws: Sequence[Floats], spread: float = 0.0
-    ) -> ControlTest:
-        """A one-sided test that the control's loss is the larger, on the log of their ratio.
-
-        `spread` is taken for the deviation of that log between draws, if there is only one.
-        """
-        control_r2 = float(np.mean([self.r2(draw) for draw in control_draws]))
-        k, every = len(control_draws), np.column_stack([loss, *control_draws])
-        logs = np.log(every.sum(axis=0).clip(min=self._floor))
-        resampled = np.log(self.bootstrap.totals(every).clip(min=self._floor))
-        advantage = logs[1:].mean() - logs[0]
-        over_groups = np.var(resampled[:, 1:].mean(axis=1) - resampled[:, 0], ddof=1) + 1e-18
-        # Were the model untrained, it would be one more draw: hence 1 + 1/k, not 1/k.
-        over_draws = (1 + 1 / k) * (logs[1:].var(ddof=1) if k > 1 else spread**2)
-        freedom = (over_groups + over_draws) ** 2 / (
-            over_groups**2 / max(self.n_groups - 1, 1) + (over_draws**2 / (k - 1) if k > 1 else 0)
-        )
-        p_value = stdtr(freedom, -advantage / np.sqrt(over_groups + over_draws)) * self.n_sites
-        # Seeing nothing scores 0, so a control below that does not lower the bar.
-        bar = max(control_r2, 0.0)
-        gain = (self.r2(loss) - bar) / (1 - bar) if bar < self.nothing_left else np.nan
-        return ControlTest(control_r2, gain, float(min(p_value, 1)), bool(over_draws > over_groups))
-
-    def against_all(self, loss: Floats, families: Sequence[Sequence[Floats]]) -> ControlTest | None:
-        spread = ASSUMED_SPREAD if has_one_draw(families) else 0.0
-        tests = [self.against(loss, draws, spread) for draws in families]
-        return hardest(tests) if tests else None
+def gain_over_draws(
+    loss: Floats, draws: Sequence[Floats], baseline: Floats, n_sites: int = 1, spread: float = 0.0
+) -> Gain:
+    """Test a loss against one control. `spread` is the deviation assumed for a lone draw."""
+    draws = [min(draw, baseline, key=np.sum) for draw in draws]
+    logs, left_out = _log_totals(np.column_stack([loss, *draws]), baseline)
+    advantage = logs[1:].mean() - logs[0]
+    over_groups = _jackknife_variance(left_out[:, 1:].mean(axis=1) - left_out[:, 0]) + 1e-18
+    # Were the model untrained, it would be one more draw: hence 1 + 1/k, not 1/k.
+    k = len(draws)
+    over_draws = (1 + 1 / k) * (logs[1:].var(ddof=1) if k > 1 else spread**2)
+    # The Welch-Satterthwaite degrees of freedom of the sum of those two variances.
+    freedom = (over_groups + over_draws) ** 2 / (
+        over_groups**2 / _freedom(baseline) + (over_draws**2 / (k - 1) if k > 1 else 0)
+    )
+    error = np.sqrt(over_groups + over_draws)
+    margin = stdtrit(freedom, 0.975) * error
+    value, low, high = -np.expm1(np.minimum(-advantage + np.array([0, margin, -margin]), 50))
+    p_value = float(stdtr(freedom, -advantage / error))
+    return Gain(
+        value=float(value),
+        low=float(low),
+        high=float(high),
+        p_value=min(p_value * n_sites, 1.0),
+        uncorrected_p_value=p_value,
+        is_limited_by_draws=bool(over_draws > over_groups),
+    )
 
 
 def has_one_draw(families: Iterable[Sized]) -> bool:
-    """Whether no family of untrained networks can show how much they vary."""
+    """Return whether no family of untrained networks can show how much they vary."""
     return max(map(len, families), default=0) == 1
 
 
-def hardest(tests: Sequence[ControlTest]) -> ControlTest:
-    """The best control's score and gain, with the largest p-value of any."""
-    best = max(tests, key=lambda test: test.control_r2)
-    least_sure = max(tests, key=lambda test: test.p_value)
-    return replace(least_sure, control_r2=best.control_r2, gain=best.gain)
+def ratio_interval(loss: Floats, baseline: Floats) -> tuple[float, float]:
+    """Return the 95% interval of one total loss over another."""
+    logs, left_out = _log_totals(np.column_stack([loss, baseline]), baseline)
+    error = np.sqrt(_jackknife_variance(left_out[:, 0] - left_out[:, 1]))
+    margin = stdtrit(_freedom(baseline), 0.975) * error
+    low, high = np.exp(np.minimum(logs[0] - logs[1] + np.array([-margin, margin]), 50))
+    return float(low), float(high)
+
+
+def r2_interval(loss: Floats, baseline: Floats) -> tuple[float, float]:
+    """Return the 95% interval of the share of the baseline's loss that a readout removes."""
+    low, high = ratio_interval(loss, baseline)
+    return 1 - high, 1 - low
+
+
+def mean_interval(values: Floats) -> tuple[Floats, Floats]:
+    """Return the ends of the 95% interval of the mean of independent values [G, ...]."""
+    error = values.std(axis=0, ddof=1) / np.sqrt(len(values))
+    margin = stdtrit(len(values) - 1, 0.975) * error
+    return values.mean(axis=0) - margin, values.mean(axis=0) + margin
+
+
+def _log_totals(losses: Floats, baseline: Floats) -> tuple[Floats, Floats]:
+    """Return the log of each total of losses [G, m], and the same without each group in turn."""
+    floor = _EXACT * baseline.sum() + np.finfo(float).tiny
+    losses = losses[losses.any(axis=1) | (baseline > 0)]  # a target may leave whole groups out
+    totals = losses.sum(axis=0)
+    return np.log(totals + floor), np.log((totals - losses).clip(min=0) + floor)
+
+
+def _jackknife_variance(left_out: Floats) -> float:
+    return float((len(left_out) - 1) * left_out.var()) if len(left_out) > 1 else 0.0
+
+
+def _freedom(baseline: Floats) -> float:
+    """Return one less than Kish's effective number of groups, (Σ b)² / Σ b², and at least 1."""
+    shares = baseline / (baseline.sum() or 1.0)
+    return max(1 / (shares @ shares or 1.0) - 1, 1.0)

@@ -64,6 +64,17 @@ class Target:
     def width(self) -> int:
         return self.values.shape[1] if self.class_values is None else len(self.class_values)
 
+    def expected(self, rows: Ints) -> Floats:
+        """Return the values [m, k] at some rows, with classes as one-hots or ideal chances."""
+        if self.ideal is not None:
+            return self.ideal[rows]
+        return np.eye(self.width)[self.values[rows]] if self.is_classes else self.values[rows]
+
+    @property
+    def follows_belief(self) -> bool:
+        """Whether the process's belief fixes the target, or all that can be known of it."""
+        return self.of_belief is not None or self.ideal is not None
+
     @classmethod
     def quantity(cls, name: str, values: Any, labels: tuple[str, ...] | None = None) -> Target:
         """A row that is all NaN is left out."""
@@ -171,10 +182,6 @@ def make_targets(
             )
         elif spec == HIDDEN_STATE:
             targets.append(_hidden_state(name, labels.get(name), process, rows, seed))
-            note(
-                "Much of a hidden state's log-loss is chance that no observer removes, so every "
-                "gain is small. For a verdict, target='beliefs' is the sharper test."
-            )
         else:
             targets.append(_of_process(name, spec, process, rows))
     own = {name: given for name, given in labels.items() if specs.get(name) != HIDDEN_STATE}

@@ -1,231 +1,324 @@
-"""The rule that turns a site's tests into one verdict."""
+"""The rule that turns a site's tests into one verdict.
+
+It keeps three questions apart. Is anything there that untrained networks lack? Does a simpler thing
+explain it? How much of the target is there?
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
-from probekit.evidence.controls import CONTROLS, NEXT_TOKEN, Control, ngram_order
-from probekit.evidence.evaluation import Evaluation
-from probekit.evidence.readouts.score import Rival
-from probekit.evidence.rivals import NEXT_PREDICTION
+from probekit.arrays import Floats
+from probekit.evidence.controls import EMBEDDING, HISTORY, NEXT_TOKEN, POSITION
+from probekit.evidence.evaluation import Evaluation, mean_r2
+from probekit.evidence.readouts.score import Score
+from probekit.evidence.rivals import SAMPLE_ROWS, SHORT_WINDOW, Rival, RivalName
 from probekit.evidence.statistics import (
     NOTHING_LEFT,
     NOTHING_LEFT_OF_CLASSES,
-    ControlTest,
-    LossTests,
-    hardest,
+    SIGNIFICANCE,
+    Gain,
+    gain_over,
+    gain_over_draws,
     has_one_draw,
+    mean_interval,
+    r2_interval,
 )
 from probekit.evidence.targets import Target
 
 # From the weakest finding to the strongest.
 VERDICTS = (
-    "not_learned", "does_not_predict", "recent_tokens", "next_token_only", "inconclusive", "held",
+    "not_learned", "does_not_predict", "position_only", "recent_tokens", "linear_in_tokens",
+    "next_token_only", "inconclusive", "partial", "held",
 )  # fmt: skip
-_LEAK_STANDARD_ERRORS = 4  # of accuracy above the ideal observer's
+_NAMED_AFTER = {
+    POSITION.name: "position_only",
+    HISTORY.name: "linear_in_tokens",
+    NEXT_TOKEN.name: "next_token_only",
+}
+
+LEARNED_P = 0.01  # against untrained networks; against a rival, `SIGNIFICANCE` is enough
+WHOLE_R2, WHOLE_GAIN = 0.9, 0.5  # lower bounds for `held`: of R², and of the gain given the history
+_LARGE_GAIN = 0.5  # is never called `not_learned`, however unsure
+# As shares of the gain over nothing, a gain given a rival must be above the first to count. It is
+# negligible if surely under the second, or under the third and as likely as not to be chance.
+_COUNTS, _NEGLIGIBLE, _SMALL, _CHANCE_P = 0.02, 0.1, 0.25, 0.2
+_FULL_POWER = 0.25  # a test that keeps a smaller share of the rows may miss what the site holds
+_LEAK_MARGINS = 2  # widths of half a 95% interval, of accuracy above the ideal observer's
+
+
+class Outcome(Enum):
+    """How a site fared against one rival."""
+
+    ADDS = auto()
+    FIXED = auto()  # the rival fixes the target, so nothing can add to it
+    NEGLIGIBLE = auto()  # the site surely adds next to nothing
+    NO_GAIN = auto()  # it shows no gain, though a small one cannot be ruled out
+    UNDECIDED = auto()
+    UNTESTED = auto()
+
+    @property
+    def fails(self) -> bool:
+        return self in (Outcome.FIXED, Outcome.NEGLIGIBLE, Outcome.NO_GAIN)
+
+
+@dataclass(frozen=True)
+class RivalTest:
+    """A site against one rival. `rival` is None where too few rows had a match to make it."""
+
+    name: RivalName
+    outcome: Outcome
+    gain: Gain | None = None
+    rival: Rival | None = None
+    fixes_target: bool = False
+
+    @property
+    def verdict(self) -> str:
+        return _NAMED_AFTER.get(str(self.name), "recent_tokens")
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`value` is one of `VERDICTS`, or None. `reason` names the test that decided it."""
+    """`value` is one of `VERDICTS`, or None. `reason` is what decided it."""
 
     value: str | None
-    reason: str
+    reason: str | RivalTest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SiteTests:
-    """Every test of one target at one site. None is a test that could not be run.
+    """Every test of one target at one site.
 
     Attributes:
-        untrained: Against the untrained networks.
-        history: Against `history_control`, the best of the controls that a site must beat.
-        nothing: Against a readout that sees nothing, which matters where there is no history.
-        predicts: Whether the model's predictions are the process's.
-        window: How many tokens the observer of the verdict sees.
-        windows: What the site adds to an observer of each number of tokens.
-        next_token: What it adds to the next prediction.
+        withheld: Why there can be no verdict: "in_sample", "leak", "doubts" or "untrained".
+        untrained: The gain over untrained networks. None if there are none, or they leave nothing.
+        predicts: Whether the model's predictions are the process's. None if that is not tested.
+        rivals: In the order in which they are judged.
+        share: How much of the target is read, with its 95% interval: R², or for hidden states its
+            share of the ideal observer's.
+        beyond_history: The gain that says how much is read of what the history leaves.
         has_one_draw: Whether there is a single untrained network, whose spread is then assumed.
-        leaks: Whether it beats the ideal observer, which no causal model can.
     """
 
-    is_held_out: bool = True
-    untrained: ControlTest | None = None
-    history: ControlTest | None = None
-    history_control: Control | None = None
-    nothing: ControlTest | None = None
-    predicts: bool | None = None
-    window: int = 0
-    windows: Mapping[int, ControlTest] = field(default_factory=dict)
-    next_token: ControlTest | None = None
-    has_one_draw: bool = False
-    leaks: bool = False
-
-    @cached_property
-    def learned(self) -> ControlTest | None:
-        """Against the untrained networks and the history together."""
-        other = self.history or self.nothing
-        if self.untrained is None or other is None or not self.is_held_out or self.leaks:
-            return None
-        return hardest([self.untrained, other])
-
-    @property
-    def supported(self) -> bool | None:
-        if self.learned is None or not self.learned.is_decidable:
-            return None
-        return self.learned.is_passed
-
-    @cached_property
-    def recent(self) -> tuple[int, ControlTest] | None:
-        """The window that decides, with its test.
-
-        Where the verdict's own window leaves nothing to explain, a shorter one can still show that
-        the site adds nothing. It cannot show the opposite.
-        """
-        decidable = [
-            k for k, test in self.windows.items() if k <= self.window and test.is_decidable
-        ]
-        if not decidable:
-            return None
-        longest = max(decidable)
-        decides = longest == self.window or not self.windows[longest].has_gain
-        return (longest, self.windows[longest]) if decides else None
-
-    @property
-    def memory(self) -> int | None:
-        """The longest window such that the site adds to it and to every shorter one tested."""
-        decidable = [k for k in sorted(self.windows) if self.windows[k].is_decidable]
-        if not decidable or self.has_one_draw:
-            return None
-        passed = np.cumprod([self.windows[k].is_passed for k in decidable]).sum()
-        return decidable[passed - 1] if passed else 0
-
-    @property
-    def beyond_next_token(self) -> bool | None:
-        test = self.next_token
-        if (
-            self.supported is None
-            or self.predicts is False
-            or test is None
-            or not test.is_decidable
-        ):
-            return None
-        return self.supported and test.is_passed
+    withheld: str | None
+    untrained: Gain | None
+    predicts: bool | None
+    rivals: tuple[RivalTest, ...]
+    share: tuple[float, float, float]
+    beyond_history: Gain | None
+    has_one_draw: bool
 
     @cached_property
     def verdict(self) -> Verdict:
-        if self.learned is None:
-            reason = "leak" if self.leaks else "untrained" if self.is_held_out else "in_sample"
-            return Verdict(None, reason)
-        if not self.learned.has_gain:
-            return Verdict("not_learned", self._best_reader())
+        if self.withheld:
+            return Verdict(None, self.withheld)
         if not self.supported or self.has_one_draw:
-            return Verdict("inconclusive", "untrained")
+            gain = self.untrained
+            is_unsure = gain and (
+                gain.uncorrected_p_value < SIGNIFICANCE or gain.value >= _LARGE_GAIN
+            )
+            return Verdict("inconclusive" if is_unsure else "not_learned", "untrained")
         if self.predicts is False:
             return Verdict("does_not_predict", "predictions")
-        added = {"recent_tokens": self.recent and self.recent[1], "next_token": self.next_token}
-        tested = {name: test for name, test in added.items() if test and test.is_decidable}
-        for name, test in tested.items():
-            if not test.has_gain:
-                return Verdict("next_token_only" if name == "next_token" else name, name)
-        unsure = [name for name, test in tested.items() if not test.is_passed]
-        return Verdict("inconclusive", unsure[0]) if unsure else Verdict("held", "every_test")
+        if failed := next((test for test in self.rivals if test.outcome.fails), None):
+            return Verdict(failed.verdict, failed)
+        if unsure := next((t for t in self.rivals if t.outcome is Outcome.UNDECIDED), None):
+            return Verdict("inconclusive", unsure)
+        if self.share[1] < WHOLE_R2:
+            return Verdict("partial", "share")
+        if self.beyond_history and self.beyond_history.low < WHOLE_GAIN:
+            # Where only the width of the interval stands in the way, "part" would be false.
+            is_all_there = self.beyond_history.value >= WHOLE_R2
+            return Verdict("inconclusive" if is_all_there else "partial", "beyond_history")
+        return Verdict("held", "every_test")
+
+    @property
+    def supported(self) -> bool | None:
+        """Whether the site beats untrained networks. None where that could not be decided."""
+        if self.withheld or self.untrained is None:
+            return None
+        return self.untrained.p_value < LEARNED_P
 
     @property
     def strength(self) -> int:
-        """For ranking: 0 unless supported, and then higher the more tests it passes."""
+        """A rank among sites: 0 unless supported, and then higher the more tests it passes."""
         return VERDICTS.index(str(self.verdict.value)) if self.supported else 0
 
-    def _best_reader(self) -> str:
-        assert self.untrained is not None and self.nothing is not None
-        if not self.nothing.has_gain and not (self.history and self.history.control_r2 >= 0.1):
-            return "nothing"
-        beaten = self.history is None or self.untrained.control_r2 > self.history.control_r2
-        return "untrained" if beaten else "history"
+    def against(self, name: str) -> RivalTest | None:
+        return next((test for test in self.rivals if test.name == name), None)
 
+    @property
+    def windows(self) -> list[RivalTest]:
+        return [test for test in self.rivals if isinstance(test.name, int)]
 
-def loss_tests(evaluation: Evaluation, target: Target) -> LossTests:
-    baseline = evaluation.dataset.set_of(target.name).baselines[target.name].by_group
-    nothing_left = NOTHING_LEFT_OF_CLASSES if target.is_classes else NOTHING_LEFT
-    n_sites = len(evaluation.model[target.name])
-    return LossTests(baseline, evaluation.scorer.bootstrap, n_sites, nothing_left)
+    @property
+    def recent(self) -> RivalTest | None:
+        """The test of recent tokens that decides: the first not passed, or else the longest."""
+        tests = [t for t in self.rivals if t.verdict == "recent_tokens"]
+        tested = [test for test in tests if test.outcome is not Outcome.UNTESTED]
+        failed = [test for test in tested if test.outcome.fails]
+        unsure = [test for test in tested if test.outcome is Outcome.UNDECIDED]
+        return next(iter(failed + unsure + tested[::-1] + tests), None)
+
+    @property
+    def memory(self) -> int | None:
+        """The longest window such that the site adds to it and to every shorter one."""
+        if self.has_one_draw or not any(test.gain or test.fixes_target for test in self.windows):
+            return None
+        return len(list(takewhile(lambda test: test.outcome is Outcome.ADDS, self.windows)))
+
+    @property
+    def beyond_next_token(self) -> bool | None:
+        test = self.against(NEXT_TOKEN.name)
+        if self.supported is None or self.predicts is False or test is None or test.gain is None:
+            return None
+        return self.supported and test.outcome is Outcome.ADDS
 
 
 def run_tests(evaluation: Evaluation, target: Target, site: str) -> SiteTests:
-    dataset, tests = evaluation.dataset, loss_tests(evaluation, target)
-    score = evaluation.model[target.name][site]
-    families = list(evaluation.families(target.name, site).values())
+    """Test one target at one site, from scores that are already made."""
+    dataset, error = evaluation.dataset, evaluation.prediction_error
+    scores, baseline = evaluation.model[target.name], dataset.baseline(target.name).tested
+    score, families = scores[site], list(evaluation.families(target.name, site).values())
+    nothing_left = NOTHING_LEFT_OF_CLASSES if target.is_classes else NOTHING_LEFT
+    is_held_out = dataset.protocol == "held_out"
 
-    def given(rival: Rival) -> ControlTest | None:
-        losses = [
-            [draw.given[rival] for draw in draws] for draws in families if rival in score.given
-        ]
-        return tests.against_all(score.given[rival], losses) if losses else None
-
-    windows = {k: test for k in score.given if isinstance(k, int) and (test := given(k))}
-    if score.token_means is not None:
-        means = tests.against(score.by_group, [score.token_means.by_group])
-        windows = {
-            k: _weaker(test, means) if k == 1 or test.is_decidable else test
-            for k, test in windows.items()
-        }
-    simple = {
-        control: tests.against(score.by_group, [draws[0].by_group])
-        for control in CONTROLS
-        if control.must_beat and (draws := evaluation.draws(control, target.name, site))
+    untrained, rivals, beyond_history = None, [], None
+    if is_held_out and families and max(map(mean_r2, families)) < nothing_left:
+        losses = [[draw.tested for draw in draws] for draws in families]
+        untrained = gain_over(score.tested, losses, baseline, len(scores))
+        rivals = _rival_tests(evaluation, target, site, untrained.value)
+        beyond_history = _beyond_history(evaluation, target, site, rivals, untrained)
+    reasons_to_withhold = {
+        "in_sample": not is_held_out,
+        "leak": _beats_the_ideal_observer(evaluation, target, score),
+        "doubts": evaluation.source.doubts or dataset.doubts,
+        "untrained": not families,
     }
-    best = max(simple, key=lambda control: simple[control].control_r2, default=None)
-    prediction = evaluation.draws(NEXT_TOKEN, target.name, site)
-    is_fixed = bool(prediction) and prediction[0].r2 >= tests.nothing_left
-    error = evaluation.source.prediction_error()
     return SiteTests(
-        is_held_out=dataset.protocol == "held_out",
-        untrained=tests.against_all(score.by_group, [[d.by_group for d in f] for f in families]),
-        history=None if best is None else simple[best],
-        history_control=best,
-        nothing=tests.against(score.by_group, [tests.baseline]),
+        withheld=next((reason for reason, holds in reasons_to_withhold.items() if holds), None),
+        untrained=untrained,
         predicts=None if error is None or is_models_own(evaluation) else error.is_small,
-        window=ngram_order(dataset.rows, evaluation.source.features.sites[site]),
-        windows=windows,
-        next_token=ControlTest(prediction[0].r2, np.nan, np.nan)
-        if is_fixed
-        else given(NEXT_PREDICTION),
+        rivals=tuple(rivals),
+        share=(1 - score.tested.sum() / baseline.sum(), *r2_interval(score.tested, baseline)),
+        beyond_history=beyond_history,
         has_one_draw=has_one_draw(families),
-        leaks=_beats_the_ideal_observer(evaluation, target, site),
     )
 
 
+def _rival_tests(
+    evaluation: Evaluation, target: Target, site: str, overall: float
+) -> list[RivalTest]:
+    """Judge the site against each rival. `overall` is its gain over untrained networks."""
+    rows, name = evaluation.dataset.rows, target.name
+    scores, families = evaluation.model[name], evaluation.families(name, site).values()
+    score, tests = scores[site], {}
+
+    def is_needed(window: int) -> bool:
+        """Whether a lack of rows for this window is the user's to mend, and so bars a finding."""
+        return window <= SHORT_WINDOW and 0 < rows.n_symbols**window <= SAMPLE_ROWS
+
+    for rival in evaluation.rivals:
+        if (left := rival.remainders.get(name)) is None or left.has_faded:
+            continue
+        is_window = isinstance(rival.name, int)
+        lacks_rows = is_window and rival.power < _FULL_POWER
+        if left.is_nothing or _is_read_perfectly(evaluation, target, rival.name):
+            outcome = Outcome.FIXED
+            if target.follows_belief and not is_window:
+                outcome = Outcome.UNTESTED  # that is a limit of the process, not of the model
+            elif rival.coverage < 0.5:
+                outcome = Outcome.UNDECIDED  # the rows with a match may be unlike the rest
+            tests[rival.name] = RivalTest(rival.name, outcome, None, rival, fixes_target=True)
+        elif rival.name in score.given:
+            losses = [[draw.given[rival.name] for draw in draws] for draws in families]
+            gain = gain_over(score.given[rival.name], losses, left.baseline, len(scores))
+            outcome = _outcome(gain, overall)
+            if is_window and outcome is not Outcome.ADDS:
+                is_long = int(rival.name) > SHORT_WINDOW
+                if not target.follows_belief and (
+                    lacks_rows or (is_long and outcome is Outcome.NO_GAIN)
+                ):
+                    outcome = Outcome.UNDECIDED
+                if outcome is Outcome.UNDECIDED and lacks_rows and not is_needed(int(rival.name)):
+                    outcome = Outcome.UNTESTED
+            tests[rival.name] = RivalTest(rival.name, outcome, gain, rival)
+
+    # The first window that could not be made, where the shorter ones left something to add.
+    made = [r for r in evaluation.rivals if isinstance(r.name, int) and name in r.remainders]
+    window = len(made) + 1
+    goes_on = not made or made[-1].name in score.given
+    if goes_on and is_needed(window) and window < max(rows.length, 2):
+        tests[window] = RivalTest(window, Outcome.UNDECIDED)
+
+    first = tests.get(1)
+    embedding = evaluation.draws(EMBEDDING, name, site)
+    if embedding and (first is None or first.outcome in (Outcome.UNDECIDED, Outcome.UNTESTED)):
+        # Few words recur in a little text, so beating the embedding stands in for matching.
+        baseline = evaluation.dataset.baseline(name).tested
+        gain = gain_over_draws(score.tested, [embedding[0].tested], baseline, len(scores))
+        tests[EMBEDDING.name] = RivalTest(EMBEDDING.name, _outcome(gain, overall), gain)
+        tests.pop(1, None)
+    return sorted(tests.values(), key=lambda test: VERDICTS.index(test.verdict))
+
+
+def _outcome(gain: Gain, overall: float) -> Outcome:
+    overall = max(overall, 0.0)
+    if gain.p_value < SIGNIFICANCE and gain.value > _COUNTS * overall:
+        return Outcome.ADDS
+    if gain.high < _NEGLIGIBLE * overall:
+        return Outcome.NEGLIGIBLE
+    if gain.value < _SMALL * overall and gain.uncorrected_p_value >= _CHANCE_P:
+        return Outcome.NO_GAIN
+    return Outcome.UNDECIDED
+
+
+def _is_read_perfectly(evaluation: Evaluation, target: Target, rival: RivalName) -> bool:
+    """Return whether the history's own readout gets a label right, as least squares may not."""
+    score = evaluation.controls.get(target.name, {}).get(HISTORY.name)
+    if rival != HISTORY.name or score is None or not target.is_classes:
+        return False
+    return score.accuracy >= NOTHING_LEFT_OF_CLASSES and score.r2 >= WHOLE_R2
+
+
+def _beyond_history(
+    evaluation: Evaluation, target: Target, site: str, tests: Sequence[RivalTest], untrained: Gain
+) -> Gain | None:
+    """Return the gain given the history, or for classes that in log-loss where it is the larger.
+
+    Least squares on one-hots cannot read all of classes that lie along a line, as a count's do.
+    """
+    given = next((test.gain for test in tests if test.name == HISTORY.name), None)
+    if given is None or not target.is_classes:
+        return given
+    (history,) = evaluation.draws(HISTORY, target.name, site)
+    baseline = evaluation.dataset.baseline(target.name).tested
+    gain = gain_over_draws(evaluation.model[target.name][site].tested, [history.tested], baseline)
+    return max(given, min(gain, untrained, key=lambda own: own.low), key=lambda own: own.low)
+
+
 def is_models_own(evaluation: Evaluation) -> bool:
-    """Whether the process was extracted, and the model agrees with it. It may be another's."""
-    process, error = evaluation.dataset.process, evaluation.source.prediction_error()
+    """Return whether the process was extracted from predictions that this model agrees with."""
+    process, error = evaluation.dataset.process, evaluation.prediction_error
     return process is not None and process.extracted and error is not None and error.is_small
 
 
-def _weaker(window: ControlTest, token_means: ControlTest) -> ControlTest:
-    """A site adds to an observer of recent tokens only if it also beats its own token means."""
-    # Where the token leaves nothing to explain, it fixes the label and the site adds nothing.
-    both = [
-        test if test.is_decidable else ControlTest(test.control_r2, 0.0, 1.0)
-        for test in (window, token_means)
-    ]
-    least_sure = max(both, key=lambda test: test.p_value)
-    return replace(least_sure, gain=min(test.gain for test in both))
-
-
-def ideal_correct_by_group(evaluation: Evaluation, target: Target) -> np.ndarray:
+def ideal_correct_by_group(evaluation: Evaluation, target: Target) -> Floats:
+    """Return the weight of the rows whose class the ideal observer gets right. [G]"""
     assert target.ideal is not None
     is_right = target.ideal.argmax(axis=1) == target.values
     return evaluation.dataset.set_of(target.name).sum_by_group(slice(None), is_right)
 
 
-def _beats_the_ideal_observer(evaluation: Evaluation, target: Target, site: str) -> bool:
-    correct = evaluation.model[target.name][site].correct_by_group
-    if target.ideal is None or correct is None:
+def _beats_the_ideal_observer(evaluation: Evaluation, target: Target, score: Score) -> bool:
+    if target.ideal is None or score.correct_by_group is None:
         return False
-    lead = correct - ideal_correct_by_group(evaluation, target)
-    noise = evaluation.scorer.bootstrap.totals(lead).std()
-    return bool(lead.sum() > _LEAK_STANDARD_ERRORS * noise + 1e-9)
+    lead = score.correct_by_group - ideal_correct_by_group(evaluation, target)
+    low, high = mean_interval(lead)
+    return bool(np.mean(lead) > _LEAK_MARGINS * (high - low) / 2 + 1e-12)

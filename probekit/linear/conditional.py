@@ -1,104 +1,106 @@
-"""Ridge regression beside columns that carry no penalty: what do the features add to those?
+"""Conditional probing (Hewitt et al. 2021, arXiv 2109.09234): what do features add to a rival?
 
-Write u for those columns and the targets together. Ridge is linear in its target, so one path from
-the features to all of u serves every choice of columns, and nothing more is decomposed:
+What the rival explains is removed from both the target and the features, and a ridge readout is
+cross-validated on what is left. The removal is made within each fold. Were it shared, a held-out
+row's residual would be minus the sum of others that the readout was fitted on.
 
-    S = Cov(u) - cross' diag(1 / (variance + penalty)) cross
-    beta = S[given, given]⁻¹ S[given, target]
-    coef = the ridge fit of (target - given @ beta)
-
-Dimensions: d features, r directions, z columns of u, k of one target, m of all fits, p penalties.
+Dimensions: n rows, d features, k targets, c columns of the rival, p penalties.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+from scipy import sparse
+from scipy.linalg.lapack import dposv
 
 from probekit.arrays import Floats, Ints
-from probekit.linear.cross_validation import FoldMoments
-from probekit.linear.ridge import HeldOut, RidgePath
-from probekit.threads import parallel_map
 
-PENALTIES = tuple(10.0**power for power in (-9, -7, -5, -4, -3, -2, -1, 0, 2))
-_JITTER = 1e-10  # given columns have variance 1, and one-hots among them add up to a constant
+# From strong to weak, relative to the mean variance of the features that vary.
+_PENALTIES = 10.0 ** np.array([3, 1.5, 0.5, -0.5, -1.5, -2.5, -4, -6, -9])
+_OVERFITTED = 1.2  # at this ratio to the least held-out loss, a weaker penalty cannot help
 
 
-@dataclass(frozen=True, eq=False)
-class ConditionalFit:
-    """Which columns of u one fit predicts, and which it is given beside the common ones."""
-
-    target: Ints
-    given: Ints
-
-
-@dataclass(frozen=True, eq=False)
-class Residuals:
-    """The errors [n, m] of some fits, side by side: u @ mix - x @ coef - intercept."""
-
-    mix: Floats  # [z, m]
-    coef: Floats  # [d, m]
-    intercept: Floats  # [m]
-
-
-def conditional_residuals(
-    paths: Sequence[RidgePath],
-    tests: Sequence[HeldOut],
-    columns: slice,
-    u: FoldMoments,
-    n_common: int,
-    fits: Sequence[ConditionalFit],
-) -> list[Residuals]:
-    """For each fold, the fits on the others. Each takes the penalty that is best held out.
+class Removal:
+    """The projection that removes each cell's mean, and then a least-squares fit on some columns.
 
     Args:
-        paths: For each fold, the features' path without it.
-        tests: The folds themselves.
-        columns: Where u stands among the targets of those paths.
-        u: The moments of u alone.
-        n_common: How many leading columns of u every fit is given.
-        fits: What to predict from what.
+        cell: Rows that share a number are matched. No cell may span two folds. [n]
+        fold: In rising order. [n]
+        weight: [n]
+        columns: What else the rival knows, as an array or a sparse matrix. [n, c]
+
+    Attributes:
+        folds: The rows of each fold.
+        freedom: How many independent rows are left.
     """
 
-    def solve(index: int) -> tuple[Floats, ...]:
-        path, on = paths[index], tests[index]
-        cross, inverse = path.cross[:, columns], path.inverse(PENALTIES).T[..., None]
-        left = u.merged({index}).covariance - cross.T @ (inverse * cross)  # [p, z, z]
-        mix = _mixes(left, n_common, fits)  # [p, z, m]
-        along = np.hstack(list(inverse * (cross @ mix)))  # [r, p m], for one large product
-        flat = path.axes @ along
-        coef = flat.reshape(len(flat), len(mix), -1).swapaxes(0, 1)  # [p, d, m]
-        intercept = path.mean_y[columns] @ mix - path.mean_x @ coef
-        bias = on.mean_y[columns] @ mix - on.mean_x @ coef - intercept
-        own = (mix * (u.parts[index].xx @ mix - 2 * on.xy[:, columns].T @ coef)).sum(axis=1)
-        errors = own + on.squares_along(flat).reshape(own.shape) + on.weight * bias**2
-        return mix, coef, intercept, errors
+    def __init__(self, cell: Ints, fold: Ints, weight: Floats, columns: Floats | None = None):
+        _, self._cell = np.unique(cell, return_inverse=True)
+        mass = np.bincount(self._cell, weight)
+        self._means = sparse.csc_array(
+            (weight / mass[self._cell], self._cell, np.arange(len(cell) + 1))
+        )
+        self._root = np.sqrt(weight)[:, None]
+        edges = [0, *(np.flatnonzero(np.diff(fold)) + 1), len(fold)]
+        self.folds = [slice(*ends) for ends in pairwise(edges)]
+        self._bases: list[Floats] = []
+        if columns is not None:
+            left = self(columns.toarray() if sparse.issparse(columns) else columns)
+            self._bases = [_orthonormal(left[rows], weight[rows].sum()) for rows in self.folds]
+        self.freedom = len(cell) - len(mass) - sum(basis.shape[1] for basis in self._bases)
 
-    solved = list(parallel_map(solve, range(len(paths))))
-    sizes = [len(fit.target) for fit in fits]
-    by_fit = np.add.reduceat(sum(fold[-1] for fold in solved), np.cumsum([0, *sizes[:-1]]), axis=1)
-    best, each = np.repeat(by_fit.argmin(axis=0), sizes), np.arange(sum(sizes))
-    return [
-        Residuals(mix[best, :, each].T, coef[best, :, each].T, intercept[best, each])
-        for mix, coef, intercept, _ in solved
-    ]
+    def __call__(self, values: np.ndarray) -> Floats:
+        """Return what is left of values [n, k], with each row times the root of its weight."""
+        left = values.astype(float)
+        left -= (self._means @ left)[self._cell]
+        left *= self._root
+        for rows, basis in zip(self.folds, self._bases, strict=False):
+            left[rows] -= basis @ (basis.T @ left[rows])
+        return left
 
 
-def _mixes(left: Floats, n_common: int, fits: Sequence[ConditionalFit]) -> Floats:
-    """For each fit, target - given @ beta as weights on u. The common columns are solved once."""
-    left = left + _JITTER * np.eye(left.shape[1])
-    common = slice(n_common)
-    on_common = np.linalg.solve(left[:, common, common], left[:, common])
-    left = left - left[:, :, common] @ on_common
-    mixes = []
-    for fit in fits:
-        mix = np.zeros((*left.shape[:2], len(fit.target)))
-        mix[:, fit.target, np.arange(len(fit.target))] = 1
-        given = left[:, fit.given]
-        mix[:, fit.given] = -np.linalg.solve(given[..., fit.given], given[..., fit.target])
-        mixes.append(mix)
-    whole = np.concatenate(mixes, axis=2)
-    whole[:, common] = -on_common @ whole
-    return whole
+def _orthonormal(columns: Floats, mass: float) -> Floats:
+    """Return an orthonormal basis of columns whose entries were of order 1 before weighting."""
+    squares, axes = np.linalg.eigh(columns.T @ columns)
+    real = squares > 1e-11 * max(squares[-1], mass)
+    return columns @ (axes[:, real] / np.sqrt(squares[real]))
+
+
+def held_out_errors(
+    x: Floats, y: Floats, folds: Sequence[slice], blocks: Sequence[slice]
+) -> Floats:
+    """Return each row's squared error under the ridge fit on the other folds. [n, blocks]
+
+    Each block of columns of y is one target, and takes the penalty that is best held out.
+    """
+    # Dead features would shrink the unit of the penalty, so that a site's width mattered.
+    squares = np.einsum("nd,nd->d", x, x)
+    unit = squares.sum() / max(np.count_nonzero(squares > 1e-20 * squares.max()), 1)
+    if x.shape[1] > len(x):
+        x = np.linalg.qr(x.T, mode="r").T  # the same inner products, in fewer coordinates
+    starts = [block.start for block in blocks]
+    errors = np.add.reduceat(y**2, starts, axis=1)  # of the strongest penalty, which predicts 0
+    if not unit:
+        return errors
+    xx, xy = ([x[rows].T @ other[rows] for rows in folds] for other in (x, y))
+    all_xx, all_xy, diagonal = sum(xx), sum(xy), np.diag_indices(x.shape[1])
+    least, best = errors.sum(axis=0), np.zeros((len(folds), *xy[0].shape))
+    for penalty in _PENALTIES:
+        coef, change = np.empty_like(best), np.zeros(y.shape[1])
+        for index, (own_xx, own_xy) in enumerate(zip(xx, xy, strict=True)):
+            # coef = (XᵀX + penalty)⁻¹ XᵀY, on the other folds. The transpose spares LAPACK a copy.
+            system = all_xx - own_xx
+            system[diagonal] += penalty * unit
+            _, coef[index], _ = dposv(system.T, all_xy - own_xy, lower=True, overwrite_a=True)
+            change += np.einsum("dk,dk->k", coef[index], own_xx @ coef[index] - 2 * own_xy)
+        totals = errors.sum(axis=0) + np.add.reduceat(change, starts)
+        for number in np.flatnonzero(totals < least):
+            least[number] = totals[number]
+            best[..., blocks[number]] = coef[..., blocks[number]]
+        if (totals > _OVERFITTED * least).all():
+            break
+    left = np.vstack([y[rows] - x[rows] @ fit for rows, fit in zip(folds, best, strict=True)])
+    return np.add.reduceat(left**2, starts, axis=1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -53,6 +53,10 @@ class _AffineProbe(BaseEstimator):
         if not weights.any():
             raise ProbekitError("Every sample weight is zero. Give some row a positive weight.")
         return X, y, weights.astype(np.float64)
+
+    def fitted_state(self) -> dict[str, Any]:
+        """Return what fitting set, as plain data from which `fitted_probe` remakes the probe."""
+        return {name: value for name, value in vars(self).items() if name.endswith("_")}
 
     def _keep(self, readout: AffineMap, flat: bool = False) -> Self:
         self.coef_ = readout.coef[:, 0] if flat else readout.coef.T
@@ -222,6 +226,13 @@ class LogisticProbe(ClassifierMixin, _AffineProbe):
         if len(names) == 2:
             fitted = AffineMap(np.diff(fitted.coef), np.diff(fitted.intercept), fitted.penalty)
         return self._keep(fitted)
+
+
+def fitted_probe(state: Mapping[str, Any]) -> RidgeProbe | LogisticProbe:
+    """Make a fitted probe from its `fitted_state`."""
+    probe = LogisticProbe() if "classes_" in state else RidgeProbe()
+    vars(probe).update(state)
+    return probe
 
 
 def _penalty_times_c(n_classes: int, total_weight: float) -> float:

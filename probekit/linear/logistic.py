@@ -81,29 +81,25 @@ class Problem:
     Attributes:
         classes: [R]
         weights: [F, R], each line summing to 1.
-        offset: Logits that every fit starts from and only adds to. [R, C]
     """
 
     design: Design
     classes: Ints
     n_classes: int
     weights: Floats
-    offset: Floats | None = None
 
     def start(self) -> Floats:
         """Fits [F, C, r + 1] that ignore the features. The last entry is the intercept."""
         fits = np.zeros((len(self.weights), self.n_classes, self.design.x.shape[1] + 1))
-        if self.offset is None:
-            shares = [np.bincount(self.classes, line, self.n_classes) for line in self.weights]
-            fits[..., -1] = np.log(np.array(shares) + 0.1 / len(self.classes))
+        shares = [np.bincount(self.classes, line, self.n_classes) for line in self.weights]
+        fits[..., -1] = np.log(np.array(shares) + 0.1 / len(self.classes))
         return fits
 
     def logits(self, fits: Floats, rows: Any) -> np.ndarray:
         """[F, C, rows]"""
         flat = fits.reshape(-1, fits.shape[-1]).astype(self.design.dtype)
         logits = np.ascontiguousarray(flat[:, :-1] @ self.design.x[rows].T) + flat[:, -1:]
-        logits = logits.reshape(*fits.shape[:2], -1)
-        return logits if self.offset is None else logits + self.offset[rows].T.astype(flat.dtype)
+        return logits.reshape(*fits.shape[:2], -1)
 
     def loss(self, fits: Floats) -> tuple[float, Floats]:
         """The sum of the fits' mean log-losses, and its gradient."""
@@ -163,7 +159,6 @@ def cross_validate_classes(
     weights: Floats,
     fold: Ints,
     *,
-    offset: Floats | None = None,
     own_penalties: bool = False,
 ) -> HeldOutClasses:
     """Weaken the penalty step by step, until the held-out log-loss stops falling.
@@ -173,7 +168,7 @@ def cross_validate_classes(
     """
     n_folds, each = int(fold.max()) + 1, np.arange(len(classes))
     fitted = weights * (fold != np.arange(n_folds)[:, None])
-    problem = Problem(design, classes, n_classes, fitted / fitted.sum(axis=1)[:, None], offset)
+    problem = Problem(design, classes, n_classes, fitted / fitted.sum(axis=1)[:, None])
     members = [np.flatnonzero(np.maximum(fold, 0) == index) for index in range(n_folds)]
 
     def held_out(fits: Any) -> Floats:

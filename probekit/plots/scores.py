@@ -69,21 +69,24 @@ def site_scores(
 def gain_by_window(
     windows: ArrayLike,
     gains: ArrayLike,
+    low: ArrayLike,
+    high: ArrayLike,
     *,
-    threshold: float,
     memory: int | None,
     ax: Axes | None = None,
 ) -> Axes:
-    """What a site adds to an observer of the last 1, 2, ... tokens. Filled marks are its memory."""
+    """Draw what a site adds to the last 1, 2, ... tokens. Filled marks are its memory."""
     ax, windows, gains = axes_or_new(ax), np.asarray(windows), np.asarray(gains).clip(min=-0.25)
+    ends = (np.asarray(end).clip(min=-0.25) for end in (low, high))
+    ax.fill_between(windows, *ends, color=PALETTE[0], alpha=0.15, linewidth=0, label="95% interval")
     ax.plot(windows, gains, "o-", color=PALETTE[0], markerfacecolor="white")
     if memory:
         reached = windows <= memory
         label = f"memory: at least {memory}"
         ax.plot(windows[reached], gains[reached], "o", color=PALETTE[0], label=label)
-    ax.axhline(threshold, color=GREY, linestyle="--", linewidth=1, label="gain that a pass needs")
+    ax.axhline(0, color=GREY, linewidth=1)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="Tokens that the observer sees", ylabel="Gain over untrained networks")
+    ax.set(xlabel="Recent tokens that are accounted for", ylabel="Gain over untrained networks")
     ax.set_ylim(min(gains.min(), 0) - 0.05, 1.05)
     ax.grid(alpha=0.25)
     legend_beside(ax)

@@ -140,7 +140,7 @@ def state_cost(
     n_sequences = require_int("n_sequences", n_sequences, 1, _MAX_CELLS // length)
 
     evaluation = evaluate(Scorer(setup.dataset), setup.source, progress, scores_only=True)
-    scores, error = evaluation.model["beliefs"], setup.source.prediction_error()
+    scores, error = evaluation.model["beliefs"], evaluation.prediction_error
     site = max(scores, key=lambda name: scores[name].r2)
     assert error is not None
     warnings = [*prediction_warnings(error, process, rows), *evaluation.notes, *model.assumptions]

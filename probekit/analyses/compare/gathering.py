@@ -121,7 +121,7 @@ def _twin(setup: Setup, evaluation: Evaluation, number: int) -> Network:
         return setup.untrained[family][number % len(scored)](), scored[number % len(scored)][name]
     twin = untrained_families(setup.model, (), number + 1, dataset.seed)[family][number]()
     features = activations_at(twin, dataset.rows, setup.source.features)
-    return twin, evaluation.scorer.score(features, Wanted.REFIT)[name]
+    return twin, Scorer(dataset).score(features, Wanted.REFIT)[name]
 
 
 def _views(

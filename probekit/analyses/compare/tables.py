@@ -205,7 +205,7 @@ def _models(
 
 
 def _error(found: Gathered, index: int) -> PredictionError:
-    error = found.evaluations[index].source.prediction_error()
+    error = found.evaluations[index].prediction_error
     assert error is not None  # a model without logits was refused
     return error
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from probekit.analyses.intervene.edits import EDITED, EQUAL_NORM, RANDOM_SUBSPACE, UNEDITED, Outcome
 from probekit.arrays import Floats, Ints
-from probekit.evidence.statistics import GroupBootstrap
+from probekit.evidence.statistics import ratio_interval
 
 LEAST_CLOSED = 0.5
 PREDICTIONS = {"next": slice(0, 1), "later": slice(1, None)}  # lags
@@ -79,7 +79,7 @@ class Effects:
             )
             for edit in (UNEDITED, EDITED)
         )
-        low, high = GroupBootstrap(len(before), self.seed).ratio_interval(after, before)
+        low, high = ratio_interval(after, before)
         return 1 - high, 1 - low
 
 

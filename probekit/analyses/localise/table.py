@@ -11,6 +11,7 @@ import pandas as pd
 from probekit.analyses.localise.components import Ablations
 from probekit.arrays import Floats
 from probekit.evidence.evaluation import Scorer
+from probekit.evidence.statistics import ratio_interval
 
 LEAST_SHARE = 0.05  # of the readout, of its R², or of what the context tells about the output
 _LEAST_LOSS = 1e-3  # in R² or nats, however little there is to lose
@@ -24,7 +25,7 @@ def component_table(
     untrained_r2: float,
 ) -> pd.DataFrame:
     """`shares` is what `covariances` gives, or None where the site is not a sum."""
-    targets, interval = scorer.dataset.target_sets[0], scorer.bootstrap.ratio_interval
+    targets, interval = scorer.dataset.target_sets[0], ratio_interval
     baseline = targets.baselines[scorer.dataset.targets[0].name].by_group
     weight = targets.sum_by_group(slice(None), np.ones(len(targets.rows)))
 

@@ -12,7 +12,14 @@ import numpy as np
 import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
-from probekit.analyses.probe.alignment import AlignmentCheck, RowCheck, Sites, usable_untrained
+from probekit.analyses.probe.alignment import (
+    AlignmentCheck,
+    RowCheck,
+    Sites,
+    StepCheck,
+    TwinCheck,
+    usable_untrained,
+)
 from probekit.analyses.probe.stored import (
     StoredSite,
     as_sequences_of_one,
@@ -27,7 +34,6 @@ from probekit.data.rows import Rows, every_position
 from probekit.data.tokens import Sequences
 from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
-from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.readouts.features import Features
 from probekit.evidence.results.assembly import result_of
@@ -41,6 +47,7 @@ from probekit.evidence.sources import (
 )
 from probekit.evidence.targets import ClassesSpec
 from probekit.models.components import site_among
+from probekit.plans import Plan, planned
 from probekit.processes.process import Process
 from probekit.processes.rows import rows_of
 
@@ -50,6 +57,7 @@ _NO_GROUPS = (
 )
 
 
+@planned
 def probe_activations(
     activations: Mapping[str, Any] | Any,
     tokens: Any = None,
@@ -61,6 +69,7 @@ def probe_activations(
     untrained: Sequence[Mapping[str, Any]] | None = None,
     lengths: Sequence[int] | None = None,
     mask: Any = None,
+    causal: bool = True,
     target: Any = "beliefs",
     sites: str | Sequence[str] | None = None,
     concat: bool | None = None,
@@ -69,7 +78,7 @@ def probe_activations(
     max_memory_gb: float | None = None,
     seed: int = 0,
     progress: bool = True,
-) -> Any:
+) -> Plan[Any]:
     """Probe arrays from any framework, with the folds, controls and report of `probe`.
 
     Args:
@@ -85,6 +94,8 @@ def probe_activations(
         lengths: How many tokens of each sequence are real; the rest is padding.
         mask: [n, L], true at the positions to use. With a process it marks the real tokens, so it
             may be false only at the ends.
+        causal: False if the activations come from a model that looks both ways, such as BERT. That
+            is for labels only, since a belief depends on the prefix alone.
 
     The other arguments, and the result, are those of `probe`.
     """
@@ -92,6 +103,11 @@ def probe_activations(
         process=process, target=target, labels=labels, classes=classes, groups=groups,
         mask=mask if process is None else None, protocol=protocol, split=split, seed=seed,
     ).with_states_of(tokens)  # fmt: skip
+    if not causal and not request.reads_whole_sequences:
+        raise ProbekitError(
+            "Activations that have seen later tokens cannot be tested for a process's targets. "
+            "Take each from a pass over its prefix alone, and leave causal out."
+        )
     arrays = by_site(activations)
     asked, demanded = split_concat(sites)
     names = [site_among(site, arrays) for site in asked or arrays]
@@ -112,18 +128,21 @@ def probe_activations(
     twins = [stored(by_site(twin)) for twin in listed if twin is not None]
     for twin in twins:
         check_same_widths({name: site.width for name, site in twin.items()}, widths)
-    dataset = _dataset(request, model, sequences, layout, per_row)
+    dataset = _dataset(request, model, sequences, layout, per_row, causal)
 
     def features(network: Sites) -> Features:
         matrices = {name: site.at(dataset.rows) for name, site in network.items()}
         return Features.of(matrices, wants_concat(widths, demanded, concat))
 
     check_memory(features(model), dataset, max_memory_gb)
-    check = None if sequences is None or per_row else AlignmentCheck(sequences)
-    checks: list[AlignmentCheck | RowCheck] = [check] if check else []
-    if twins and not (check and check.has_shared_prefixes):
+    check = None if sequences is None or per_row or not causal else AlignmentCheck(sequences)
+    checks: list[TwinCheck] = [check] if check else []
+    if twins:
         rows = _every_position(sequences, layout)
-        checks.append(RowCheck(model, rows, _equal_activations(model, rows), sequences is not None))
+        if not (check and check.has_shared_prefixes):
+            alike = _equal_activations(model, rows)
+            checks.append(RowCheck(model, rows, alike, sequences is not None))
+        checks.append(StepCheck(model, rows, sequences is not None))
     twins, faults = usable_untrained(twins, model, dataset.rows, checks)
     source = ActivationSource(
         name="activations",
@@ -132,15 +151,19 @@ def probe_activations(
         doubts=check.warnings(model) if check else [],
         notes=faults,
         settings={"dtype": next(iter(model.values())).dtype},
+        memory_gb=max_memory_gb,
     )
-    end_of_checks()
+    return Plan(_run, dataset, source, progress)
+
+
+def _run(dataset: Dataset, source: ActivationSource, progress: bool) -> Any:
     return result_of(evaluate(Scorer(dataset), source, progress))
 
 
 def _layout(
     request: Request, arrays: Mapping[str, Any], tokens: Any, lengths: Any, mask: Any, per_row: bool
 ) -> tuple[list[Ints] | None, Layout]:
-    """The sequences of tokens, if there are any, and where they stand in the arrays."""
+    """Return the sequences of tokens, if there are any, and where they stand in the arrays."""
     first, process = next(iter(arrays.values())), request.process
     if tokens is not None and not request.specs and process is None:
         tokens = _numbered(tokens, per_row)
@@ -165,7 +188,7 @@ def _layout(
 
 
 def _numbered(tokens: Any, per_row: bool) -> Any:
-    """No model reads these tokens, so words will do as well as ids."""
+    """Number tokens that are words. No model reads them, so any numbers will do."""
     if isinstance(tokens, Sequences):
         return tokens.tokens
     if not isinstance(tokens, list | tuple | np.ndarray | pd.Series | pd.Index | ExtensionArray):
@@ -187,12 +210,17 @@ def _is_gap(token: Any) -> bool:
 
 
 def _dataset(
-    request: Request, model: Sites, sequences: list[Ints] | None, layout: Layout, per_row: bool
+    request: Request,
+    model: Sites,
+    sequences: list[Ints] | None,
+    layout: Layout,
+    per_row: bool,
+    causal: bool,
 ) -> Dataset:
     process = request.process
     if process is not None and sequences is not None and not request.is_by_position:
         return dataset_of_prefixes(request, rows_of(process, sequences, numbers=layout.used))
-    rows = _every_position(sequences, layout)
+    rows = replace(_every_position(sequences, layout), is_causal=causal or per_row)
     if process is not None:
         rows = replace(rows, n_symbols=process.n_symbols)
     elif sequences is not None:
@@ -217,7 +245,7 @@ def _every_position(sequences: list[Ints] | None, layout: Layout) -> Rows:
 
 
 def _groups_of_copies(alike: Ints, rows: Rows) -> tuple[Ints, list[str]]:
-    """A few distinct rows may be kinds of input and not repeats of one, so that is said."""
+    """Group equal rows, with a note where so few differ that they may be kinds of input."""
     count = int(alike.max()) + 1
     if count > WANTED_GROUPS or count == len(rows):
         return alike, []

@@ -2,7 +2,7 @@
 
 Take two sequences that begin alike. Up to where they part, a causal network's activations are the
 same, and at the first token that differs they differ. Arrays cannot tell later tokens from noise,
-so this warns where `probe` would refuse.
+so this withholds the verdict where `probe` would refuse.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _NOISY = 1e-4  # of the difference that a token makes, as a variance
 _UNRELATED = 0.4
 _SAME_NETWORK = 0.01  # the squared distance between two draws, over their variance
 _ROW_PAIRS, _LEAST_ROW_PAIRS, _LEAST_TOKEN_PAIRS = 1024, 10, 100
+_STEP_ROWS, _STEP_FEATURES, _OUT_OF_STEP = 2048, 64, 1.15
 _FOLLOWS, _IGNORES = 0.8, 0.9  # the share of the variance that is left among rows of one kind
 _UNCHECKED = (
     "It could not be checked that the untrained activations come from the same inputs, in the same "
@@ -64,7 +65,7 @@ class AlignmentCheck:
                 return [
                     f"Sequences that begin alike have different activations there, at {name}. They "
                     "may depend on later tokens, be out of step with the tokens, or have been "
-                    "taken with dropout on. If they depend on later tokens, these scores are void."
+                    "taken with dropout on. For a model that looks both ways, pass causal=False."
                 ]
         if not any(response.follows for response in responses.values()):
             return [
@@ -74,7 +75,7 @@ class AlignmentCheck:
         return []
 
     def fault(self, twin: Sites, model: Sites) -> str | None:
-        """Why an untrained network's activations cannot be those of the model's tokens."""
+        """Say why an untrained network's activations cannot be those of the model's tokens."""
         for name in model:
             own, expected = self._response(twin[name]), self._response(model[name])
             if own.noise > _UNRELATED and own.noise > 2 * expected.noise:
@@ -99,7 +100,7 @@ class AlignmentCheck:
     def _change(
         self, site: StoredSite, chosen: np.ndarray, step: int, least_error: float
     ) -> tuple[Floats, Floats]:
-        """For each feature, the mean squared difference within pairs, and that of rounding."""
+        """Return each feature's mean squared difference within pairs, and that of rounding."""
         taken = [site.take(side[chosen], self.depth[chosen] + step) for side in self.pairs]
         x, y = (np.nan_to_num(to_numpy(side).astype(float), posinf=0, neginf=0) for side in taken)
         error = max(4 * precision(taken[0]), least_error)
@@ -113,11 +114,11 @@ class RowCheck:
     """
 
     def __init__(self, model: Sites, rows: Rows, alike: Ints, has_tokens: bool) -> None:
-        self.cells = rows.origin[rows.sequence], rows.position
+        self.rows = rows
         self.same_token = _pairs(rows.tokens[rows.cell], _LEAST_TOKEN_PAIRS) if has_tokens else None
         # Coarse values, such as one-hots, are equal for different inputs too.
         some = np.unique(alike, return_index=True)[1][:_ROW_PAIRS]
-        ordered = np.sort(np.hstack([self._at(site, some) for site in model.values()]), axis=0)
+        ordered = np.sort(np.hstack([_values(site, rows, some) for site in model.values()]), axis=0)
         is_fine = (np.diff(ordered, axis=0) > 0).sum(axis=0).max() > max(1, len(some) / 2)
         self.same_row = _pairs(alike, _LEAST_ROW_PAIRS) if is_fine else None
         self.model_follows = self._spread(model, self.same_token) < _FOLLOWS
@@ -134,25 +135,70 @@ class RowCheck:
             self._spread(twin, pairs) < _FOLLOWS for pairs in (self.same_row, self.same_token)
         )
 
-    def _at(self, site: StoredSite, rows: Ints) -> Floats:
-        taken = to_numpy(site.take(self.cells[0][rows], self.cells[1][rows]))
-        return np.nan_to_num(taken.astype(float), posinf=0, neginf=0)
-
     def _spread(self, network: Sites, pairs: Ints | None) -> float:
-        """The variance within pairs over that across them, at the best site. NaN if unknown."""
+        """Return the variance within pairs over that across them, at the best site, or NaN."""
         if pairs is None:
             return np.nan
         found = []
         for site in network.values():
-            x, y = (self._at(site, side) for side in pairs)
+            x, y = (_values(site, self.rows, side) for side in pairs)
             across = x.var(axis=0) + y.var(axis=0) + (x - y).mean(axis=0) ** 2
             if (varies := across > 1e-10 * (x**2).mean(axis=0)).any():
                 found.append(np.mean(((x - y) ** 2).mean(axis=0)[varies] / across[varies]))
         return float(min(found, default=np.nan))
 
 
+class StepCheck:
+    """Whether an untrained network's rows are a step away from their inputs, or not filled in.
+
+    A network's row has more in common with its own token than with a neighbour's. Without tokens,
+    it has more in common with the model's own row.
+    """
+
+    def __init__(self, model: Sites, rows: Rows, has_tokens: bool) -> None:
+        given = np.lexsort((rows.position, rows.origin[rows.sequence]))  # as the user laid them out
+        inner = np.arange(1, len(rows) - 1)
+        chosen = np.random.default_rng(0).permutation(inner)[:_STEP_ROWS]
+        self.rows, self.steps = rows, [given[chosen + step] for step in (0, -1, 1)]
+        tokens = np.unique(rows.tokens[rows.cell[self.steps[0]]], return_inverse=True)[1]
+        codes = np.random.default_rng(0).normal(size=(tokens.max(initial=0) + 1, _STEP_FEATURES))
+        self.codes = codes[tokens] if has_tokens else None
+
+    def fault(self, twin: Sites, model: Sites) -> str | None:
+        if len(self.steps[0]) < _LEAST_TOKEN_PAIRS:
+            return None
+        for name in model:
+            own, *neighbours = (_values(twin[name], self.rows, at) for at in self.steps)
+            expected = _values(model[name], self.rows, self.steps[0])
+            is_blank, should_be = (~x.any(axis=1) for x in (own, expected))
+            if own.shape[1] > 1 and is_blank.any() and not should_be.any():
+                return f"are all zero at some rows of {name}, as if never filled in"
+            key = expected if self.codes is None else self.codes
+            in_step, *out_of_step = (_likeness(key, x) for x in (own, *neighbours))
+            if max(out_of_step) > _OUT_OF_STEP * in_step + 0.03:
+                return f"fit the rows beside their own better at {name}, as if shifted by one"
+        return None
+
+
+TwinCheck = AlignmentCheck | RowCheck | StepCheck
+
+
+def _values(site: StoredSite, rows: Rows, chosen: Ints) -> Floats:
+    """Return a site at some rows, with 0 for what is not finite, which the readout refuses."""
+    taken = to_numpy(site.take(rows.origin[rows.sequence[chosen]], rows.position[chosen]))
+    return np.nan_to_num(taken.astype(float), posinf=0, neginf=0)
+
+
+def _likeness(x: Floats, y: Floats) -> float:
+    """Return the linear CKA of some standardised features of x and y."""
+    x, y = (z[:, :: -(-z.shape[1] // _STEP_FEATURES)] for z in (x, y))
+    x, y = ((z - z.mean(axis=0)) / (z.std(axis=0) + 1e-300) for z in (x, y))
+    norms = [np.linalg.norm(a.T @ b) for a, b in ((x, y), (x, x), (y, y))]
+    return float(norms[0] ** 2 / (norms[1] * norms[2] or 1.0))
+
+
 def _pairs(kind: Ints, least: int) -> Ints | None:
-    """Random pairs of rows of one kind [2, m], or None if they are too few to judge by."""
+    """Return random pairs of rows of one kind [2, m], or None if they are too few to judge by."""
     rng = np.random.default_rng(0)
     order = np.lexsort((rng.random(len(kind)), kind))
     _, starts, counts = np.unique(kind[order], return_index=True, return_counts=True)
@@ -166,9 +212,9 @@ def _pairs(kind: Ints, least: int) -> Ints | None:
 
 
 def usable_untrained(
-    twins: Sequence[Sites], model: Sites, rows: Rows, checks: Sequence[AlignmentCheck | RowCheck]
+    twins: Sequence[Sites], model: Sites, rows: Rows, checks: Sequence[TwinCheck]
 ) -> tuple[list[Sites], list[str]]:
-    """The distinct untrained networks, or none if one is in doubt; and what was wrong."""
+    """Return the distinct untrained networks, or none if one is in doubt, with what was wrong."""
     chosen = np.unique(np.linspace(0, len(rows) - 1, 512).astype(int))
     cells = rows.origin[rows.sequence[chosen]], rows.position[chosen]
 

@@ -213,7 +213,7 @@ def _summary(table: pd.DataFrame, last: ProbeResult) -> str:
     if last.verdict is not None:
         since = f" from checkpoint {true_since(table['verdict'] == last.verdict):,} on"
     finding = (
-        f"{opening(last.verdict)}{since}{', but see the warnings' * last._is_doubted}: from "
+        f"{opening(last.verdict)}{since}: from "
         f"checkpoint {table.index[0]:,} to {table.index[-1]:,}, {last.score_name} at {last.site} "
         f"goes from {format_cell(start['r2'])} to {format_cell(end['r2'])} (untrained "
         f"{format_cell(end['untrained_r2'])})"

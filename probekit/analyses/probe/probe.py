@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, overload
+from typing import Any
 
 from probekit.data.rows import MAX_ROWS
 from probekit.evidence.dataset import Request
-from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.family_fit import family_remarks
 from probekit.evidence.results.assembly import Remarks, result_of
 from probekit.evidence.results.probe_result import ProbeResult
 from probekit.evidence.results.several_targets import TargetsResult
 from probekit.evidence.setup import Setup, set_up
-from probekit.evidence.targets import ClassesSpec, TargetSpec
+from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
+from probekit.plans import Plan, planned
 from probekit.processes.process import Process
 
 
-@overload
+@planned
 def probe(
-    model: Any, process: Process | None = ..., *, target: TargetSpec = ..., **options: Any
-) -> ProbeResult: ...
-@overload
-def probe(
-    model: Any,
-    process: Process | None = ...,
-    *,
-    target: list[Any] | Mapping[str, TargetSpec],
-    **options: Any,
-) -> TargetsResult: ...
-def probe(  # type: ignore[misc]
     model: Any,
     process: Process | None = None,
     *,
@@ -54,7 +43,7 @@ def probe(  # type: ignore[misc]
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> ProbeResult | TargetsResult:
+) -> Plan[Any]:
     """Fit a linear readout of a belief or a label at each site, and test it against its controls.
 
     Args:
@@ -86,6 +75,9 @@ def probe(  # type: ignore[misc]
         seed: Sets the sample, the folds and the controls.
         device: Where to run the model; CUDA where present.
         progress: Whether to show a bar.
+
+    Returns:
+        A `ProbeResult`, or a `TargetsResult` for several targets.
     """
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
@@ -96,7 +88,10 @@ def probe(  # type: ignore[misc]
         untrained=untrained, untrained_draws=untrained_draws, max_memory_gb=max_memory_gb,
         device=device,
     )  # fmt: skip
-    end_of_checks()
+    return Plan(_run, setup, progress)
+
+
+def _run(setup: Setup, progress: bool) -> ProbeResult | TargetsResult:
     return result_of(evaluate(Scorer(setup.dataset), setup.source, progress), _remarks(setup))
 
 

@@ -127,7 +127,7 @@ def _colours(measurer: Measurer) -> tuple[Floats, str]:
 
 def _warnings(measurer: Measurer, table: pd.DataFrame, of_beliefs: Mapping[str, int]) -> list[str]:
     dataset, source = measurer.setup.dataset, measurer.setup.source
-    rows, process, error = dataset.rows, dataset.process, source.prediction_error()
+    rows, process, error = dataset.rows, dataset.process, measurer.setup.prediction_error()
     warnings = list(dataset.doubts)
     if error is not None and process is not None:
         warnings += prediction_warnings(error, process, rows)

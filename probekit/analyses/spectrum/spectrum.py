@@ -14,10 +14,9 @@ from probekit.analyses.spectrum.result import Spectrum
 from probekit.errors import ProbekitError, require_int
 from probekit.evidence.dataset import Request
 from probekit.evidence.dry_run import end_of_checks
-from probekit.evidence.evaluation import for_each_untrained
 from probekit.evidence.setup import set_up
 from probekit.evidence.sources import split_concat
-from probekit.evidence.untrained import UNTRAINED_DRAWS
+from probekit.evidence.untrained import UNTRAINED_DRAWS, for_each_untrained
 from probekit.linear.moments import MAX_WIDTH
 from probekit.models.checkpoints.loading import load
 from probekit.models.checkpoints.series import checkpoint_openers, is_series
@@ -96,7 +95,7 @@ def spectrum(
                     "These checkpoints have different sites. Pass those of one model."
                 )
             by_step[step] = measured(own.model, own.source.features)
-            error = own.source.prediction_error()
+            error = own.prediction_error()
             kls[step] = None if error is None else error.mean
         families, notes = for_each_untrained(setup.untrained, measured)
     return spectrum_result(measurer, by_step, kls, families, notes)

@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtr
 
-from probekit.evidence.statistics import LEAST_GAIN, SIGNIFICANCE
+from probekit.evidence.statistics import SIGNIFICANCE
 from probekit.reporting.checks import Check, summary_of
 from probekit.reporting.tables import format_cell
 
 Families = Mapping[str, Sequence[Mapping[str, float]]]  # each untrained draw's line of the table
+LEAST_GAIN = 0.1
 _ROUNDING = 1e-9  # nothing beats a shortfall as small as this
 
 

@@ -15,9 +15,10 @@ from probekit.arrays import Floats, Ints
 from probekit.data.folds import N_FOLDS, TRAIN_ONLY
 from probekit.data.rows import MAX_ROWS, Rows, every_position
 from probekit.errors import ProbekitError, require_int
-from probekit.evidence.controls import HISTORY, MAX_CONTROL_WIDTH
+from probekit.evidence.context import MAX_CONTROL_WIDTH
+from probekit.evidence.controls import HISTORY
 from probekit.evidence.readouts.features import Features, NonFiniteActivations
-from probekit.evidence.statistics import GroupBootstrap
+from probekit.evidence.statistics import mean_interval
 from probekit.linear.cross_validation import FoldMoments, cross_validate, members_by_fold
 from probekit.processes.compositions import Mixture
 from probekit.processes.process import ImpossibleSequence
@@ -91,7 +92,7 @@ class SwitchTrials:
     def history(self) -> Reading:
         if 2 * self.mixture.n_symbols > MAX_CONTROL_WIDTH:  # the two would not share their columns
             return self.missing
-        both = (HISTORY.features(rows, None, 1) for rows in (self.ordinary, self.switching))
+        both = (HISTORY.features(rows, None) for rows in (self.ordinary, self.switching))
         return self.follow(*(Features.of({HISTORY.name: x}) for x in both))[HISTORY.name]
 
     def delay(self, reading: Reading) -> float:
@@ -105,8 +106,7 @@ class SwitchTrials:
         if np.isnan(self.delay(reading)):
             return np.full(2, np.nan)
         margin = reading.margin[:, self.position - self.depth :]
-        means = GroupBootstrap(len(margin), self.seed).totals(margin) / len(margin)
-        ends = np.quantile(list(map(_crossing, means)), [0.025, 0.975], method="nearest")
+        ends = np.sort([_crossing(end) for end in mean_interval(margin)])
         return np.where(np.isfinite(ends), ends, np.nan)
 
     def _folds(self, tokens: Ints) -> Ints:

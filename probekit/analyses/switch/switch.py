@@ -15,11 +15,10 @@ from probekit.arrays import Floats
 from probekit.data.rows import MAX_ROWS
 from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Request, require_process
-from probekit.evidence.evaluation import for_each_untrained
 from probekit.evidence.predictions import prediction_warnings
 from probekit.evidence.readouts.features import Features
 from probekit.evidence.setup import Setup, activations_at, set_up
-from probekit.evidence.untrained import UNTRAINED_DRAWS
+from probekit.evidence.untrained import UNTRAINED_DRAWS, for_each_untrained
 from probekit.models.components import site_among
 from probekit.models.model import Model
 from probekit.plans import Plan, planned
@@ -141,7 +140,7 @@ def _run(setup: Setup, switches: SwitchTrials, progress: bool) -> SwitchResult:
         )
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("site")
     best = str(table["r2"].idxmax())
-    if (error := setup.source.prediction_error()) is not None:
+    if (error := setup.prediction_error()) is not None:
         warnings += prediction_warnings(error, mixture, switches.ordinary)
     if not switches.mixture.switch_rate:
         warnings.append(

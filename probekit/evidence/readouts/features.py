@@ -14,6 +14,7 @@ from probekit.errors import ProbekitError
 from probekit.linear.cross_validation import members_by_fold
 
 CONCAT = "concat"  # the name of all sites side by side
+KL = "\0kl"  # asked for like a site, it makes a model's stream give each row's KL [m] too
 _BATCH_VALUES = 2**21
 _LEAST_BATCH_ROWS = 2048
 

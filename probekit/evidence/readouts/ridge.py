@@ -20,66 +20,52 @@ from probekit.evidence.readouts.features import (
     NonFiniteActivations,
     has_few_rows,
 )
-from probekit.evidence.readouts.ridge_columns import (
-    ConditionalColumns,
-    blocks_of,
-    consecutive,
-)
-from probekit.evidence.readouts.ridge_fit import NARROW, RidgeProblem, SiteFit
-from probekit.evidence.readouts.score import Rivals, Scores, Wanted
+from probekit.evidence.readouts.ridge_fit import NARROW, RidgeProblem, SiteFit, consecutive
+from probekit.evidence.readouts.score import Scores, Wanted
 from probekit.evidence.readouts.target_set import TargetSet
-from probekit.linear.cross_validation import (
-    FoldMoments,
-)
+from probekit.linear.cross_validation import FoldMoments
 from probekit.linear.kernel import FoldKernel
 from probekit.linear.moments import Moments
 from probekit.linear.sparse_ridge import held_out_predictions
 from probekit.threads import parallel_map
 
 
-class RidgeReadout:
-    def __init__(self, sets: Sequence[TargetSet], rivals: Rivals, belief_ids: Ints | None) -> None:
-        self.sets, self.belief_ids = sets, belief_ids
-        self.conditional = [
-            ConditionalColumns(targets, rivals)
-            if any(rivals.features.get(target.name) for target in targets.targets)
-            else None
-            for targets in sets
-        ]
+def score_quantities(
+    sets: Sequence[TargetSet], features: Features, wanted: Wanted, belief_ids: Ints | None
+) -> Scores:
+    """Return the score of every target at every site.
 
-    def score(self, features: Features, wanted: Wanted) -> Scores:
-        problems = [
-            RidgeProblem(
-                targets, blocks_of(targets, Wanted.EXTRAS in wanted, self.belief_ids), c, wanted
-            )
-            for targets, c in zip(self.sets, self.conditional, strict=True)
-        ]
-        scores: Scores = {t.name: {} for targets in self.sets for t in targets.targets}
-        pending = list(features.sites)
-        for site in features.sites if features.matrices is not None else ():
-            if solver := self._in_memory_solver(features, site):
-                x = features.whole(site)
-                for problem in problems:
-                    solver(problem, site, x, scores)
-                pending.remove(site)
-        # Sites side by side share one covariance, from which each site's own is cut.
-        panels = [list(features.widths)] if CONCAT in pending else [[site] for site in pending]
-        # A network is run once for all panels. Stored features are read one panel at a time.
-        for together in [panels] if features.stream else [[panel] for panel in panels]:
-            _by_moments(features, together, pending, problems, scores)
-        return {name: {site: own[site] for site in features.sites} for name, own in scores.items()}
+    `belief_ids` [R] number the rows' beliefs, where there are finitely many.
+    """
+    problems = [RidgeProblem(targets, wanted, belief_ids) for targets in sets]
+    scores: Scores = {t.name: {} for targets in sets for t in targets.targets}
+    pending = list(features.sites)
+    for site in features.sites if features.matrices is not None else ():
+        if solver := _in_memory_solver(sets, features, site):
+            x = features.whole(site)
+            for problem in problems:
+                solver(problem, site, x, scores)
+            pending.remove(site)
+    # Sites side by side share one covariance, from which each site's own is cut.
+    panels = [list(features.widths)] if CONCAT in pending else [[site] for site in pending]
+    # A network is run once for all panels. Stored features are read one panel at a time.
+    for together in [panels] if features.stream else [[panel] for panel in panels]:
+        _by_moments(features, together, pending, problems, scores)
+    return {name: {site: own[site] for site in features.sites} for name, own in scores.items()}
 
-    def _in_memory_solver(self, features: Features, site: str) -> Any:
-        first, width = self.sets[0], features.sites[site]
-        x = features.matrices.get(site) if features.matrices else None
-        if first.in_sample:
-            return None
-        if x is not None and sparse.issparse(x):
-            # Rough costs in seconds, of the iterations and of the eigendecompositions.
-            n_columns = sum(target.width for targets in self.sets for target in targets.targets)
-            is_quicker = 1.5e-6 * x.nnz * n_columns < (width / 1024) ** 3
-            return _by_iteration if width > 512 and (is_quicker or width > 4096) else None
-        return _by_kernel if has_few_rows(len(first.rows), width) else None
+
+def _in_memory_solver(sets: Sequence[TargetSet], features: Features, site: str) -> Any:
+    """Return a solver that is quicker for this site than a covariance is, or None."""
+    width = features.sites[site]
+    x = features.matrices.get(site) if features.matrices else None
+    if sets[0].in_sample:
+        return None
+    if x is not None and sparse.issparse(x):
+        # Rough costs in seconds, of the iterations and of the eigendecompositions.
+        n_columns = sum(target.width for targets in sets for target in targets.targets)
+        is_quicker = 1.5e-6 * x.nnz * n_columns < (width / 1024) ** 3
+        return _by_iteration if width > 512 and (is_quicker or width > 4096) else None
+    return _by_kernel if has_few_rows(len(sets[0].rows), width) else None
 
 
 def _by_moments(
@@ -134,11 +120,11 @@ def _by_moments(
         found = {site: x.astype(float) for site, x in zip(sites, batch[2], strict=True)}
         if CONCAT in scored:
             found[CONCAT] = side_by_side(list(found.values()))
-        return rows, [fit.predict(index, rows, found[fit.site]) for fit in fits]
+        return rows, [fit.predict(index, found[fit.site]) for fit in fits]
 
     for rows, predictions in parallel_map(predicted, features.by_fold(sites, fold)):
         for fit, prediction in zip(fits, predictions, strict=True):
-            fit.record(rows, *prediction)
+            fit.record(rows, prediction)
 
 
 def _places(widths: Mapping[str, int]) -> dict[str, slice]:
@@ -155,11 +141,11 @@ def _by_kernel(problem: RidgeProblem, site: str, x: np.ndarray, scores: Scores) 
     fit = SiteFit(problem, site, folds, x.shape[1], scores)
     for index in range(N_FOLDS):
         rows = np.flatnonzero(np.maximum(targets.rows.fold, 0) == index)
-        fit.record(rows, *fit.predict(index, rows, folds.kernel[rows]))
+        fit.record(rows, fit.predict(index, folds.kernel[rows]))
 
 
 def _by_iteration(problem: RidgeProblem, site: str, x: Any, scores: Scores) -> None:
-    """Only a control is ever sparse, so there is nothing to give but its predictions."""
+    """Score a sparse control by conjugate gradients. It needs no extras, only its predictions."""
     targets = problem.targets
     for target in targets.targets:
         found = held_out_predictions(x, target.values, targets.weight, targets.rows.fold, N_FOLDS)

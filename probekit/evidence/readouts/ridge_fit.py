@@ -1,31 +1,28 @@
-"""The ridge fits of one site, and their scores."""
+"""The ridge fits of one site, and their scores.
+
+One fit predicts many columns. First come the targets. Then, for the model alone, come their decoys:
+shuffled copies, and random vectors that only name the belief.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from probekit.arrays import Floats, Ints
 from probekit.data.folds import N_FOLDS
-from probekit.evidence.readouts.ridge_columns import (
-    Block,
-    ConditionalColumns,
-    consecutive,
-)
 from probekit.evidence.readouts.score import Score, Scores, Wanted
-from probekit.evidence.readouts.target_set import TargetSet
-from probekit.linear.conditional import Residuals, conditional_residuals
-from probekit.linear.cross_validation import (
-    CrossValidation,
-    Folds,
-    cross_validate,
-)
+from probekit.evidence.readouts.target_set import N_SHUFFLES, TargetSet
+from probekit.evidence.targets import Target
+from probekit.linear.cross_validation import CrossValidation, Folds, cross_validate
 from probekit.linear.estimators import RidgeProbe
 from probekit.linear.kernel import FoldKernel
 from probekit.linear.ridge import AffineMap
+from probekit.seeds import Draws, generator
 from probekit.threads import parallel_map
 
 # Past this width a control's penalty is chosen on the held-out folds, which can only favour it.
@@ -33,21 +30,48 @@ NARROW = 128
 
 
 @dataclass(frozen=True, eq=False)
+class Columns:
+    """Columns that share a penalty and a score. Row r of them is `table[index[r]]`."""
+
+    target: Target
+    role: str  # "real", "shuffled" or "identity"
+    columns: slice
+    table: Floats
+    index: Ints | None
+
+    def values(self, part: slice | Ints) -> Floats:
+        return self.table[part] if self.index is None else self.table.take(self.index[part], 0)
+
+
 class RidgeProblem:
     """The columns that one set of targets asks of any site."""
 
-    targets: TargetSet
-    blocks: list[Block]
-    conditional: ConditionalColumns | None
-    wanted: Wanted
+    def __init__(self, targets: TargetSet, wanted: Wanted, belief_ids: Ints | None) -> None:
+        self.targets, self.wanted = targets, wanted
+        self.n_folds = 0 if targets.in_sample else N_FOLDS
+        self.blocks: list[Columns] = []
+        for target in targets.targets:
+            self._add(target, "real", target.values, None)
+        for target in targets.targets if Wanted.EXTRAS in wanted else ():
+            for order in targets.shuffles:
+                self._add(target, "shuffled", target.values, order)
+            if belief_ids is not None and target.name == "beliefs":
+                shape = N_SHUFFLES, belief_ids.max() + 1, target.width
+                for vectors in generator(targets.seed, Draws.IDENTITY_VECTORS).normal(size=shape):
+                    self._add(target, "identity", vectors, belief_ids)
 
-    @property
-    def n_folds(self) -> int:
-        return 0 if self.targets.in_sample else N_FOLDS
+    def _add(self, target: Target, role: str, table: Floats, index: Ints | None) -> None:
+        start = self.blocks[-1].columns.stop if self.blocks else 0
+        self.blocks.append(Columns(target, role, slice(start, start + target.width), table, index))
 
     def values(self, part: slice | Ints) -> Floats:
-        rivals = [] if self.conditional is None else [self.conditional.values[part]]
-        return np.hstack([block.values(part) for block in self.blocks] + rivals)
+        return np.hstack([block.values(part) for block in self.blocks])
+
+
+def consecutive(widths: Sequence[int]) -> list[slice]:
+    """Return the slices that runs of these widths take up, side by side."""
+    edges = np.cumsum([0, *widths]).tolist()
+    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 class SiteFit:
@@ -71,8 +95,7 @@ class SiteFit:
             else cross_validate(folds, columns, nested=nested, refit=Wanted.REFIT in wanted)
         )
 
-        self.shown: list[tuple[Block, Score]] = []  # each target, and its first shuffled copy
-        self.scores: dict[str, Score] = {}
+        self.shown: list[tuple[Columns, Score]] = []  # each target, and its first shuffled copy
         for block in problem.blocks[: len(targets.targets)]:
             score = targets.empty_score(block.target, Wanted.PREDICTIONS in wanted)
             score.covariance = folds.covariance_with(block.columns)
@@ -84,27 +107,21 @@ class SiteFit:
                 )
                 score.probe = RidgeProbe._fitted(score.fitted, last.mean_variance)
             self.shown.append((block, score))
-            self.scores[block.target.name] = scores[block.target.name][site] = score
+            scores[block.target.name][site] = score
             if Wanted.EXTRAS in wanted:
                 self._add_extras(score, block, folds, found)
 
-        self.residuals: list[Residuals] = []
-        if (conditional := problem.conditional) is not None:
-            self.residuals = conditional_residuals(
-                found.paths, folds.held_out, slice(columns[-1].stop, None), conditional.moments,
-                conditional.n_common, list(conditional.fits.values()),
-            )  # fmt: skip
-            for name, rival in conditional.fits:
-                self.scores[name].given[rival] = np.zeros(targets.n_groups)
-        self.maps = [self._joined(index, fitted) for index, fitted in enumerate(found.maps)]
+        self.maps = [self._shown_part(fitted) for fitted in found.maps]
 
-    def _add_extras(self, score: Score, real: Block, folds: Folds, found: CrossValidation) -> None:
+    def _add_extras(
+        self, score: Score, real: Columns, folds: Folds, found: CrossValidation
+    ) -> None:
         targets = self.problem.targets
 
-        def decoys(role: str) -> list[Block]:
+        def decoys(role: str) -> list[Columns]:
             return [b for b in self.problem.blocks if b.target is real.target and b.role == role]
 
-        def mean_r2(blocks: list[Block]) -> float:
+        def mean_r2(blocks: list[Columns]) -> float:
             shares = [found.errors[b.columns].sum() / spread[b.columns].sum() for b in blocks]
             return float(1 - np.mean(shares)) if shares else np.nan
 
@@ -122,39 +139,28 @@ class SiteFit:
 
             score.by_dimensions = np.sum(list(parallel_map(by_dimensions, range(N_FOLDS))), axis=0)
 
-    def _joined(self, fold: int, fitted: AffineMap) -> AffineMap:
-        """All that is asked of a fold's rows, as one map."""
-        parts: list[Any] = [fitted.select(block.columns) for block, _ in self.shown]
-        parts += self.residuals[fold : fold + 1]
+    def _shown_part(self, fitted: AffineMap) -> AffineMap:
+        """Return the map to the columns whose readouts are recorded row by row."""
+        parts = [fitted.select(block.columns) for block, _ in self.shown]
         coef = np.hstack([part.coef for part in parts])
         return replace(fitted, coef=coef, intercept=np.hstack([part.intercept for part in parts]))
 
-    def predict(self, fold: int, rows: Ints, x: Any) -> tuple[Floats, Floats]:
-        """For some rows of one fold: the readouts, and the conditional fits' losses by group."""
-        fitted, conditional = self.maps[fold], self.problem.conditional
-        found = x @ fitted.coef + fitted.intercept
-        readouts, errors = np.hsplit(found, [sum(block.target.width for block, _ in self.shown)])
-        if conditional is not None:
-            errors = errors - conditional.values[rows] @ self.residuals[fold].mix
-            errors = self.problem.targets.sum_by_group(rows, np.square(errors, out=errors))
-        return readouts, errors
+    def predict(self, fold: int, x: Any) -> Floats:
+        """Return the readouts of some rows of one fold."""
+        return x @ self.maps[fold].coef + self.maps[fold].intercept
 
-    def record(self, rows: Ints, readouts: Floats, losses: Floats) -> None:
-        targets, conditional = self.problem.targets, self.problem.conditional
+    def record(self, rows: Ints, readouts: Floats) -> None:
+        targets = self.problem.targets
         places = consecutive([block.target.width for block, _ in self.shown])
         for (block, score), columns in zip(self.shown, places, strict=True):
             if block.role == "real":
                 targets.record(score, block.target, rows, readouts[:, columns])
             else:
                 targets.keep_points(score, rows, readouts[:, columns])
-        if conditional is not None:
-            places = consecutive([len(fit.target) for fit in conditional.fits.values()])
-            for (name, rival), columns in zip(conditional.fits, places, strict=True):
-                self.scores[name].given[rival] += losses[:, columns].sum(axis=1)
 
 
 def _in_sample(folds: Folds) -> CrossValidation:
-    """Least squares on every row, scored on the same rows."""
+    """Fit least squares on every row, and score it on the same rows."""
     path = folds.path()
     errors = path.errors(_tested(folds)[0], [0.0])[0]
     return CrossValidation([path], [path.fit(0.0)], errors, np.zeros(len(errors)), path)
@@ -165,6 +171,6 @@ def _tested(folds: Any) -> Sequence[Any]:
 
 
 def _sum_of_squares(parts: Sequence[Any]) -> Floats:
-    """Of each column over some parts together, about their common mean."""
+    """Return each column's sum of squares over some parts, about their common mean."""
     mean = np.average([part.mean_y for part in parts], 0, [part.weight for part in parts])
     return np.sum([part.yy + part.weight * (part.mean_y - mean) ** 2 for part in parts], axis=0)

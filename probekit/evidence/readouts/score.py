@@ -8,15 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from probekit.arrays import Floats
-from probekit.evidence.readouts.features import Features
 from probekit.linear.ridge import AffineMap
-
-Rival = int | str  # a window of that many tokens, or "next_token"
 
 
 @dataclass(eq=False)
@@ -31,7 +28,8 @@ class Score:
         scatter: Of the errors, for a quantity. [k, k]
         confusion: For classes, the weight of each true class and predicted class. [k, k]
         correct_by_group: For classes, the weight of the rows that it gets right. [G]
-        given: The loss by group when the readout is also given the history and a rival.
+        excess: Where the ideal observer's probabilities are known, the KL from them. [G]
+        given: For each rival, the held-out loss on what it leaves, by that rival's groups.
         covariance: Of the features with a quantity. [d, k]
 
     The rest are there only where they were `Wanted`.
@@ -44,7 +42,8 @@ class Score:
     scatter: Floats | None = None
     confusion: Floats | None = None
     correct_by_group: Floats | None = None
-    given: dict[Rival, Floats] = field(default_factory=dict)
+    excess: Floats | None = None
+    given: dict[int | str, Floats] = field(default_factory=dict)
     covariance: Floats | None = None
 
     fitted: AffineMap | None = None  # on every row
@@ -52,9 +51,15 @@ class Score:
     by_fold: list[AffineMap] = field(default_factory=list)  # each fitted without that fold
     predictions: Floats | None = None  # [R, k], held out
     shuffled: Score | None = None
-    token_means: Score | None = None  # of the site's mean for each row's token
+    embedding: Score | None = None  # of the site's mean for each row's token
+    order: int = 0  # for a look-up table, how many tokens it sees
     identity_r2: float = np.nan  # of a random vector for each belief
     by_dimensions: Floats | None = None  # [d]: the loss with the 1, 2, ... leading components
+
+    @property
+    def tested(self) -> Floats:
+        """The loss that the tests use. It leaves out chance that is known to be irreducible."""
+        return self.by_group if self.excess is None else self.excess
 
     @property
     def accuracy(self) -> float:
@@ -75,17 +80,3 @@ class Wanted(Flag):
     EXTRAS = auto()  # shuffled targets, random vectors and dimensions
     PREDICTIONS = auto()
     EVERYTHING = NESTED | REFIT | EXTRAS
-
-
-@dataclass(frozen=True, eq=False)
-class Rivals:
-    """Features [R, c] that a site must add to. Each rival is given together with the history."""
-
-    history: dict[str, Floats] = field(default_factory=dict)  # by target
-    features: dict[str, dict[Rival, Floats]] = field(default_factory=dict)
-
-
-class Readout(Protocol):
-    """Made once for some targets and their rivals, and then used for every network and control."""
-
-    def score(self, features: Features, wanted: Wanted) -> Scores: ...

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.special import entr
+from scipy.special import entr, rel_entr
 
 from probekit.arrays import Floats, Ints
 from probekit.data.folds import MIN_GROUPS, TRAIN_ONLY
@@ -34,6 +34,7 @@ class Baseline:
     by_position: Floats  # [L], knowing the position
     scatter: Floats | None  # [k, k], for a quantity
     weight: float  # of the scored rows
+    tested: Floats  # [G]: as `Score.tested`
 
 
 class TargetSet:
@@ -79,6 +80,7 @@ class TargetSet:
             scatter=None if target.is_classes else np.zeros((k, k)),
             confusion=np.zeros((k, k)) if has_classes else None,
             correct_by_group=np.zeros(self.n_groups) if has_classes else None,
+            excess=None if target.ideal is None else np.zeros(self.n_groups),
             predictions=np.zeros((len(self.rows), k), np.float32) if with_predictions else None,
         )
 
@@ -101,6 +103,8 @@ class TargetSet:
             guess, k = predicted.argmax(axis=1), target.width
             score.confusion += np.bincount(actual * k + guess, weight, k * k).reshape(k, k)
             score.correct_by_group += self.sum_by_group(part, actual == guess)
+        if score.excess is not None:
+            score.excess += self._excess(target, part, predicted)
         if score.predictions is not None:
             score.predictions[part] = predicted
         self.keep_points(score, part, predicted)
@@ -127,12 +131,18 @@ class TargetSet:
         find = self._entropy if target.is_classes else self._variance
         loss, by_position, scatter = find(target)
         whole = np.bincount(self.rows.position, self.scored_weight * loss)
-        return Baseline(
-            self.sum_by_group(slice(None), loss),
-            np.where(by_position > 1e-9 * whole, by_position, np.nan),
-            scatter,
-            float(self.scored_weight.sum()),
-        )
+        by_group = tested = self.sum_by_group(slice(None), loss)
+        if target.ideal is not None:
+            mean = np.average(target.ideal, 0, self.scored_weight)
+            tested = self._excess(target, slice(None), mean)
+        by_position = np.where(by_position > 1e-9 * whole, by_position, np.nan)
+        return Baseline(by_group, by_position, scatter, float(self.scored_weight.sum()), tested)
+
+    def _excess(self, target: Target, part: slice | Ints, predicted: Floats) -> Floats:
+        """Return KL(ideal ‖ predicted) by group: the log-loss that an ideal observer would save."""
+        assert target.ideal is not None
+        kl = rel_entr(target.ideal[part].clip(min=0), predicted).sum(axis=1)
+        return self.sum_by_group(part, kl.clip(min=0))
 
     def _variance(self, target: Target) -> tuple[Floats, Floats, Floats | None]:
         weight, position = self.scored_weight, self.rows.position

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from probekit.arrays import Floats
-from probekit.evidence.controls import CONTROLS, HISTORY, NGRAM, UNTRAINED
+from probekit.evidence.controls import HISTORY, NGRAM, UNTRAINED
 from probekit.evidence.evaluation import Evaluation
 from probekit.evidence.predictions import prediction_warnings
 from probekit.evidence.readouts.score import Score
@@ -21,6 +21,7 @@ from probekit.evidence.results.summary import SiteSummary, basis_of, caveats
 from probekit.evidence.results.table import headline_site, site_table
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import SiteTests, is_models_own, run_tests
+from probekit.reporting.checks import opening, summary_of
 from probekit.threads import sharing_cores
 
 Remarks = Callable[[str | None], list[str]]  # further sentences for a summary, given its verdict
@@ -30,7 +31,7 @@ Remarks = Callable[[str | None], list[str]]  # further sentences for a summary, 
 def result_of(
     evaluation: Evaluation, remarks: Remarks | None = None
 ) -> ProbeResult | TargetsResult:
-    """A `TargetsResult` if the targets were given as a list or a mapping."""
+    """Return the result, which is a `TargetsResult` if the targets came as a list or mapping."""
     dataset = evaluation.dataset
     results = {t.name: target_result(evaluation, t, remarks) for t in dataset.targets}
     if dataset.has_several_targets:
@@ -44,7 +45,7 @@ def target_result(
 ) -> ProbeResult:
     dataset, source = evaluation.dataset, evaluation.source
     scores = evaluation.model[target.name]
-    baseline = dataset.set_of(target.name).baselines[target.name]
+    baseline = dataset.baseline(target.name)
     tests, table = _tested(evaluation, target)
     site = headline_site(table, tests)
     controls = {c.name: evaluation.draws(c, target.name, site) for c in (UNTRAINED, HISTORY)}
@@ -56,16 +57,18 @@ def target_result(
         curves = {name: r2(own) for name, own in draws.items() if own}
         return pd.DataFrame(curves).rename_axis("position").dropna()
 
-    points, error = _points(evaluation, target), source.prediction_error()
+    points, error = _points(evaluation, target), evaluation.prediction_error
     restarts = _restarts(evaluation, table, site) if target.name == "beliefs" else None
     doubts = [*_leaks(table, tests), *source.doubts, *dataset.doubts]
     misfit = []
     if error is not None and dataset.process is not None and not is_models_own(evaluation):
         misfit = prediction_warnings(error, dataset.process, dataset.rows)
     words, verdict = SiteSummary(evaluation, target, table, site, tests[site]), tests[site].verdict
+    finding, checks = words.finding(), words.checks()
+    closing = [*(remarks(verdict.value) if remarks else []), *words.remarks()]
     shared: dict[str, Any] = {
-        "summary": words.text(bool(doubts), remarks(verdict.value) if remarks else []),
-        "checks": words.checks(),
+        "summary": summary_of(f"{opening(verdict.value)}: {finding}", checks, closing),
+        "checks": checks,
         "table": table,
         "warnings": (
             *doubts, *misfit, *caveats(evaluation, site, restarts), *evaluation.notes,
@@ -75,7 +78,10 @@ def target_result(
         "site": site,
         "verdict": verdict.value,
         "memory": tests[site].memory,
-        "gain_by_window": _gain_by_window(tests),
+        "gain_by_window": _gain_by_window(tests, "value"),
+        "gain_by_window_low": _gain_by_window(tests, "low"),
+        "gain_by_window_high": _gain_by_window(tests, "high"),
+        "observer_tokens": None if error is None else error.observer_tokens,
         "kl": None if error is None else error.mean,
         "kl_by_position": None if error is None else error.by_position,
         "r2_by_position": by_position({name: [score] for name, score in scores.items()}),
@@ -83,9 +89,9 @@ def target_result(
         "restarts": restarts,
         "points": points,
         "graph": dataset.graph if target.name == "beliefs" else None,
-        "_readouts": {name: score.probe for name, score in scores.items()},
+        "_readouts": {name: score.probe.fitted_state() for name, score in scores.items()},
         "_strength": tests[site].strength,
-        "_is_doubted": bool(doubts),
+        "_finding": finding,
     }  # fmt: skip
     if baseline.scatter is None:
         confusions = {name: score.confusion for name, score in scores.items()}
@@ -122,13 +128,16 @@ def _points(evaluation: Evaluation, target: Target) -> Points:
     )
 
 
-def _gain_by_window(tests: Mapping[str, SiteTests]) -> pd.DataFrame:
-    gains = {site: {k: test.gain for k, test in own.windows.items()} for site, own in tests.items()}
+def _gain_by_window(tests: Mapping[str, SiteTests], figure: str) -> pd.DataFrame:
+    gains = {
+        site: {test.name: getattr(test.gain, figure) for test in own.windows if test.gain}
+        for site, own in tests.items()
+    }
     return pd.DataFrame(gains, dtype=float).sort_index().rename_axis("window")
 
 
 def _leaks(table: pd.DataFrame, tests: Mapping[str, SiteTests]) -> list[str]:
-    leaking = [site for site, own in tests.items() if own.leaks]
+    leaking = [site for site, own in tests.items() if own.withheld == "leak"]
     if not leaking:
         return []
     accuracy, ideal = table.loc[leaking[0], ["accuracy", "ideal_accuracy"]]
@@ -143,7 +152,7 @@ def _restarts(evaluation: Evaluation, table: pd.DataFrame, site: str) -> pd.Data
     if not evaluation.dataset.restarts:
         return None
     tables = [table, *(_tested(evaluation, other)[1] for other in evaluation.dataset.restarts)]
-    levels = [f"{c.name}_r2" for c in CONTROLS if c.must_beat or c in (UNTRAINED, NGRAM)]
+    levels = ["untrained_r2", "history_r2", "ngram_r2", "token_r2"]
     lines = pd.concat(
         [found.loc[[site], ["r2", *levels, "gain", "p_value", "supported"]] for found in tables]
     )
@@ -152,7 +161,8 @@ def _restarts(evaluation: Evaluation, table: pd.DataFrame, site: str) -> pd.Data
 
 def _settings(evaluation: Evaluation, target: Target) -> dict[str, Any]:
     dataset, source = evaluation.dataset, evaluation.source
-    process, rows, best_size = dataset.process, dataset.rows, evaluation.scorer.best_size
+    process, rows = dataset.process, dataset.rows
+    table = evaluation.controls[target.name].get(NGRAM.name) if evaluation.controls else None
     return {
         "model": source.name,
         **source.settings,
@@ -166,9 +176,6 @@ def _settings(evaluation: Evaluation, target: Target) -> dict[str, Any]:
         "split": rows.split,
         "groups": rows.n_groups,
         "untrained_draws": {family: len(draws) for family, draws in evaluation.untrained.items()},
-        "ngram_order": {
-            site: best_size(NGRAM, target.name, width)[0]
-            for site, width in source.features.sites.items()
-        },
+        "ngram_order": None if table is None else table.order,
         "seed": dataset.seed,
     }

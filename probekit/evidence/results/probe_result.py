@@ -15,7 +15,7 @@ from probekit.evidence.controls import control_columns
 from probekit.evidence.results.explorer import explorer_data
 from probekit.evidence.results.geometry import Points
 from probekit.evidence.results.table import glossary
-from probekit.evidence.statistics import LEAST_GAIN
+from probekit.linear.estimators import fitted_probe
 from probekit.models.components import site_among
 from probekit.plots import beliefs, clouds_3d, curves, graph, scores
 from probekit.plots.explorer import View3D
@@ -37,12 +37,16 @@ class ProbeResult(Result):
     Attributes:
         site: The site that the summary and figures are about: the one with the strongest verdict,
             and among those the best-read single site.
-        verdict: That site's: `"not_learned"`, `"inconclusive"`, `"does_not_predict"`,
-            `"recent_tokens"`, `"next_token_only"` or `"held"`. None without an untrained control.
+        verdict: That site's: `"held"`, `"partial"`, `"inconclusive"`, `"next_token_only"`,
+            `"linear_in_tokens"`, `"recent_tokens"`, `"position_only"`, `"does_not_predict"` or
+            `"not_learned"`. None without untrained networks, or where the input is in doubt.
         memory: The readout is shown to reach past this many tokens. None if that was not tested.
-        gain_by_window: What each site adds to an observer of the last 1, 2, ... tokens.
+        gain_by_window: What each site adds to the last 1, 2, ... tokens.
+        gain_by_window_low: The lower ends of the 95% intervals of those gains.
+        gain_by_window_high: The upper ends.
         kl: Mean KL(ideal ‖ model) in nats; None without logits.
         kl_by_position: The same at each position.
+        observer_tokens: How many recent tokens an exact observer needs to have as low a mean KL.
         r2_by_position: R² at each scored position, for each site.
         controls_by_position: The same for the untrained and history controls of `site`.
         r2_by_direction: R² along each principal direction of the target, largest first.
@@ -59,6 +63,9 @@ class ProbeResult(Result):
     verdict: str | None
     memory: int | None
     gain_by_window: pd.DataFrame
+    gain_by_window_low: pd.DataFrame
+    gain_by_window_high: pd.DataFrame
+    observer_tokens: int | None
     kl: float | None
     kl_by_position: pd.Series | None
     r2_by_position: pd.DataFrame
@@ -68,16 +75,16 @@ class ProbeResult(Result):
     restarts: pd.DataFrame | None
     points: Points
     graph: BeliefGraph | None
-    _readouts: Mapping[str, Any]
+    _readouts: Mapping[str, Mapping[str, Any]]
     _strength: int
-    _is_doubted: bool
+    _finding: str
 
     def readout(self, site: str | None = None) -> Any:
-        """A site's `RidgeProbe` or `LogisticProbe`, fitted on every row.
+        """Return a site's `RidgeProbe` or `LogisticProbe`, fitted on every row.
 
         For "concat", join the sites in table order.
         """
-        return self._readouts[self._known(site)]
+        return fitted_probe(self._readouts[self._known(site)])
 
     def view_3d(self, site: str | None = None) -> View3D:
         """The target beside its readout, in a view that rotates and switches between sites."""
@@ -168,8 +175,9 @@ class ProbeResult(Result):
         plots = {}
         if self.gain_by_window[self.site].count() > 1:
             plots["memory"] = Plot(
-                f"What {self.site} adds to an observer of the last few tokens, over what an "
-                "untrained network adds. The curve ends where that observer leaves nothing.",
+                f"What {self.site} adds to the last few tokens, over what an untrained network "
+                "adds, with its 95% interval. The curve ends where those tokens leave too little, "
+                "or too few rows share them.",
                 self._draw_memory,
                 question="How far back does it remember?",
             )
@@ -203,6 +211,7 @@ class ProbeResult(Result):
         kept = (
             "site", "verdict", "untested", "memory", "gain_by_window", "kl", "kl_by_position",
             "r2_by_position", "controls_by_position", "r2_by_direction", "geometry", "restarts",
+            "observer_tokens",
         )  # fmt: skip
         return {"sites": self.table} | {name: getattr(self, name) for name in kept}
 
@@ -268,7 +277,8 @@ class ProbeResult(Result):
         site = self._known(site)
         gains, memory = self.gain_by_window[site].dropna(), self.table.at[site, "memory"]
         reach = None if pd.isna(memory) else int(memory)
-        return scores.gain_by_window(gains.index, gains, threshold=LEAST_GAIN, memory=reach, ax=ax)
+        low, high = (e[site].dropna() for e in (self.gain_by_window_low, self.gain_by_window_high))
+        return scores.gain_by_window(gains.index, gains, low, high, memory=reach, ax=ax)
 
     def _draw_positions(self, ax: Axes | None = None) -> Axes:
         lines = {self.site: self.r2_by_position[self.site], **self.controls_by_position}

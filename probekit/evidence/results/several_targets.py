@@ -122,12 +122,11 @@ def _summary(ranked: Mapping[str, ProbeResult]) -> str:
         for verdict, names in by_verdict.items()
     )
     leader, first = next(iter(ranked.items()))
-    finding = first.summary.splitlines()[0].partition(": ")[2]
     caution = (
         "Targets that are correlated can each be read from the other, so the order does not show "
         "which the model uses."
     )
-    return summary_of(f"{counts} First is {leader}: {finding}", first.checks, [caution])
+    return summary_of(f"{counts} First is {leader}: {first._finding}", first.checks, [caution])
 
 
 def _angles(evaluation: Evaluation) -> pd.DataFrame:

@@ -7,27 +7,46 @@ from typing import Any
 
 import pandas as pd
 
-from probekit.evidence.controls import (
-    COMMON_TOKENS,
-    HISTORY,
+from probekit.evidence.context import (
     HISTORY_TOKENS,
     MAX_CONTROL_WIDTH,
-    UNTRAINED,
-    WHOLE_TOKENS,
-    has_rare_tokens,
     history_depth,
+    window_words,
+)
+from probekit.evidence.controls import (
+    CONTROLS,
+    HISTORY,
+    NEXT_TOKEN,
+    NGRAM,
+    POSITION,
+    SHUFFLED,
+    UNTRAINED,
 )
 from probekit.evidence.evaluation import Evaluation
 from probekit.evidence.sources import GIVEN
-from probekit.evidence.statistics import LEAST_GAIN, SIGNIFICANCE, ControlTest, has_one_draw
+from probekit.evidence.statistics import Gain, has_one_draw
 from probekit.evidence.targets import Target
-from probekit.evidence.verdict import SiteTests, is_models_own
+from probekit.evidence.verdict import (
+    WHOLE_GAIN,
+    WHOLE_R2,
+    Outcome,
+    RivalTest,
+    SiteTests,
+    is_models_own,
+)
 from probekit.processes.process import Process
-from probekit.reporting.checks import Check, opening, summary_of
+from probekit.reporting.checks import Check
 from probekit.reporting.tables import format_cell as number
 
 _NO_TOKENS = "the tokens were not given"
 _NO_PROCESS = "there is no process to compare with"
+_NO_MATCHES = "too few rows have a match"
+_WITHHELD = {
+    "in_sample": "Scores on the rows that were fitted are for comparing with published figures.",
+    "leak": "No model that sees only earlier tokens can reach that: see the warnings.",
+    "doubts": "The input is in doubt: see the warnings.",
+    "untrained": "There is no untrained network to compare with.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,25 +59,53 @@ class SiteSummary:
     site: str
     tests: SiteTests
 
-    def text(self, is_doubted: bool, remarks: list[str]) -> str:
-        value = self.tests.verdict.value
-        start = opening(value, is_doubted and value not in (None, "not_learned"))
-        finding = f"{start}: {self._reading()}, {self._reason()}."
-        return summary_of(finding, self.checks(), [*remarks, *self._remarks()])
+    def finding(self) -> str:
+        """Return what was read, beside the best rival, and then what decided the verdict."""
+        return f"{self._reading()}{self._best_rival()}. {self._reason()}"
 
     def checks(self) -> tuple[Check, ...]:
-        if not self.tests.is_held_out:
+        if self.evaluation.dataset.protocol != "held_out":
             return ()
         return (
-            self._untrained(), self._history(), self._predictions(), self._recent_tokens(),
-            self._next_token(),
+            self._untrained(), self._predictions(), self._position(), self._recent_tokens(),
+            self._history(), self._next_token(), self._whole(),
         )  # fmt: skip
+
+    def remarks(self) -> list[str]:
+        verdict, verdicts = self.tests.verdict.value, self.table["verdict"]
+        process, found = self.evaluation.dataset.process, []
+        if verdict is None:
+            return []
+        if process is not None and process.extracted and self.target.name == "beliefs":
+            found.append(
+                "The target was made from a network's predictions, which favours that network. "
+                f"It is in this basis: {basis_of(process)}."
+            )
+        if self.tests.supported and process is not None and process.predicts == "state":
+            found.append(
+                "A group's state is the training label, so this shows progress on the task, not "
+                "that the model holds at greater lengths."
+            )
+        if len(verdicts) > 1:
+            best = "the strongest verdict, and then " if self.tests.supported else ""
+            found.append(
+                f"Sites with this verdict: {(verdicts == verdict).sum()} of {len(verdicts)}. The "
+                f"one shown has {best}the best score, with concat counted last."
+            )
+        return found
 
     @property
     def _line(self) -> Any:
         return self.table.loc[self.site]
 
     @property
+    def _measure(self) -> str:
+        return "accuracy" if self.target.is_classes else "r2"
+
+    @property
+    def _noun(self) -> str:
+        return "belief" if self.target.name == "beliefs" else "target"
+
     def _thing(self) -> str:
         process, name = self.evaluation.dataset.process, self.target.name
         if name != "beliefs" or process is None:
@@ -66,11 +113,11 @@ class SiteSummary:
         if process.extracted:
             whose = "the model's own" if is_models_own(self.evaluation) else "an extracted"
             return f"the state of {whose} process"
-        return f"the {'estimated ' * process.estimated}belief of {process.name}"
+        return f"the {'estimated ' if process.estimated else ''}belief of {process.name}"
 
     def _reading(self) -> str:
-        line, start = self._line, f"a linear probe reads {self._thing} from {self.site} with"
-        if not self.tests.is_held_out:
+        line, start = self._line, f"a linear probe reads {self._thing()} from {self.site} with"
+        if self.evaluation.dataset.protocol != "held_out":
             return f"{start} in-sample R² {number(line['r2'])} and MSE {line['mse']:.3g}"
         if self.target.is_classes:
             levels = f"the majority class gives {number(line['majority_accuracy'])}"
@@ -80,94 +127,133 @@ class SiteSummary:
         interval = f"95% interval {number(line['r2_low'])} to {number(line['r2_high'])}"
         return f"{start} held-out R² {number(line['r2'])} ({interval})"
 
-    def _reason(self) -> str:
-        tests, verdict = self.tests, self.tests.verdict
-        if verdict.value == "inconclusive":
-            return f"but {self._too_few()}"
-        if verdict.value == "recent_tokens" and tests.recent is not None:
-            return f"but it adds nothing to an observer of {_last(tests.recent[0])}"
-        if verdict.value == "not_learned" and verdict.reason == "history":
-            return f"but {self._history_name()} reads it about as well"
-        if verdict.reason == "in_sample":
-            return (
-                f"against {number(self._line['untrained_r2'])} for an untrained network and "
-                f"{number(self._line['history_r2'])} for the history, on the rows that were "
-                "fitted: such scores are for comparing with published figures"
+    def _best_rival(self) -> str:
+        """Name the control with the best score, but not one that the tests had to leave out."""
+        left_out = {
+            t.name for t in self.tests.rivals if t.fixes_target and t.outcome is Outcome.UNTESTED
+        }
+        scores = {
+            control: self._line[f"{control.name}_{self._measure}"]
+            for control in CONTROLS
+            if control is not SHUFFLED and control.name not in left_out
+        }
+        scores = {control: score for control, score in scores.items() if pd.notna(score)}
+        if not scores:
+            return ""
+        best = max(scores, key=lambda control: round(scores[control], 4))
+        words = best.words
+        if best is NGRAM:
+            (table,) = self.evaluation.draws(NGRAM, self.target.name, self.site)
+            words = (
+                f"a table of {window_words(table.order, self.evaluation.dataset.rows.is_causal)}"
             )
-        return {
-            (None, "untrained"): "but there is no untrained network to compare with",
-            (None, "leak"): "which no model that sees only earlier tokens can reach",
-            ("not_learned", "nothing"): "so nothing here reads it linearly",
-            ("not_learned", "untrained"): "but an untrained network reads it about as well",
-            (
-                "does_not_predict",
-                "predictions",
-            ): "but the model's predictions are not this process's",
-            ("next_token_only", "next_token"): "but it adds nothing to the next prediction",
-            ("held", "every_test"): "and it passes every test that can be run",
-        }[verdict.value, verdict.reason]
+        return f"; the best rival, {words}, gets {number(scores[best])}"
 
-    def _too_few(self) -> str:
-        tests, rows = self.tests, self.evaluation.dataset.rows
-        test = {
-            "untrained": tests.learned,
-            "recent_tokens": tests.recent and tests.recent[1],
-            "next_token": tests.next_token,
-        }[tests.verdict.reason]
-        if tests.has_one_draw or (test and test.is_limited_by_draws):
-            cure = " and ".join(
-                dict.fromkeys(
-                    "pass more of them as untrained=" if name == GIVEN else "raise untrained_draws"
-                    for name in self.evaluation.untrained
-                )
+    def _reason(self) -> str:
+        tests, value, reason = self.tests, self.tests.verdict.value, self.tests.verdict.reason
+        if isinstance(reason, RivalTest):
+            return self._against_rival(reason)
+        if value is None:
+            return _WITHHELD[reason]
+        if reason == "untrained":
+            if tests.untrained is None:
+                return "Untrained networks read it perfectly, so no model could beat them."
+            if value == "not_learned":
+                return f"It is not shown to beat untrained networks ({_gain(tests.untrained)})."
+            return f"It may beat untrained networks, but {self._too_few(tests.untrained)}."
+        if reason == "predictions":
+            return (
+                "It beats untrained networks, but the model's predictions are not this process's."
             )
-            return f"the untrained draws are too few to tell its gain from chance: {cure}"
-        cures = {"enumerated": "raise length", "sampled": "raise max_rows"}
+        passes = "It passes every test that can be run"
+        if reason == "share":
+            return f"{passes}, but it reads {self._share()}."
+        if reason == "beyond_history" and (gain := tests.beyond_history):
+            if value == "inconclusive":
+                return f"{passes}, and may hold all of the target, but {self._too_few(gain)}."
+            return f"{passes}, but it reads {_beyond_history(gain)}."
+        return f"{passes}."
+
+    def _against_rival(self, test: RivalTest) -> str:
+        rival, start = self._rival_words(test), "Training made it more readable, but"
+        if test.outcome is Outcome.UNDECIDED:
+            if test.fixes_target:
+                return f"{start} {self._fixed(test)}. The other rows could not be tested."
+            return f"It may add to {rival}, but {self._too_few(test.gain)}."
+        if test.gain is None:
+            return f"{start} {self._fixed(test)}, so no model could show more on this target."
+        if test.rival is None:
+            return f"{start} it is not shown to beat {rival} ({_gain(test.gain)})."
+        adds = "adds next to nothing"
+        if test.outcome is Outcome.NO_GAIN:
+            adds = "is not shown to add anything"
         return (
-            f"{len(rows):,} rows in {rows.n_groups:,} groups are too few to tell its gain from "
-            f"chance: {cures.get(rows.source, 'use more rows and groups')}"
+            f"{start} beyond {rival} it {adds} that untrained networks lack ({_gain(test.gain)})."
         )
 
-    def _level(self, name: str) -> str:
-        if self.target.is_classes:
-            return f"accuracy {number(self._line[f'{name}_accuracy'])}"
-        return f"R² {number(self._line[f'{name}_r2'])}"
+    def _rival_words(self, test: RivalTest) -> str:
+        if isinstance(test.name, int):
+            words = window_words(test.name, self.evaluation.dataset.rows.is_causal)
+            return (
+                f"{words} and the position" if test.rival and test.rival.knows_position else words
+            )
+        return next(control.words for control in CONTROLS if control.name == test.name)
 
-    def _outcome(self, test: ControlTest) -> str:
-        if not test.is_decidable:
-            return "that leaves nothing to explain"
-        p_value = "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.2g}"
-        return f"gain {test.gain:.2f}{' in log-loss' * self.target.is_classes}, {p_value}"
+    def _fixed(self, test: RivalTest) -> str:
+        assert test.rival is not None
+        fixed = f"the {self._noun} is fixed by {self._rival_words(test)}"
+        if test.rival.coverage < 0.5:
+            return f"{fixed} at the {len(test.rival.rows):,} rows that have a match"
+        return fixed
+
+    def _share(self) -> str:
+        value, low, _ = self.tests.share
+        whole = f"the {self._noun}'s variance"
+        if self.target.is_classes:
+            whole = "the information in the classes"
+        if self.target.ideal is not None:
+            whole = "what the ideal observer knows"
+        words = (
+            f"{_percent(value)} of {whole} (at least {_percent(low)}; held needs {WHOLE_R2:.0%})"
+        )
+        if low < WHOLE_R2 and not self.target.follows_belief:
+            words += ". The rest may be noise that no model could read"
+        return words
+
+    def _too_few(self, gain: Gain | None) -> str:
+        rows = self.evaluation.dataset.rows
+        if self.tests.has_one_draw or (gain and gain.is_limited_by_draws):
+            cures = (
+                "pass more of them as untrained=" if name == GIVEN else "raise untrained_draws"
+                for name in self.evaluation.untrained
+            )
+            return f"the untrained draws are too few to tell: {' and '.join(dict.fromkeys(cures))}"
+        cure = {"enumerated": "raise length", "sampled": "raise max_rows"}
+        return (
+            f"{len(rows):,} rows in {rows.n_groups:,} groups are too few to tell: "
+            f"{cure.get(rows.source, 'use more rows and groups')}"
+        )
 
     def _untrained(self) -> Check:
-        name, claim, test = "untrained", "Beats untrained networks", self.tests.untrained
-        if test is None:
+        name, claim, gain = "untrained", "Beats untrained networks", self.tests.untrained
+        draws = self.evaluation.draws(UNTRAINED, self.target.name, self.site)
+        if not draws:
             cure = "pass a few untrained networks, or their activations, as untrained=[...]"
             return Check(name, claim, None, f"there are none that can be used; {cure}")
-        draws = self.evaluation.draws(UNTRAINED, self.target.name, self.site)
+        measure = "accuracy" if self.target.is_classes else "R²"
+        level = f"{measure} {number(self._line[f'untrained_{self._measure}'])}"
         if self.tests.has_one_draw:
-            figures = f"{self._level(name)} from one draw, which cannot show how much they vary"
-            return Check(name, claim, None if test.has_gain else False, figures)
-        scores = [draw.accuracy if self.target.is_classes else draw.r2 for draw in draws]
-        spread = f"{len(draws)} draws, {number(min(scores))} to {number(max(scores))}"
-        return Check(
-            name, claim, test.is_passed, f"{self._level(name)} ({spread}); {self._outcome(test)}"
-        )
-
-    def _history_name(self) -> str:
-        control = self.tests.history_control or HISTORY
-        depth = f" ({_last(history_depth(self.evaluation.dataset.rows))})"
-        return f"the {control.label}{depth if control is HISTORY else ''}"
-
-    def _history(self) -> Check:
-        test, control = self.tests.history, self.tests.history_control
-        if test is None or control is None:
-            return Check("history", "Beats the history", None, _NO_TOKENS)
-        figures = f"{self._level(control.name)}; {self._outcome(test)}"
-        return Check("history", f"Beats {self._history_name()}", test.is_passed, figures)
+            passed = False if self.tests.verdict.value == "not_learned" else None
+            return Check(name, claim, passed, f"{level} from one draw, whose spread is unknown")
+        scores = [getattr(draw, self._measure) for draw in draws]
+        level += f" ({len(draws)} draws, {number(min(scores))} to {number(max(scores))})"
+        if gain is None:
+            return Check(name, claim, False, f"{level}, which leaves nothing to explain")
+        unit = "in log-loss, " if self.target.is_classes else ""
+        return Check(name, claim, self.tests.supported, f"{level}; {unit}{_tested(gain)}")
 
     def _predictions(self) -> Check:
-        process, error = self.evaluation.dataset.process, self.evaluation.source.prediction_error()
+        process, error = self.evaluation.dataset.process, self.evaluation.prediction_error
         if process is None:
             figures = _NO_PROCESS
         elif error is None:
@@ -175,79 +261,100 @@ class SiteSummary:
         elif is_models_own(self.evaluation):
             figures = "the process came from predictions, so agreeing with it is no evidence"
         else:
-            figures = (
-                f"KL {error.median:.2g} nats at the median position, where up to "
-                f"{error.tolerated:.2g} passes"
-            )
+            figures = error.in_words()
         return Check("predictions", "Predicts this process", self.tests.predicts, figures)
 
+    def _position(self) -> Check:
+        has_positions = pd.notna(self._line[f"{POSITION.name}_r2"])
+        why_not = _NO_MATCHES if has_positions else "the rows do not differ in a known position"
+        return self._given(
+            POSITION.name, POSITION.words, self.tests.against(POSITION.name), why_not
+        )
+
     def _recent_tokens(self) -> Check:
-        tests = self.tests
-        window, test = tests.recent or (tests.window, None)
-        claim = f"Adds to an observer of {_last(window)}"
-        if not self.evaluation.dataset.rows.n_symbols:
-            return Check("recent_tokens", "Adds to an observer of recent tokens", None, _NO_TOKENS)
-        memory = f"; it reaches past {_last(tests.memory)}" if tests.memory else ""
-        why_not = f"that observer leaves nothing to explain{memory}" if tests.windows else None
-        return self._conditional("recent_tokens", claim, test, why_not, memory)
+        test, rows = self.tests.recent, self.evaluation.dataset.rows
+        words = "recent tokens" if test is None else self._rival_words(test)
+        why_not = _NO_MATCHES if rows.n_symbols else _NO_TOKENS
+        if test is None and any(isinstance(rival.name, int) for rival in self.evaluation.rivals):
+            why_not = "the current token leaves far less unexplained than the site does"
+        return self._given("recent_tokens", words, test, why_not)
+
+    def _history(self) -> Check:
+        has_history = pd.notna(self._line[f"{HISTORY.name}_r2"])
+        why_not = "there are too few rows" if has_history else "the sequences were not given"
+        return self._given(HISTORY.name, HISTORY.words, self.tests.against(HISTORY.name), why_not)
 
     def _next_token(self) -> Check:
-        process, test = self.evaluation.dataset.process, self.tests.next_token
-        why_not = None
+        process, why_not = self.evaluation.dataset.process, _NO_MATCHES
         if process is None:
             why_not = _NO_PROCESS
         elif 2 * process.n_symbols > MAX_CONTROL_WIDTH:
             why_not = f"there are over {MAX_CONTROL_WIDTH // 2:,} symbols"
-        elif test is not None:
-            thing, culprit = (
-                ("belief", "process") if self.target.name == "beliefs" else ("target",) * 2
-            )
-            why_not = f"that prediction fixes the {thing}, so this {culprit} cannot show more"
-        return self._conditional("next_token", "Adds to the next prediction", test, why_not)
+        test = self.tests.against(NEXT_TOKEN.name)
+        return self._given(NEXT_TOKEN.name, NEXT_TOKEN.words, test, why_not)
 
-    def _conditional(
-        self, name: str, claim: str, test: ControlTest | None, why_not: str | None, more: str = ""
-    ) -> Check:
-        if test is None or not test.is_decidable:
-            return Check(name, claim, None, why_not or "it needs untrained networks")
+    def _given(self, name: str, rival: str, test: RivalTest | None, why_not: str) -> Check:
+        claim = f"Adds to {rival}"
+        if self.tests.untrained is None:
+            has_draws = bool(self.evaluation.untrained)
+            why = "untrained networks leave nothing" if has_draws else "it needs untrained networks"
+            return Check(name, claim, None, why)
         if self.tests.has_one_draw:
             return Check(name, claim, None, "it needs more than one untrained network")
-        return Check(name, claim, test.is_passed, self._outcome(test) + more)
+        if test is not None and test.fixes_target:
+            passed = False if test.outcome.fails else None
+            return Check(name, claim, passed, f"{self._fixed(test)}, so nothing can add to it")
+        if test is None or test.gain is None or test.outcome is Outcome.UNTESTED:
+            return Check(name, claim, None, why_not)
+        claim = claim if test.rival else f"Beats {rival}"
+        return Check(name, claim, test.outcome is Outcome.ADDS, _tested(test.gain))
 
-    def _remarks(self) -> list[str]:
-        if self.tests.verdict.value is None:
-            return []
-        process, verdicts = self.evaluation.dataset.process, self.table["verdict"]
-        rule = f"A pass needs a gain of {LEAST_GAIN} with p under {SIGNIFICANCE}."
-        if len(verdicts) > 1:
-            alike = int((verdicts == self.tests.verdict.value).sum())
-            best = "the strongest verdict, and then " * bool(self.tests.supported)
-            rule += f" {alike} of {len(verdicts)} sites get this verdict; the one shown has {best}"
-            rule += "the best score, with concat counted last."
-        if self.tests.supported and process is not None and process.predicts == "state":
-            rule += (
-                " A group's state is the training label, so this shows progress on the task, not "
-                "that the model holds at greater lengths."
-            )
-        if process is not None and process.extracted and self.target.name == "beliefs":
-            own = "The target was made from a network's predictions, which favours that network."
-            return [f"{own} It is in this basis: {basis_of(process)}.", rule]
-        return [rule]
+    def _whole(self) -> Check:
+        gain, passed = self.tests.beyond_history, self.tests.share[1] >= WHOLE_R2
+        figures = self._share()
+        if passed and gain is not None:
+            passed, figures = gain.low >= WHOLE_GAIN, f"{figures}, and {_beyond_history(gain)}"
+        return Check("whole", f"Reads nearly all of the {self._noun}", bool(passed), figures)
+
+
+def _share_of_one(value: float) -> str:
+    """Write a share with enough digits that it is not rounded up to 1."""
+    return f"{value:.2f}" if value < 0.99 else f"{value:.4f}"
+
+
+def _percent(share: float) -> str:
+    return (
+        f"{max(share, 0):.0%}" if share < 0.895 else f"{share:.1%}" if share < 0.999 else "99.9+%"
+    )
+
+
+def _gain(gain: Gain) -> str:
+    value, low, high = map(_share_of_one, (gain.value, gain.low, gain.high))
+    return f"gain {value}, 95% interval {low} to {high}"
+
+
+def _tested(gain: Gain) -> str:
+    value, low, high = map(_share_of_one, (gain.value, gain.low, gain.high))
+    p_value = "p < 0.001" if gain.p_value < 0.001 else f"p = {gain.p_value:.2g}"
+    return f"gain {value} ({low} to {high}), {p_value}"
+
+
+def _beyond_history(gain: Gain) -> str:
+    return (
+        f"{_percent(gain.value)} of what the history and untrained networks leave (at least "
+        f"{_percent(gain.low)}; held needs {WHOLE_GAIN:.0%})"
+    )
 
 
 def basis_of(process: Process) -> str:
-    """What the coordinates of an extracted process are. R² depends on that choice."""
+    """Say what the coordinates of an extracted process are. R² depends on that choice."""
     if process.on_simplex:
         return f"the probabilities of the {process.n_states} hidden states of an HMM"
     return "a constant, then the canonical variates of the past, each of unit variance"
 
 
-def _last(count: int) -> str:
-    return "the last token" if count == 1 else f"the last {count} tokens"
-
-
 def caveats(evaluation: Evaluation, site: str, restarts: pd.DataFrame | None) -> list[str]:
-    """Ways in which this probe falls short of the usual one."""
+    """Return the ways in which this probe falls short of the usual one."""
     process, rows, found = evaluation.dataset.process, evaluation.dataset.rows, []
     if process is not None and process.estimated and not process.extracted:
         moved = "Its verdict may differ for another fit of the HMM."
@@ -255,7 +362,7 @@ def caveats(evaluation: Evaluation, site: str, restarts: pd.DataFrame | None) ->
             moved = (
                 f"Across {len(restarts)} restarts of that fit, R² at {site} runs from "
                 f"{number(restarts['r2'].min())} to {number(restarts['r2'].max())}, and "
-                f"{int(restarts['supported'].sum())} are supported."
+                f"{int(restarts['supported'].sum())} beat untrained networks."
             )
         found.append(f"The targets are estimated: they come from an HMM learned from data. {moved}")
     if has_one_draw(evaluation.untrained.values()):
@@ -266,11 +373,6 @@ def caveats(evaluation: Evaluation, site: str, restarts: pd.DataFrame | None) ->
     depth = history_depth(rows)
     if depth < min(HISTORY_TOKENS, rows.length):
         found.append(f"With this many symbols the history control sees only the last {depth}.")
-    if has_rare_tokens(rows):
-        found.append(
-            f"Before the last {WHOLE_TOKENS} tokens, the history control sees only the "
-            f"{COMMON_TOKENS} commonest of the {rows.n_symbols:,} that occur."
-        )
     if rows.split == "blocks":
         found.append(
             "There were few sequences, so blocks of each were held out, with gaps between them. "

@@ -8,12 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.evidence.controls import CONTROLS, UNTRAINED
+from probekit.evidence.controls import CONTROLS, HISTORY, NEXT_TOKEN, POSITION, UNTRAINED
 from probekit.evidence.evaluation import Evaluation, mean_r2
 from probekit.evidence.readouts.features import CONCAT
-from probekit.evidence.statistics import LEAST_GAIN, SIGNIFICANCE, ControlTest
+from probekit.evidence.statistics import Gain, r2_interval
 from probekit.evidence.targets import Target
-from probekit.evidence.verdict import SiteTests, ideal_correct_by_group, loss_tests
+from probekit.evidence.verdict import (
+    LEARNED_P,
+    WHOLE_GAIN,
+    WHOLE_R2,
+    SiteTests,
+    ideal_correct_by_group,
+)
 
 _TYPES = {
     "supported": "boolean", "beyond_next_token": "boolean", "verdict": "string", "window": "Int64",
@@ -28,22 +34,23 @@ def site_table(
         site: _scores(evaluation, target, site)
         | _tests(own)
         | _accuracies(evaluation, target, site)
+        | ({} if target.ideal is None else {"share_of_ideal": own.share[0]})
         for site, own in tests.items()
     }
     return pd.DataFrame.from_dict(lines, orient="index").rename_axis("site").astype(_TYPES)
 
 
 def headline_site(table: pd.DataFrame, tests: Mapping[str, SiteTests]) -> str:
-    """The strongest verdict, then a single site before the concatenation, then the best score."""
+    """Choose by the strongest verdict, then a single site before concat, then the best score."""
     return max(tests, key=lambda s: (tests[s].strength, s != CONCAT, table.at[s, "r2"]))
 
 
 def _scores(evaluation: Evaluation, target: Target, site: str) -> dict[str, float]:
     score, dataset = evaluation.model[target.name][site], evaluation.dataset
-    low = high = np.nan
+    baseline, low, high = dataset.baseline(target.name), np.nan, np.nan
     if dataset.protocol == "held_out":
-        low, high = loss_tests(evaluation, target).interval(score.by_group)
-    loss = score.by_group.sum() / dataset.set_of(target.name).baselines[target.name].weight
+        low, high = r2_interval(score.by_group, baseline.by_group)
+    loss = score.by_group.sum() / baseline.weight
     untrained = [draw.r2 for draw in evaluation.draws(UNTRAINED, target.name, site)]
     return {
         "r2": score.r2,
@@ -56,22 +63,24 @@ def _scores(evaluation: Evaluation, target: Target, site: str) -> dict[str, floa
 
 
 def _tests(tests: SiteTests) -> dict[str, Any]:
-    def figures(prefix: str, test: ControlTest | None) -> dict[str, float]:
-        if test is None or not test.is_decidable:
-            return {f"{prefix}gain": np.nan, f"{prefix}p_value": np.nan}
-        return {f"{prefix}gain": test.gain, f"{prefix}p_value": test.p_value}
+    def figures(prefix: str, gain: Gain | None) -> dict[str, float]:
+        fields = {"gain": "value", "gain_low": "low", "gain_high": "high", "p_value": "p_value"}
+        return {prefix + column: getattr(gain, name, np.nan) for column, name in fields.items()}
 
-    window, recent = tests.recent or (tests.window if tests.windows else None, None)
-    return {
-        **figures("", tests.learned),
+    recent = tests.recent
+    line = {
+        **figures("", tests.untrained),
         "supported": tests.supported,
         "beyond_next_token": tests.beyond_next_token,
         "verdict": tests.verdict.value,
-        "window": window,
-        **figures("window_", recent),
-        **figures("next_token_", tests.next_token),
         "memory": tests.memory,
+        "window": recent and (recent.name if isinstance(recent.name, int) else 1),
+        **figures("window_", recent.gain if recent else None),
     }
+    for control in (POSITION, HISTORY, NEXT_TOKEN):
+        test = tests.against(control.name)
+        line |= figures(f"{control.name}_", test.gain if test else None)
+    return line
 
 
 def _accuracies(evaluation: Evaluation, target: Target, site: str) -> dict[str, float]:
@@ -108,13 +117,15 @@ def glossary(for_classes: bool) -> str:
 
 _TESTS = f"""\
 untrained_sd: the standard deviation of the untrained draws' R².
-gain, p_value: the share of the loss left by the better of the untrained and history controls that \
-the site removes, and the test against both, corrected for the number of sites.
-supported: gain is at least {LEAST_GAIN} and p is under {SIGNIFICANCE}. Training made the target \
-more readable here, and that is all it says.
-window_gain, next_token_gain: the same gain over untrained networks when every readout is also \
-given the history and an observer of the last `window` tokens, or the true next prediction.
-memory: the site adds to an observer of this many tokens, and to every shorter one.
-verdict: the first that applies of not_learned, inconclusive, does_not_predict, recent_tokens and \
-next_token_only, or else held.
-n/a: a control could not be run, or leaves nothing to explain."""
+gain, p_value: the share of the untrained networks' loss that the site removes, and the test of \
+that, corrected for the number of sites. Each gain has a 95% interval, from _low to _high.
+supported: p is under {LEARNED_P}. Training made the target more readable here, and that is all it \
+says.
+position_gain, window_gain, history_gain, next_token_gain: the same gain over untrained networks, \
+once all that the position, the last `window` tokens, a linear function of the tokens or the true \
+next prediction explains is removed from both the site and the target.
+memory: the site adds to this many recent tokens, and to every smaller number.
+verdict: not_learned or does_not_predict; else the name of the first rival that the site does not \
+add to; else inconclusive if a test is undecided; else held if R² is surely over {WHOLE_R2} and \
+history_gain over {WHOLE_GAIN}, and partial if not.
+n/a: a control or test could not be run, or leaves nothing to explain."""

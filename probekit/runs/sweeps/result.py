@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.errors import ProbekitError, require_choice
-from probekit.evidence.controls import CONTROLS, UNTRAINED, control_columns
+from probekit.evidence.controls import control_columns
 from probekit.files import write_csv
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.storage import NOT_STORED
@@ -210,7 +210,7 @@ class SweepResult(Result):
         by_panel = [key for key in names.columns[:-1] if names[key].nunique() <= _MOST_PANELS][:1]
         others = [key for key in names if key not in by_panel]
         by_series = [key for key in others if names[key].nunique() <= _MOST_SERIES][:1]
-        to_beat = [f"{probe}{c.name}_r2" for c in CONTROLS if c.must_beat or c is UNTRAINED]
+        to_beat = [f"{probe}{name}_r2" for name in ("untrained", "history", "token")]
         panel, group = (["".join(v) for v in names[k].to_numpy()] for k in (by_panel, by_series))
         return quality_against_loss(
             table["probe.kl"],

@@ -1,0 +1,57 @@
+"""A look-up table as a readout: each row gets the mean target of the other folds' rows like it.
+
+Dimensions: R rows, k coordinates of the target.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from scipy import sparse
+
+from probekit.arrays import Floats, Ints
+
+# An entry that n rows filled has the weight n / (n + prior), and the coarser table has the rest.
+_PRIORS = (1e-3, 0.3, 3.0, 30.0)
+_LEAST_SEEN = 0.02  # a finer table cannot help once under this share of rows find their entry
+
+
+def held_out_tables(
+    keys: Iterable[Ints], y: Floats, weights: Floats, fold: Ints, are_classes: bool
+) -> Iterator[Floats]:
+    """Yield the held-out predictions [R, k] of ever finer tables, each backing off to the last.
+
+    Args:
+        keys: For each table, the number of each row's entry. [R]
+        y: The targets, with classes as one-hots. [R, k]
+        weights: Zero for a row that has no target. [R]
+        fold: -1 for a row that only trains. If all rows do, the predictions are in sample. [R]
+        are_classes: Whether to choose the prior by log-loss, and not by squared error.
+    """
+    is_held_out = fold >= 0
+    scored = weights * is_held_out if is_held_out.any() else weights
+    sums = np.column_stack([weights > 0, weights, weights[:, None] * y])
+
+    def totals(entry: Ints) -> Floats:
+        ones = np.ones(len(entry)), entry, np.arange(len(entry) + 1)
+        return (sparse.csc_array(ones) @ sums)[entry]
+
+    def looked_up(entry: Ints) -> tuple[Floats, Floats]:
+        own_fold = np.unique(entry * (fold.max() + 2) + fold + 1, return_inverse=True)[1]
+        others = totals(entry) - is_held_out[:, None] * totals(own_fold)
+        counts = others[:, :1]
+        return counts, others[:, 2:] / np.where(counts > 0, others[:, 1:2], np.inf)
+
+    def loss(predicted: Floats) -> float:
+        if are_classes:
+            return float(-scored @ np.log(np.einsum("rk,rk->r", predicted, y).clip(min=1e-300)))
+        return float(np.einsum("r,rk,rk->", scored, predicted - y, predicted - y))
+
+    predicted = looked_up(np.zeros(len(y), np.int64))[1]
+    for entry in keys:
+        counts, means = looked_up(entry)
+        change = means - predicted
+        predicted = min((predicted + counts / (counts + n) * change for n in _PRIORS), key=loss)
+        # As in the logistic readout, a class never seen costs what one row among all would.
+        yield predicted.clip(min=1 / y.size) if are_classes else predicted
+        if scored @ (counts[:, 0] > 0) < _LEAST_SEEN * scored.sum():
+            return
