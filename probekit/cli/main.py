@@ -2,17 +2,24 @@
 
 import sys
 import warnings
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 from probekit import __version__
+from probekit.cli import tasks
+from probekit.cli.analyses import analysis_command, fit_hmm_command
 from probekit.errors import ProbekitError, ProbekitWarning
 from probekit.runs.analysis_table import ANALYSES
 
-_ANALYSES = [section for section, analysis in ANALYSES.items() if analysis.has_command]
-COMMANDS = ("run", *_ANALYSES, "fit_hmm", "sweep", "sample", "tasks")
+COMMANDS = {
+    "run": tasks.run,
+    **{section.replace("_", "-"): analysis_command(section) for section in ANALYSES},
+    "fit-hmm": fit_hmm_command(),
+    "sweep": tasks.sweep,
+    "sample": tasks.sample,
+    "tasks": tasks.list_tasks,
+}
 
 app = typer.Typer(
     add_completion=False,
@@ -41,12 +48,12 @@ def _about(
     """
 
 
-for _name in COMMANDS:
-    app.command(_name.replace("_", "-"))(import_module(f"probekit.cli.{_name}").command)
+for _name, _command in COMMANDS.items():
+    app.command(_name)(_command)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """A user's mistake is printed alone, with exit status 2."""
+    """Run a command. A user's mistake is printed without a traceback, and gives exit status 2."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")  # R² must not crash an ASCII terminal

@@ -13,8 +13,6 @@ import pandas as pd
 
 from probekit.errors import ProbekitError
 from probekit.files import PathLike, as_path, read_file
-from probekit.reporting.checks import wrapped
-from probekit.reporting.tables import described
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
@@ -61,16 +59,6 @@ def shown_table(section: Mapping[str, Any]) -> pd.DataFrame:
     """Return the table that a section of results.json prints."""
     shown = section["shown_table"]
     return pd.DataFrame(shown["data"], shown["index"], shown["columns"], dtype=object)
-
-
-def recorded_text(record: Mapping[str, Any]) -> str:
-    """A results.json as it prints: the first result whole, and the summary of each other one."""
-    first, *others = sections_of(record).values()
-    warnings = dict.fromkeys(w for part in (first, *others) for w in part["warnings"])
-    summaries = [wrapped(part["summary"]) for part in others]
-    return "\n\n".join(
-        [described(first["summary"], shown_table(first), list(warnings)), *summaries]
-    )
 
 
 def table_record(table: pd.DataFrame) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""Every analysis, once: its task section, its function, its command, and its figures in a sweep.
+"""Every analysis, listed once. An entry gives it a task section, a command and a sweep's columns.
 
-To add one, list it in `ANALYSES`. The keys of its section are the function's keyword arguments.
+The keys of its section and the options of its command are its function's keyword arguments.
 """
 
 from __future__ import annotations
@@ -8,10 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import probekit
 from probekit.runs import headlines
+
+# Arguments of an analysis that are not keys of its section, because the run or [data] gives them.
+FROM_THE_RUN = ("process", "device", "progress", "data", "labels", "groups", "mask", "lengths")
+# How a checkpoint is opened. [model] gives these, also to an analysis that opens several itself.
+LOADING_KEYS = ("config", "bos", "token_ids", "causal")
 
 
 @dataclass(frozen=True)
@@ -20,50 +25,70 @@ class Analysis:
 
     Attributes:
         name: Its public name after `pk.`. It is imported on first use, since most need torch.
-        takes_model: Whether it is called with a model and a process, and so ends its checks with
-            `end_of_checks`. Otherwise it is called with its keys alone.
-        needs_process: Whether a task must have one for it.
-        stage: Its module under `runs/stages/`, where a section does more than call the function.
-        has_command: Whether `cli/` has a module named like its section.
-        headline: From its part of results.json to its columns in a sweep.
+        reads: What it is handed besides its keys. A model or a training's checkpoints come first
+            among its arguments, and the process second.
+        needs_process: Whether a task must have a process for it, where there are no labels.
+        over_training: The section that repeats it at every checkpoint, which its command adds for
+            a folder of them. If that is its own section, the section takes `checkpoints = true`.
+        headline: Picks its columns in a sweep from its part of results.json.
         ranks_by: The columns that a sweep may be ranked by, and whether higher is better.
     """
 
     name: str
-    takes_model: bool = True
+    reads: Literal["model", "checkpoints", "models", "activations", "nothing"] = "model"
     needs_process: bool = True
-    stage: str | None = None
-    has_command: bool = False
+    over_training: str | None = None
     headline: Callable[[Mapping[str, Any]], dict[str, Any]] = headlines.at_site
     ranks_by: Mapping[str, bool] = field(default_factory=dict)
 
     @property
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Any:
         return attrgetter(self.name)(probekit)
 
+    @property
+    def n_leading(self) -> int:
+        """How many of the function's first arguments the run supplies."""
+        return {"model": 2, "checkpoints": 2, "activations": 3}.get(self.reads, 0)
+
+    @property
+    def not_keys(self) -> tuple[str, ...]:
+        """The names of the function's later arguments that a task cannot set in this section."""
+        if self.reads == "activations":
+            return FROM_THE_RUN
+        if self.reads == "models":  # its untrained networks are a list for each model
+            return (*FROM_THE_RUN, "untrained")
+        return (*FROM_THE_RUN, *LOADING_KEYS)
+
+
+_BY_GAIN = {"gain": True, "r2": True}  # unlike R², the gain allows for how easy the process is
 
 ANALYSES = {
     "track": Analysis("track", ranks_by={"max_passing_length": True}),
-    # Unlike R², the gain allows for how easy the process is.
     "probe": Analysis(
-        "probe", has_command=True, headline=headlines.probe, ranks_by={"gain": True, "r2": True}
+        "probe", over_training="checkpoints", headline=headlines.probe, ranks_by=_BY_GAIN
     ),
     "activations": Analysis(
         "probe_activations",
-        takes_model=False,
-        stage="activations",
+        "activations",
+        needs_process=False,
         headline=headlines.probe,
-        ranks_by={"gain": True, "r2": True},
+        ranks_by=_BY_GAIN,
     ),
-    "checkpoints": Analysis("probe_checkpoints", stage="checkpoints", headline=headlines.scalars),
+    "checkpoints": Analysis("probe_checkpoints", "checkpoints", headline=headlines.scalars),
     "extract": Analysis(
-        "extract", needs_process=False, has_command=True, headline=headlines.extract
+        "extract",
+        needs_process=False,
+        over_training="extract_checkpoints",
+        headline=headlines.extract,
     ),
-    "spectrum": Analysis("spectrum", needs_process=False, stage="spectrum", has_command=True),
+    "extract_checkpoints": Analysis(
+        "extract_checkpoints", "checkpoints", needs_process=False, headline=headlines.scalars
+    ),
+    "spectrum": Analysis("spectrum", needs_process=False, over_training="spectrum"),
     "intervene": Analysis("intervene"),
-    "localise": Analysis("localise", has_command=True, headline=headlines.scalars),
+    "localise": Analysis("localise", headline=headlines.scalars),
     "switch": Analysis("probe_switch"),
-    "compare": Analysis("compare", stage="compare", has_command=True, headline=headlines.compare),
-    "kl_not_similarity": Analysis("similarity.kl_not_similarity", takes_model=False),
-    "gap_without_cost": Analysis("similarity.gap_without_cost", takes_model=False),
+    "compare": Analysis("compare", "models", headline=headlines.compare),
+    "kl_not_similarity": Analysis("similarity.kl_not_similarity", "nothing", needs_process=False),
+    "gap_without_cost": Analysis("similarity.gap_without_cost", "nothing", needs_process=False),
 }

@@ -11,8 +11,7 @@ from probekit.errors import ProbekitError, require_choice
 from probekit.files import refuse_to_overwrite, write_file
 from probekit.process_files.specs import KINDS, build_process
 from probekit.runs.stage import SECTIONS
-from probekit.runs.task import anchored, overridden
-from probekit.runs.task_files import builtin_tasks, find_task, read_toml
+from probekit.runs.task import anchored, builtin_tasks, find_task, overridden, read_toml
 
 
 def export_sample(

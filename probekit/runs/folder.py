@@ -9,20 +9,20 @@ from typing import Any
 import tomli_w
 
 from probekit.errors import ProbekitError
-from probekit.files import PARTIAL_SUFFIX, read_text, write_file
+from probekit.files import PARTIAL_SUFFIX, PathLike, as_path, read_text, write_file
 from probekit.reporting.folder import STATE, OutputFolder, locked
 from probekit.reporting.format_1 import SWEEP_FILE, TASK_FILE, TASK_HEADER
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.reporting.report import REPORT_FILE
-from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.inputs import input_files, inputs_digest
-from probekit.runs.stage import LEARNED_PROCESS
-from probekit.runs.task import Task, resolve_task
-from probekit.runs.task_files import MAX_TASK_BYTES, read_toml
+from probekit.runs.made_from import stored_record
+from probekit.runs.stage import LEARNED_PROCESS, WITH_RESULTS, Options
+from probekit.runs.task import MAX_TASK_BYTES, Task, read_toml, resolve_task, stage
 
 REPLACEMENT = f"{STATE}/replacement"
 _NEEDED = (TASK_FILE, RESULTS_FILE, REPORT_FILE)
 _MODELS = (LEARNED_PROCESS, "checkpoints/[!.]*", "checkpoints-seed-[0-9]*/[!.]*")
+_READING_KEYS = ("format", "label_format", "skip_rows", "separator", "unit")
 _LITTER = (STATE, ".lock", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
 
 
@@ -42,7 +42,7 @@ def claimed(path: Path, task: Task, overwrite: bool) -> Iterator[OutputFolder]:
             refuse_to_replace(folder, task)
         else:
             refuse_another(folder, task)
-        if TASK_FILE not in folder.written:
+        if TASK_FILE not in folder.written or _difference(_stored_task(path), task):
             write_file(path / TASK_FILE, TASK_HEADER + _inputs_line(task) + tomli_w.dumps(task))
         try:
             yield folder
@@ -95,13 +95,13 @@ def refuse_another(folder: OutputFolder, task: Task) -> None:
     folder.refuse_users_files([TASK_FILE])
     if TASK_FILE not in names:
         holds = f"files that are not a run's ({', '.join(names[:3])})"
-    elif difference := _difference(_stored_task(path), task):
+    elif difference := _difference(_resumable_as(path, task), task):
         holds = f"another run ({difference})"
     elif not _holds(path, task):
         holds = "a run of this task on input files that have since changed"
     else:
-        folder.refuse_users_files([*_NEEDED, *[LEARNED_PROCESS] * ("fit_hmm" in task)])
-        refuse_replaced_results(folder, task.keys() & {"train", "fit_hmm", *ANALYSES})
+        folder.refuse_users_files([*_NEEDED, LEARNED_PROCESS] if "fit_hmm" in task else _NEEDED)
+        refuse_replaced_results(folder, task.keys() & WITH_RESULTS)
         return
     raise ProbekitError(f"{path} holds {holds}. Choose another --out, or pass --overwrite.")
 
@@ -111,8 +111,9 @@ def refuse_replaced_results(folder: OutputFolder, sections: Collection[str]) -> 
     if RESULTS_FILE not in folder.written:
         return
     is_ours = folder.saved_by == folder.command
-    if folder.saved_by is None:
-        is_ours = read_results(folder.path).keys() >= set(sections)
+    if folder.saved_by is None:  # only a run notes what it was made from, though not at first
+        has_them = read_results(folder.path).keys() >= set(sections)
+        is_ours = has_them or (folder.command == "run" and bool(stored_record(folder.path)))
     if not is_ours:
         raise ProbekitError(
             f"{folder.path} holds results that another command saved over this {folder.command}'s. "
@@ -129,6 +130,7 @@ def refuse_to_replace(folder: OutputFolder, task: Task) -> None:
 
 
 def refuse_to_lose_inputs(path: Path, earlier: Collection[str], tasks: Iterable[Task]) -> None:
+    """Refuse to replace the files named `earlier` if one of the tasks reads any of them."""
     inputs = {file.resolve() for task in tasks for file in input_files(task)}
     for name in sorted(earlier):
         if (path / name).resolve() in inputs:
@@ -139,18 +141,31 @@ def refuse_to_lose_inputs(path: Path, earlier: Collection[str], tasks: Iterable[
 
 
 def is_finished(path: Path) -> bool:
-    return all((path / name).exists() for name in (RESULTS_FILE, REPORT_FILE))
+    """Whether the folder has the results of a whole run, and not of one that failed part way."""
+    has_results = all((path / name).exists() for name in (RESULTS_FILE, REPORT_FILE))
+    return has_results and not stored_record(path).get("unfinished")
+
+
+def stored_process(folder: PathLike) -> Options | None:
+    """The [process] section that gives a run folder's process, or None if it has none."""
+    path = as_path(folder)
+    task = read_toml(path / TASK_FILE) if (path / TASK_FILE).is_file() else {}
+    if "fit_hmm" in task and (path / LEARNED_PROCESS).is_file():
+        return stage("process").resolve(LEARNED_PROCESS, path)
+    return stage("process").resolve(task["process"], path) if "process" in task else None
 
 
 def contents(path: Path) -> list[str]:
+    """The names in a folder, apart from bookkeeping and what file managers leave behind."""
     names = [file.name for file in path.iterdir()]
     return sorted(n for n in names if n not in _LITTER and not n.endswith(PARTIAL_SUFFIX))
 
 
 def _holds(path: Path, task: Task) -> bool:
+    """Whether the folder holds a run of this task, on the same input files."""
     return (
         (path / TASK_FILE).is_file()
-        and not _difference(_stored_task(path), task)
+        and not _difference(_resumable_as(path, task), task)
         and _inputs_line(task) in read_text(path / TASK_FILE, MAX_TASK_BYTES)
     )
 
@@ -162,7 +177,19 @@ def _stored_task(path: Path) -> Task:
     return stored
 
 
+def _resumable_as(path: Path, task: Task) -> Task:
+    """The folder's task, which takes from `task` how to read its data unless it has finished.
+
+    A file may need an option that an earlier release guessed. Training refuses other sequences.
+    """
+    stored = _stored_task(path)
+    if "data" in stored and not is_finished(path):
+        stored["data"] |= {k: v for k, v in task.get("data", {}).items() if k in _READING_KEYS}
+    return stored
+
+
 def _difference(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> str | None:
+    """The first key in which two tasks differ, with both its values, in words."""
     for key in {**old, **new}:
         a, b = old.get(key), new.get(key)
         if isinstance(a, dict) and isinstance(b, dict):

@@ -1,10 +1,8 @@
-"""Digests of what a result was made from, by which a stored one is known to be out of date.
+"""What a run's results were made from, by which stored ones are known to be out of date.
 
-They cover what the digest of the input files cannot: a task.toml that is itself the task being
-run, and a model whose weights or config are in files that the task does not name.
+This covers what the digest of the input files cannot: a task.toml that is itself the task being
+run, and a model that depends on files or code that the task does not name.
 """
-
-from __future__ import annotations
 
 import hashlib
 import json
@@ -12,87 +10,92 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from probekit.errors import ProbekitError, notify
 from probekit.reporting.format_1 import TASK_FILE
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.runs.inputs import with_paths
 from probekit.runs.stage import Options, Run
-from probekit.runs.task import Task, stage
-from probekit.runs.task_files import read_toml
-
-if TYPE_CHECKING:
-    from probekit.models.model import Model
+from probekit.runs.task import Task, read_toml, stage
 
 MADE_FROM = "made_from"  # its key in the settings of the leading result
 
 
+def made_from(run: Run, task_then: str, is_whole: bool) -> dict[str, Any]:
+    """The record that `stored_record` reads back. `task_then` is the digest when the run began."""
+    record = {"task": task_then, "models": run.models_seen}
+    return record if is_whole else record | {"unfinished": True}
+
+
+def stored_record(folder: Path) -> dict[str, Any]:
+    """The record in a folder's results. It is empty for the first release, which wrote none."""
+    with suppress(ProbekitError):  # whatever shows the results says that they are damaged
+        for part in read_results(folder).values():
+            if isinstance(part, dict) and MADE_FROM in part.get("settings", {}):
+                return part["settings"][MADE_FROM]
+    return {}
+
+
 def task_digest(folder: Path) -> str:
-    """Without paths, which may be mended after a move. The digest of the inputs covers them."""
+    """A digest of a folder's task, without its paths, which may be mended after a move."""
     task = with_paths(read_toml(folder / TASK_FILE), lambda path: "") | {"description": ""}
     return hashlib.sha256(json.dumps(task, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def models_from_outside(task: Mapping[str, Any]) -> dict[str, Options]:
-    """The sections whose model is loaded or built by the user's code."""
-    found = {"model": task.get("model"), "compare.model": task.get("compare", {}).get("model")}
-    return {name: own for name, own in found.items() if own and own["kind"] in ("load", "python")}
-
-
-def note_model(run: Run, section: str, model: Model) -> None:
-    """Call it before training. A Hugging Face name is too slow to open again for a check."""
-    if "path" in models_from_outside(run.task).get(section, {}) and section not in run.made_from:
-        run.made_from[section] = _model_digest(model)
-
-
-def recorded(record: Mapping[str, Any]) -> dict[str, str | None]:
-    """The digests in a results.json. The first release wrote none."""
-    parts = (part for part in record.values() if isinstance(part, dict))
-    return next((p["settings"][MADE_FROM] for p in parts if MADE_FROM in p.get("settings", {})), {})
-
-
 def refuse_stale(runs: Iterable[tuple[Path, Task]]) -> None:
-    """Refuse finished runs unless their tasks and models are as they were."""
-
-    @cache  # the cells of a sweep share their models
-    def built(options: str, seed: int) -> str | None:
-        return _model_digest(stage("model").build(Run({"seed": seed}, Path()), json.loads(options)))
-
+    """Refuse finished runs whose tasks have been edited, or whose models compute something else."""
+    has_changed = cache(_has_changed)  # the cells of a sweep share their models
+    unchecked = set()
     for folder, task in runs:
-        then = {}
-        with suppress(ProbekitError):  # whatever reads the results says that they are damaged
-            then = recorded(read_results(folder))
+        then = stored_record(folder)
         if then and then.get("task") != task_digest(folder):
             raise ProbekitError(
                 f"{folder / TASK_FILE} was edited after its results were saved. Undo that, choose "
                 f"another --out, or pass --overwrite. If only analyses changed, delete "
                 f"{RESULTS_FILE} instead, which keeps the training."
             )
-        for section, options in models_from_outside(task).items():
-            described, seed = json.dumps(options), task["seed"]
-            if not then.get(section) or then[section] == built(described, seed):
-                continue
-            if built(described, seed) == built(described, seed ^ 1):
+        for section, options in _models_from_outside(task).items():
+            seen = then.get("models", {}).get(section)
+            found = has_changed(json.dumps([options, seen])) if seen and seen["outputs"] else None
+            if found:
                 raise ProbekitError(
                     f"{folder} holds a run of this task on a model that has since changed: "
-                    f"[{section}] now gives other weights or another architecture. Choose another "
-                    "--out, or pass --overwrite."
+                    f"[{section}] now computes something else. Choose another --out, or pass "
+                    "--overwrite."
                 )
-            notify(f"[{section}] has random weights, so it cannot be checked for changes.")
+            if found is None:
+                unchecked.add(section)
+    for section in sorted(unchecked):
+        notify(
+            f"[{section}] cannot be checked against the stored result, and may have changed. It "
+            "is random or out of reach, or an earlier release stored the result."
+        )
 
 
-def _model_digest(model: Model) -> str | None:
-    """None for weights that cannot be read as plain bytes, as quantised or offloaded ones."""
-    import torch
+def _has_changed(request: str) -> bool | None:
+    """Whether a model has lost its fingerprint, or None if that cannot be told.
 
-    from probekit.training.resume import tensors_digest
+    `request` is the JSON of the model's section and of what the run saw, so that it can be cached.
+    """
+    from probekit.models.fingerprint import fingerprint, has_fingerprint
 
-    architecture = None
-    with suppress(ProbekitError):  # the user's own module has none
-        architecture = model.architecture()
-    state = {k: v for k, v in model.network.state_dict().items() if isinstance(v, torch.Tensor)}
-    if not any(tensor.is_quantized for tensor in state.values()):
-        with suppress(RuntimeError, TypeError, ValueError):
-            return tensors_digest(state, architecture)
-    return None
+    options, seen = json.loads(request)
+    try:
+        model = stage("model").from_outside(options, seen["seed"])
+    except ProbekitError:
+        return None
+    if has_fingerprint(model, seen["outputs"]):
+        return False
+    now = fingerprint(model)
+    del model  # only one need be in memory
+    repeats_itself = has_fingerprint(stage("model").from_outside(options, seen["seed"]), now)
+    return True if repeats_itself else None
+
+
+def _models_from_outside(task: Mapping[str, Any]) -> dict[str, Options]:
+    """The sections whose model is loaded, or built by the user's code."""
+    compare = task.get("compare", {})
+    found = {"model": task.get("model"), "compare.model": compare.get("model")}
+    found |= {f"compare.models.{i}": own for i, own in enumerate(compare.get("models", ()))}
+    return {name: own for name, own in found.items() if own and own["kind"] in ("load", "python")}

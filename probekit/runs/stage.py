@@ -1,12 +1,8 @@
-"""What the sections of a task file have in common.
+"""What the stages share. A stage is the code, under stages/, that serves one section of a task.
 
-A section is served by a module under `stages/`, or for most analyses by `AnalysisStage`. It has
-
-    resolve(options, base) -> options    checks the keys and fills in defaults; runs nothing
-    execute(run, options) -> Result | None
-
-and, if it can refuse more once the process and the untrained model exist, `check(run, options)`.
-A section's keys are the keyword arguments of the Python function that it calls.
+Every stage has `resolve(options, base)`, which checks the section's keys, fills in their defaults
+and runs nothing. That of an analysis then has `plan(run, **options)`, and any other has
+`execute(run, **options)`. A section's keys are the keywords of that and of what it calls.
 """
 
 from __future__ import annotations
@@ -14,6 +10,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,126 +27,129 @@ if TYPE_CHECKING:
     from probekit.reporting.result import Result
 
 Options = dict[str, Any]
+Keys = dict[str, inspect.Parameter]
 
 # These run in this order. Then come training, and the analyses in the order of the file.
 PREPARATIONS = ("process", "data", "fit_hmm", "model")
 SECTIONS = (*PREPARATIONS, "train", *ANALYSES)
+WITH_RESULTS = ("fit_hmm", "train", *ANALYSES)
 
 LEARNED_PROCESS = "process.npz"
-
-_FROM_THE_RUN = ("device", "progress", "data", "validation", "folder")
 
 
 @dataclass(eq=False)
 class Run:
-    """What the stages of one run share."""
+    """A resolved task under way, with what its stages have made so far.
 
-    task: Mapping[str, Any]  # resolved
-    folder: Path
+    Attributes:
+        folder: Where training is kept. A command that analyses one model has none.
+        say: Is given each line that the user should see meanwhile, such as what data was read.
+        data: The user's sequences, for fitting and training.
+        held_back: The share of them that is kept for measuring and probing.
+        labelling: The `labels=` and `groups=` that go with `analysed_data`.
+        notes: Warnings about the run as a whole, which the leading result will carry.
+        models_seen: By section, the seed and fingerprint of each model that came from outside.
+    """
+
+    task: Mapping[str, Any]
+    folder: Path | None = None
     device: str | None = None
     progress: bool = True
-    data: Any = None  # the user's sequences, for fitting and training
-    held_back: Any = None  # the share of them that is kept for measuring and probing
-    labelling: Options = field(default_factory=dict)  # labels= and groups= of the analysed data
+    say: Callable[[str], None] = lambda line: None
+    process: Process | None = None
+    model: Model | None = None
+    data: Any = None
+    held_back: Any = None
+    labelling: Options = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # warnings that the first result will carry
-    made_from: dict[str, str | None] = field(default_factory=dict)  # see made_from.py
-    say: Callable[[str], None] = lambda line: None  # for what the user should see meanwhile
-    _process: Process | None = None
-    _model: Model | None = None
+    notes: list[str] = field(default_factory=list)
+    models_seen: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def process(self) -> Process:
-        if self._process is None:
-            raise ProbekitError("This task has no process. Add a [process] or [fit_hmm] section.")
-        return self._process
+    def needed_process(self) -> Process:
+        if self.process is None:
+            raise ProbekitError(
+                "Say which process the model was trained on, as in --process mess3. A task names "
+                "it under [process], or learns one with [fit_hmm] or [extract]."
+            )
+        return self.process
 
-    @process.setter
-    def process(self, process: Process) -> None:
-        self._process = process
-
-    @property
-    def process_unless_labelled(self) -> Process | None:
-        """Labels need no process."""
-        return self._process if "labels" in self.labelling else self.process
-
-    @property
-    def model(self) -> Model:
-        if self._model is None:
+    def needed_model(self) -> Model:
+        if self.model is None:
             raise ProbekitError("This task has no model. Add a [model] section.")
-        return self._model
-
-    @model.setter
-    def model(self, model: Model) -> None:
-        self._model = model
+        return self.model
 
     @property
     def analysed_data(self) -> Any:
         """The user's sequences that were held back, or all of them if none were."""
         return self.data if self.held_back is None else self.held_back
 
-    def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    @property
+    def awaits_training(self) -> bool:
+        return "train" in self.task and "train" not in self.results
+
+    def call(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         """Call `function`, adding the run's seed, device and progress if it takes them."""
         offered = {"seed": self.task["seed"], "device": self.device, "progress": self.progress}
         taken = inspect.signature(function).parameters
         return function(*arguments, **({k: v for k, v in offered.items() if k in taken} | options))
 
 
-def keyword_options(
-    function: Callable[..., Any],
-    options: Mapping[str, Any],
-    section: str,
-    *,
-    skip: int = 0,
-    without: Collection[str] = (),
-    extra: Collection[str] = (),
-) -> Options:
-    """Check `options` against the signature of `function`, and fill in its defaults.
-
-    `skip` counts the leading arguments that the stage supplies, `without` names others that a
-    task cannot set, and `extra` names keys that the stage deals with itself.
-    """
-    parameters = {
-        parameter.name: parameter
-        for parameter in list(inspect.signature(function).parameters.values())[skip:]
-        if parameter.name not in (*_FROM_THE_RUN, *without)
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+def keys_of(function: Callable[..., Any], skip: int = 0, without: Collection[str] = ()) -> Keys:
+    """The named arguments of `function` after the first `skip`, with their types evaluated."""
+    names = vars(sys.modules[function.__module__])
+    return {
+        key.name: key.replace(annotation=_evaluated(key.annotation, names))
+        for key in list(inspect.signature(function).parameters.values())[skip:]
+        if key.name not in ("device", "progress", *without)
+        and key.kind not in (key.VAR_KEYWORD, key.VAR_POSITIONAL)
     }
-    for key, value in options.items():
-        if key in parameters:
-            _check_type(function, parameters[key], value, section)
-        elif key not in extra:
-            raise unknown(f"[{section}] key", key, [*extra, *parameters])
+
+
+def checked_options(
+    options: Mapping[str, Any], section: str, keys: Keys, unchecked: Collection[str] = ()
+) -> Options:
+    """Check `options` against the names, types and ranges of `keys`, and fill in their defaults."""
+    for name, value in options.items():
+        if name in keys:
+            _check_value(f"{section}.{name}", value, keys[name].annotation)
+        elif name not in unchecked:
+            raise unknown(f"[{section}] key", name, [*unchecked, *keys])
     resolved = dict(options)
-    for name, parameter in parameters.items():
-        if name not in options and parameter.default is parameter.empty:
+    for name, key in keys.items():
+        if name not in options and key.default is key.empty:
             raise ProbekitError(f"[{section}] needs the key {name}. Add it.")
         # The seed is left open, so that it follows the task's.
-        if name != "seed" and isinstance(parameter.default, bool | int | float | str):
-            resolved.setdefault(name, parameter.default)
+        if name != "seed" and isinstance(key.default, bool | int | float | str):
+            resolved.setdefault(name, key.default)
     return resolved
 
 
+def taken_out(options: Options, names: Collection[str]) -> Options:
+    """Remove the keys in `names` from `options`, and return them."""
+    return {name: options.pop(name) for name in names if name in options}
+
+
 def absolute(path: Any, base: Path) -> str:
-    """A path in a task file, which is relative to that file."""
+    """The absolute form of a path that was written relative to `base`."""
     if not isinstance(path, str) or "\0" in path:
         raise ProbekitError(f"A path must be a string, got {path!r}.")
     return os.path.normpath(base.absolute() / os.path.expanduser(path))  # noqa: PTH111
 
 
-def _check_type(
-    function: Callable[..., Any], parameter: inspect.Parameter, value: Any, section: str
-) -> None:
-    annotation = parameter.annotation
+def _evaluated(annotation: Any, names: dict[str, Any]) -> Any:
     try:
-        if isinstance(annotation, str):
-            annotation = eval(annotation, function.__globals__)  # our own source, never the user's
+        # The text is probekit's own source, never the user's.
+        return eval(annotation, names) if isinstance(annotation, str) else annotation
+    except NameError:  # it is imported for the type checker alone
+        return Any
+
+
+def _check_value(name: str, value: Any, annotation: Any) -> None:
+    try:
         adapter = TypeAdapter(annotation)
-    except (NameError, PydanticUserError):
+    except PydanticUserError:
         return  # not a type that a file can hold; the function checks what it gets
     try:
         adapter.validate_json(json.dumps(value, default=str), strict=True)
     except ValidationError as error:
-        raise ProbekitError(
-            f"{section}.{parameter.name} cannot be {value!r}. {error.errors()[0]['msg']}."
-        ) from None
+        raise ProbekitError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None

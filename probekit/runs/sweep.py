@@ -24,7 +24,7 @@ from probekit.runs.sweeps.result import SweepResult
 from probekit.runs.sweeps.summary import check_criterion, conclude
 from probekit.runs.sweeps.transfer import travelling_inputs
 from probekit.runs.sweeps.worker import Outcome
-from probekit.runs.task_files import default_folder
+from probekit.runs.task import default_folder
 
 MAX_WORKERS = 1024
 
@@ -91,9 +91,9 @@ def sweep(
         if not records and place.match(REPLACEMENT):
             notify(f"Every cell failed, so the earlier sweep in {folder} was kept.")
             folder = place
-        result = replace(conclude(plan, folder, records, outcomes), stored=tuple(sorted(stored)))
-        output.save([result])
-    return result
+        result = conclude(plan, folder, records, outcomes)
+        output.save([replace(result, folder=Path())])  # the folder may be moved
+    return replace(result, stored=tuple(sorted(stored)))
 
 
 def _rehearse(cells: Sequence[Cell], on_cluster: bool, progress: bool) -> None:

@@ -1,31 +1,71 @@
-"""Task files: read, overridden, checked and resolved before anything runs."""
+"""Task files: found, read, overridden, checked and resolved before anything runs."""
 
 import copy
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from probekit import migrations
 from probekit.errors import ProbekitError, require_int, unknown
-from probekit.files import PathLike
-from probekit.formats import parse_toml
+from probekit.files import PathLike, as_path, read_text
+from probekit.formats import about_file, parse_toml
 from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.inputs import with_paths
-from probekit.runs.stage import SECTIONS, absolute
+from probekit.runs.stage import SECTIONS, WITH_RESULTS, absolute
 from probekit.runs.stages.analysis import AnalysisStage
-from probekit.runs.task_files import find_task, read_toml
 
 FORMAT = 1
+MAX_TASK_BYTES = 10_000_000
 Task = dict[str, Any]
 
 
 def stage(section: str) -> Any:
-    """What serves a section. It is imported when needed, since most of them import torch."""
-    if section in ANALYSES and ANALYSES[section].stage is None:
+    """The stage that serves a section. It is imported when needed, since most import torch."""
+    if section in ANALYSES and ANALYSES[section].reads not in ("models", "activations"):
         return AnalysisStage(section)
-    module = ANALYSES[section].stage if section in ANALYSES else section
-    return import_module(f"probekit.runs.stages.{module}")
+    return import_module(f"probekit.runs.stages.{section}")
+
+
+def builtin_tasks(kind: str = "") -> dict[str, Path]:
+    """The files of the built-in tasks by name, or those in a subfolder `kind` such as "sweeps"."""
+    package = Path(__file__).parents[1]
+    folder = package / "tasks" if (package / "tasks").is_dir() else package.parent / "tasks"
+    return {
+        path.stem: path for path in sorted((folder / kind).glob("*.toml"), key=lambda p: p.stem)
+    }
+
+
+def find_task(source: PathLike, kind: str = "") -> Path:
+    """The file that a built-in name, a path or a run's folder stands for."""
+    builtin, path = builtin_tasks(kind), as_path(source)
+    if isinstance(source, str) and source in builtin:
+        return builtin[source]
+    noun = kind.removesuffix("s") or "task"
+    if (path / f"{noun}.toml").is_file():
+        return path / f"{noun}.toml"
+    if path.is_file() or path.suffix or len(path.parts) > 1:
+        return path
+    if source in builtin_tasks("" if kind else "sweeps"):
+        verb = "run" if kind else "sweep"
+        raise ProbekitError(f"{source} is not a {noun}. Use: probekit {verb} {source}")
+    raise unknown(noun, str(source), builtin)
+
+
+def default_folder(source: PathLike) -> Path:
+    """runs/NAME, where NAME is that of the file, or of the folder that holds a task.toml."""
+    path = Path(source).resolve()
+    is_anonymous = path.name in ("task.toml", "sweep.toml")
+    named = path.parent if is_anonymous else path
+    return Path("runs") / named.name.removesuffix(".toml")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return parse_toml(read_text(path, MAX_TASK_BYTES))
+    except ProbekitError as error:
+        raise about_file(path, error) from None
 
 
 def read_task(source: PathLike, overrides: Mapping[str, Any] | None = None) -> Task:
@@ -35,17 +75,23 @@ def read_task(source: PathLike, overrides: Mapping[str, Any] | None = None) -> T
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`key=value` pairs. A value is read as TOML, or else as a bare string."""
+    """Read the `key=value` pairs of --set."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
             raise ProbekitError(f"--set takes key=value, such as train.steps=200: {assignment!r}.")
-        try:
-            overrides[key] = parse_toml(f"value = {text}")["value"]
-        except ProbekitError:
-            overrides[key] = {"True": True, "False": False}.get(text, _number_or_text(text))
+        overrides[key] = parse_value(text)
     return overrides
+
+
+def parse_value(text: str) -> Any:
+    """Read a value from the command line as TOML, or else as a bare string."""
+    with suppress(ProbekitError):
+        return parse_toml(f"value = {text}")["value"]
+    with suppress(ValueError):
+        return float(text)  # TOML has no .5
+    return {"True": True, "False": False}.get(text, text)
 
 
 def anchored(overrides: Mapping[str, Any], base: Path) -> dict[str, Any]:
@@ -95,7 +141,7 @@ def resolve_task(task: Mapping[str, Any], base: Path) -> Task:
             section != "process" or not isinstance(options, str)
         ):
             raise ProbekitError(f"{section} must be a section, begun by the line [{section}].")
-    if not sections.keys() & {"train", "fit_hmm", "process", *ANALYSES}:
+    if not sections.keys() & {"process", *WITH_RESULTS}:
         raise ProbekitError("This task has nothing in it. `probekit tasks mess3` shows an example.")
     for section, options in sections.items():
         resolved[section] = stage(section).resolve(copy.deepcopy(options), base)
@@ -108,10 +154,3 @@ def require_format(document: Mapping[str, Any]) -> None:
             f"This file has format {document['format']!r}, and this probekit reads format "
             f"{FORMAT}. Upgrade probekit."
         )
-
-
-def _number_or_text(text: str) -> float | str:
-    try:
-        return float(text)  # TOML has no .5
-    except ValueError:
-        return text

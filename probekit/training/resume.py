@@ -19,6 +19,8 @@ from probekit.models.checkpoints.store import (
     read_tensors,
     write_tensors,
 )
+from probekit.models.fingerprint import fingerprint as model_fingerprint
+from probekit.models.fingerprint import has_fingerprint
 from probekit.models.model import Model
 from probekit.models.recurrent import Recurrent
 
@@ -37,6 +39,7 @@ class ResumeFile:
     ) -> None:
         self.path, self.fingerprint = folder / RESUME_FILE, fingerprint
         self.model, self.optimizer, self.untrained = model, optimizer, _described(model)
+        self.outputs = model_fingerprint(model)  # before training changes them
         self.due = time.monotonic() + SAVE_EVERY_SECONDS
 
     def restore(self) -> dict[str, Any] | None:
@@ -64,6 +67,12 @@ class ResumeFile:
             raise AnotherTrainingRun(
                 f"{self.path.parent} holds another training run. To go on with it, start from the "
                 "same untrained model with the same settings. Otherwise choose an empty folder."
+            )
+        if not has_fingerprint(self.model, description.get("outputs", {})):
+            raise ProbekitError(
+                f"{self.path.parent} holds the training of a model that has since changed: with "
+                "the same weights it now computes something else. Undo the change to its code, or "
+                "choose an empty folder."
             )
         self.model.network.load_state_dict(_under("network/", tensors))
         moments: dict[int, dict[str, torch.Tensor]] = {}
@@ -99,7 +108,7 @@ class ResumeFile:
             tensors["random/cuda"] = torch.cuda.get_rng_state(self.model.device)
         saved = {"fingerprint": self.fingerprint, "progress": progress, "untrained": self.untrained}
         checksum = tensors_digest(tensors, list(saved.values()))
-        write_tensors(self.path, tensors, saved | {"checksum": checksum})
+        write_tensors(self.path, tensors, saved | {"checksum": checksum, "outputs": self.outputs})
         took = time.monotonic() - began
         self.due = time.monotonic() + max(SAVE_EVERY_SECONDS, took / _MOST_TIME_SAVING)
 

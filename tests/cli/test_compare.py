@@ -52,7 +52,7 @@ def test_seeds_give_the_matrix(tmp_path):
     [
         ('sites_b = "nowhere"', "Unknown site"),
         ("seeds = [1, 1]", "repeats"),
-        ("model = 3", "section"),
+        ("model = 3", "compare.model cannot be 3"),
     ],
 )
 def test_a_mistake_shows_before_training(tmp_path, capsys, line, cause):

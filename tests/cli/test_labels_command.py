@@ -98,7 +98,7 @@ def test_stored_rows_in_a_task(command, files):
         ("model.safetensors --activations x.npy", "Name either"),
         ("--activations x.npy", "nothing to read"),
         ("--activations x.npy --labels labels.txt --max-rows 9", "--max-rows is for a model"),
-        ("--activations x.npy --labels labels.txt", "Could not read x.npy"),
+        ("--activations x.npy --labels labels.txt", "x.npy: No such file"),
     ],
 )
 def test_refusals(command, arguments, message):

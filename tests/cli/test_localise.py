@@ -41,11 +41,11 @@ def test_the_options_that_probe_has(command, monkeypatch):
     shared = ("model.safetensors", "--data", "data.txt", "--untrained", "twin.safetensors")
     shared += ("--untrained-draws", 2, "--quiet")
     labelled = ("localise", *shared, "--labels", "labels.txt", "--quantities")
-    assert "one site" in command(*labelled, "--sites", "embed,blocks.0.mlp", status=2)
+    assert "blocks.0.mlp" in command(*labelled, "--site", "embed,blocks.0.mlp", status=2)
     settings = []
     monkeypatch.setattr(pk.Result, "__repr__", lambda r: settings.append(r.settings) or r.site)
     site = "blocks.0.hook_resid_mid"
-    assert site in command(*labelled, "--sites", site)
+    assert site in command(*labelled, "--site", site)
     command("spectrum", *shared)
     assert settings[0]["target"] == "labels"
     draws = {"permuted": 2, "given": 1}

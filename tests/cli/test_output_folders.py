@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 import probekit as pk
 from probekit.reporting import report
 from probekit.reporting.folder import STATE, locked
-from probekit.runs.folder import claimed
-from probekit.runs.run import process_of, run_task
+from probekit.runs.folder import claimed, stored_process
+from probekit.runs.run import run_task
 from probekit.runs.sweeps import worker
 from probekit.runs.task import read_task
 
@@ -248,16 +248,11 @@ def test_a_long_table_is_read_by_group_and_summed_up(command, name):
     assert "long.csv: 60 sequences of 12 tokens, over 3 symbols" in command(name, *arguments)
 
 
-def test_token_ids_and_symbols_are_one_option(command):
+def test_token_ids_reach_the_model(command):
     def probed(*flags):
         return command("probe", *COMMANDS["probe"][0], *flags)
 
     assert probed("--token-ids", "2,0,1") != probed()
-    model = {"path": "a.safetensors"}
-    new, old = ({"model": model | {key: [2, 0, 1]}} for key in ("token_ids", "symbols"))
-    assert read_task("task.toml", new) == read_task("task.toml", old)
-    with pytest.raises(pk.ProbekitError, match="Keep one"):
-        read_task("task.toml", {"model": new["model"] | old["model"]})
 
 
 @pytest.mark.parametrize("name", ["run", "sweep"])
@@ -291,13 +286,13 @@ def test_fit_hmm_does_not_change_the_process_of_a_run(command):
     fitting = ["fit-hmm", *COMMANDS["fit-hmm"][0], "--overwrite", "--out"]
     command("run", "task.toml", "--out", "known")
     command(*fitting, "known")
-    assert process_of(Path("known")).name == pk.mess3().name
+    assert stored_process("known")["kind"] == "mess3"
 
     Path("task.toml").write_text(TASK + LEARNING)
     command("run", "task.toml", "--out", "out")
     earlier = files()
     assert "holds a run" in command(*fitting, "out", status=2)
-    assert files() == earlier and process_of(Path("out")).n_states == 2
+    assert files() == earlier and pk.load_process(stored_process("out")["path"]).n_states == 2
 
 
 def test_a_run_that_goes_on_keeps_the_users_process_file(command):

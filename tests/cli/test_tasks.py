@@ -1,5 +1,4 @@
-from probekit.runs.task import read_task
-from probekit.runs.task_files import builtin_tasks
+from probekit.runs.task import builtin_tasks, read_task
 
 
 def test_every_task_and_sweep_is_listed(command):

@@ -29,7 +29,7 @@ def test_a_run_that_began_with_a_split_by_index_goes_on_with_it(task, tmp_path):
     with ignoring_copies():
         run = Run(task, tmp_path)
         run.process = pk.mess3()
-        stage("data").execute(run, dict(task["data"]))
+        stage("data").execute(run, **task["data"])
         began = run_task(task, tmp_path / "run", progress=False)["train"]
     order = np.random.default_rng(0).permutation(60)
     np.testing.assert_array_equal([*run.held_back.tokens, *run.data.tokens], TOKENS[order])

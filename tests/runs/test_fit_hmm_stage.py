@@ -13,8 +13,8 @@ def prepared(task, folder):
     run = Run(task, folder, progress=False)
     for section in ("process", "data", "fit_hmm"):
         if section in task:
-            result = stage(section).execute(run, dict(task[section]))
-    return run, result
+            stage(section).execute(run, **task[section])
+    return run, run.results["fit_hmm"]
 
 
 def test_the_belief_net_task_samples_its_process_and_measures_the_fit_against_it(tmp_path):

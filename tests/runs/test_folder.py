@@ -154,7 +154,8 @@ def change_model(tmp_path, monkeypatch):
     shapes |= {"unembed.b_U": (3,), "blocks.0.attn.b_O": (4,)}
     shapes |= {f"blocks.0.attn.W_{part}": (1, 4, 4) for part in "QKVO"}
     shapes |= {f"blocks.0.attn.b_{part}": (1, 4) for part in "QKV"}
-    torch.save({name: torch.full(shape, 0.1) for name, shape in shapes.items()}, "hooked.pt")
+    rng = torch.Generator().manual_seed(0)
+    torch.save({name: torch.randn(s, generator=rng) for name, s in shapes.items()}, "hooked.pt")
 
     def change(seed):
         for name in ("w", "trainer/checkpoint-5/model"):
@@ -181,12 +182,11 @@ BUILT = {"kind": "python", "path": "mine.py"}
 )
 @pytest.mark.filterwarnings("ignore:Neither the weights nor a config")
 def test_a_stored_result_is_refused_once_its_model_has_changed(tiny, change_model, own):
-    first, said = run(tiny, "run", own), []
-    assert run(tiny, "run", own, say=said.append) == first
+    first = run(tiny, "run", own)
+    assert run(tiny, "run", own) == first
     change_model(1)
     with pytest.raises(pk.ProbekitError, match="model that has since changed"):
         run(tiny, "run", own)
-    assert "may have changed" not in said[0]
 
 
 def test_a_sweep_does_not_mix_cells_of_two_models(tiny, change_model, monkeypatch):

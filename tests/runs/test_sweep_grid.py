@@ -4,7 +4,7 @@ import tomli_w
 
 import probekit as pk
 from probekit.runs.sweeps.grid import read_plan
-from probekit.runs.task_files import builtin_tasks
+from probekit.runs.task import builtin_tasks
 
 SWEEP = """\
 task = "tiny.toml"

@@ -12,7 +12,7 @@ from probekit.runs.run import run_task
 from probekit.runs.sweeps.grid import read_plan
 from probekit.runs.sweeps.summary import conclude
 from probekit.runs.sweeps.worker import Outcome
-from probekit.runs.task_files import find_task
+from probekit.runs.task import find_task
 
 GAINS = [0.1, 0.2, 0.9, 0.5, 0.7, None]  # the best cell is not in the best setting
 CONTROLS = ("shuffled_r2", "untrained_r2", "history_r2", "ngram_r2", "next_token_r2")

@@ -1,8 +1,7 @@
 import pytest
 
 import probekit as pk
-from probekit.runs.task import parse_overrides, read_task
-from probekit.runs.task_files import builtin_tasks, default_folder
+from probekit.runs.task import builtin_tasks, default_folder, parse_overrides, read_task
 
 
 @pytest.mark.parametrize("name", builtin_tasks())

@@ -1,1 +1,1 @@
-"""One module for each section of a task file. `probekit.runs.stage` says what each must offer."""
+"""The code behind each section of a task. `probekit.runs.stage` says what a stage must offer."""

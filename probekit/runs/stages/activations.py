@@ -1,43 +1,50 @@
 """[activations]: a probe of saved activations, which needs no model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from probekit.analyses.probe.activations import probe_activations
-from probekit.data.readers.label_files import LABEL_KEYS
-from probekit.errors import ProbekitError
-from probekit.evidence.dry_run import dry_run
+from probekit.data.readers.label_files import LabelFiles
+from probekit.data.readers.sequence_files import read_sequences
+from probekit.plans import Plan
+from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.inputs import with_paths
-from probekit.runs.stage import Options, Run, absolute, keyword_options
-from probekit.runs.stages.data import label_files
+from probekit.runs.stage import Options, Run, absolute, checked_options, keys_of, taken_out
 from probekit.runs.stored_activations import probe_stored
 
-_READING = ("column", "group", "unit", "separator")
-_FILES = ("path", "tokens", "untrained", *LABEL_KEYS)
+# How to read the tokens. No default is filled in, so that a key without its file can be refused.
+_READING = {
+    name: key.replace(default=None)
+    for name, key in keys_of(read_sequences, 1, without=["symbols"]).items()
+}
 
 
 def resolve(options: Options, base: Path) -> Options:
-    options = keyword_options(
-        probe_activations, options, "activations", skip=3, without=(*_FILES, "lengths", "mask"),
-        extra=(*_FILES, *_READING),
-    )  # fmt: skip
-    if "path" not in options or not isinstance(options.get("untrained", []), list):
-        raise ProbekitError("[activations] needs the key path, and takes untrained as a list.")
-    label_files(dict(options))
-    return with_paths(options, lambda path: absolute(path, base))
+    analysis = ANALYSES["activations"]
+    keys = keys_of(probe_activations, analysis.n_leading, analysis.not_keys)
+    keys |= keys_of(plan, 1) | keys_of(LabelFiles) | _READING
+    return with_paths(checked_options(options, "activations", keys), lambda p: absolute(p, base))
 
 
-def check(run: Run, options: Options) -> None:
-    dry_run(_call, run, options, lambda line: None)
+def plan(
+    run: Run,
+    /,
+    path: str,
+    *,
+    tokens: str | None = None,
+    untrained: Sequence[str] = (),
+    **options: Any,
+) -> Plan[Any]:
+    """Read the files, and plan their probe.
 
-
-def execute(run: Run, options: Options) -> Any:
-    return _call(run, options, run.say)
-
-
-def _call(run: Run, options: Options, say: Any) -> Any:
-    process = run.process if run.task.keys() & {"process", "fit_hmm"} else None
-    path, files = options.pop("path"), label_files(options)
-    reading = {key: options.pop(key) for key in _READING if key in options}
+    Args:
+        path: The activations, as .npy, .npz or .safetensors.
+        tokens: The file of their tokens.
+        untrained: The activations of untrained networks on the same tokens, a file for each.
+    """
+    files = LabelFiles(**taken_out(options, keys_of(LabelFiles)))
+    reading = taken_out(options, _READING)
     options = {"seed": run.task["seed"], "progress": run.progress} | options
-    return probe_stored(path, process, files, reading=reading, say=say, **options)
+    options |= {"tokens": tokens, "untrained": untrained, "reading": reading, "say": run.say}
+    return Plan(probe_stored, path, run.process, files, **options)

@@ -1,83 +1,104 @@
-"""[compare]: the arguments of `compare`, and what to compare this run's model with.
+"""[compare]: the arguments of `compare`, and the models to compare this run's model with."""
 
-[compare.model] and [compare.train] describe the other model, and default to [model] and [train].
-`seeds` makes one such model for each, and gives the matrix if there are several.
-"""
-
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt
 
 from probekit.analyses.compare.compare import MAX_MODELS, compare
-from probekit.errors import ProbekitError, require_int
-from probekit.evidence.dry_run import dry_run
+from probekit.errors import ProbekitError
 from probekit.models.model import Model
-from probekit.reporting.result import Result
-from probekit.runs.made_from import note_model
-from probekit.runs.stage import Options, Run, keyword_options
-from probekit.runs.stages import model, train
-from probekit.runs.stages.analysis import NOT_IN_A_FILE
-from probekit.training.loop import train as train_model
+from probekit.plans import Plan
+from probekit.runs.analysis_table import ANALYSES
+from probekit.runs.stage import Options, Run, checked_options, keys_of
+from probekit.runs.stages import model as model_stage
+from probekit.runs.stages import train as train_stage
+from probekit.runs.stages.analysis import plan_of
 
-_OTHER = ("model", "train", "seeds")
-_READY_MADE = ("load", "exact_tracker")
+_FEW = Field(min_length=1, max_length=MAX_MODELS - 1)
+_NOT_TRAINED_BY_DEFAULT = ("load", "exact_tracker")
 
 
 def resolve(options: Options, base: Path) -> Options:
-    options = keyword_options(
-        compare, options, "compare", without=["process", *NOT_IN_A_FILE], extra=_OTHER
-    )
-    for key, section in (("model", model), ("train", train)):
-        if key in options:
-            if not isinstance(options[key], dict):
-                raise ProbekitError(f"compare.{key} must be a section: [compare.{key}].")
-            options[key] = section.resolve(options[key], base, f"compare.{key}")
-    seeds = options.get("seeds", [0])
-    if not isinstance(seeds, list) or not 0 < len(seeds) < MAX_MODELS:
-        raise ProbekitError(f"compare.seeds must list 1 to {MAX_MODELS - 1} seeds, as in [1, 2].")
-    if len({require_int("Each of compare.seeds", seed, 0) for seed in seeds}) < len(seeds):
+    keys = keys_of(compare, without=ANALYSES["compare"].not_keys) | keys_of(plan, 1)
+    options = checked_options(options, "compare", keys)
+    if "model" in options:
+        options["model"] = model_stage.resolve(options["model"], base, "compare.model")
+    if "train" in options:
+        options["train"] = train_stage.resolve(options["train"], base, "compare.train")
+    if "models" in options:
+        if options.keys() & {"model", "train", "seeds"}:
+            raise ProbekitError(
+                "compare.models lists models that are ready. Leave model, train and seeds out."
+            )
+        listed = options["models"]
+        options["models"] = [model_stage.resolve(own, base, "compare.models") for own in listed]
+    if len(set(seeds := options.get("seeds", []))) < len(seeds):
         raise ProbekitError("compare.seeds repeats a seed. List each once.")
     return options
 
 
-def check(run: Run, options: Options) -> None:
-    """Set the comparison up on the untrained models, so that a mistake shows before training."""
-    others = {seed: _build(run, options, seed) for seed in _seeds(run, options)}
-    length = options.get("length") or run.task.get("train", {}).get("length")
-    dry_run(run.call, compare, *_arguments(run, others), **_own(run, options) | {"length": length})
+def plan(
+    run: Run,
+    /,
+    *,
+    model: Options | None = None,
+    train: Options | None = None,
+    seeds: Annotated[list[NonNegativeInt], _FEW] | None = None,
+    models: Annotated[list[Options], _FEW] | None = None,
+    **options: Any,
+) -> Plan[Any]:
+    """Check the comparison on the models as they are. Running the plan trains the others first.
 
+    Args:
+        model: Describes the other model, as [model] does. By default it is [model].
+        train: Its training. By default it is [train], unless the model is loaded or exact.
+        seeds: One such model is made for each. Several give the matrix of every pair.
+        models: In place of those three, a list that describes other models that are ready.
+    """
+    first = run.needed_model()
+    options["data"] = run.analysed_data
+    if run.awaits_training:
+        options["length"] = options.get("length") or run.task["train"].get("length")
+    if models is not None:
+        ready = [
+            model_stage.build(run, own, run.task["seed"], f"compare.models.{index}")
+            for index, own in enumerate(models)
+        ]
+        return Plan(_run_and_name, run, _plan(run, [first, *ready], options), models)
 
-def execute(run: Run, options: Options) -> Result:
-    others = {seed: _build(run, options, seed) for seed in _seeds(run, options)}
-    is_ready = options.get("model", run.task["model"])["kind"] in _READY_MADE
-    training = options.get("train", {} if is_ready else run.task.get("train", {}))
-    for seed, other in others.items() if training else ():
-        run.call(
-            train_model, other, run.process, folder=run.folder / f"checkpoints-seed-{seed}",
-            data=run.data, validation=run.held_back, **training | {"seed": seed},
-        )  # fmt: skip
-    return run.call(compare, *_arguments(run, others), **_own(run, options))
-
-
-def _seeds(run: Run, options: Options) -> list[int]:
-    return options.get("seeds", [options.get("model", {}).get("seed", run.task["seed"] + 1)])
-
-
-def _build(run: Run, options: Options, seed: int) -> Model:
-    if "model" not in run.task:
-        raise ProbekitError("[compare] needs a first model. Add a [model] section.")
-    described = dict(options.get("model", run.task["model"]))
+    described = dict(model or run.task["model"])
     described.pop("seed", None)
-    other = model.build(replace(run, task={**run.task, "seed": seed}), described)
-    note_model(run, "compare.model", other)
-    return other
+    section = "compare.model" if model else "model"
+    seeds = seeds or [(model or {}).get("seed", run.task["seed"] + 1)]
+    others = {seed: model_stage.build(run, described, seed, section) for seed in seeds}
+    named = {"main": first} | {f"seed {seed}": other for seed, other in others.items()}
+    if train is None and described["kind"] not in _NOT_TRAINED_BY_DEFAULT:
+        train = run.task.get("train")
+    if not train:
+        return _plan(run, named, options)
+    _plan(run, named, options | {"length": options.get("length") or train.get("length")})
+
+    def train_and_compare() -> Any:
+        for seed, other in others.items():
+            train_stage.train_in(run, f"checkpoints-seed-{seed}", other, train | {"seed": seed})
+        return _plan(run, named, options).run()
+
+    return Plan(train_and_compare)
 
 
-def _arguments(run: Run, others: dict[int, Model]) -> tuple[Any, ...]:
-    if len(others) == 1:
-        return run.model, *others.values(), run.process
-    return {"main": run.model} | {f"seed {s}": other for s, other in others.items()}, run.process
+def _plan(run: Run, models: list[Model] | dict[str, Model], options: Options) -> Plan[Any]:
+    """Two models are compared in full, and more give the matrix."""
+    each = list(models.values()) if isinstance(models, dict) else models
+    arguments: list[Any] = each if len(each) == 2 else [models]
+    return plan_of(run, compare, *arguments, run.needed_process(), **options)
 
 
-def _own(run: Run, options: Options) -> Options:
-    return {k: v for k, v in options.items() if k not in _OTHER} | {"data": run.analysed_data}
+def _run_and_name(run: Run, comparison: Plan[Any], others: list[Options]) -> Any:
+    """Run the comparison, and say which model each of its labels stands for."""
+    result = comparison.run()
+    names = [
+        own.get("path") or own.get("name", own["kind"]) for own in (run.task["model"], *others)
+    ]
+    run.say("\n".join(map("{}: {}".format, result.models.index, names)))
+    return result

@@ -1,61 +1,74 @@
 """[data]: the user's own sequences, which models are then trained and probed on."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from probekit.arrays import Ints
 from probekit.data.folds import MIN_GROUPS
 from probekit.data.holdout import cut, hold_out
-from probekit.data.readers.label_files import LABEL_KEYS, LabelFiles
+from probekit.data.readers.label_files import LabelFiles
 from probekit.data.readers.sequence_files import read_sequences
 from probekit.data.tokens import Sequences
-from probekit.errors import ProbekitError, require_int, require_number
-from probekit.runs.stage import Options, Run, absolute, keyword_options
+from probekit.errors import ProbekitError
+from probekit.runs.inputs import with_paths
+from probekit.runs.stage import Options, Run, absolute, checked_options, keys_of, taken_out
 
 PYTHON_TOPICS = "pydoc_data.topics"  # a text that comes with Python
 _DEFAULT_HELD_BACK = 0.1
 
 
 def resolve(options: Options, base: Path) -> Options:
-    options = keyword_options(
-        read_sequences, options, "data", extra=("chunk", "held_back", *LABEL_KEYS)
-    )
-    if Path(str(options["path"])).name != PYTHON_TOPICS:
-        options["path"] = absolute(options["path"], base)
-    options |= {key: absolute(options[key], base) for key in ("labels", "groups") if key in options}
+    keys = keys_of(read_sequences) | keys_of(execute, 1) | keys_of(LabelFiles)
+    options = checked_options(options, "data", keys)
     # With labels, the default depends on whether anything is trained.
-    if "held_back" in options or not label_files(dict(options)).has_labels:
-        share = options.get("held_back", _DEFAULT_HELD_BACK)
-        options["held_back"] = require_number("data.held_back", share, 0, 0.9)
-    if "chunk" in options:
-        require_int("data.chunk", options["chunk"], 2)
-    return options
+    if not options.keys() & {"labels", "label_column"}:
+        options.setdefault("held_back", _DEFAULT_HELD_BACK)
+    return with_paths(options, lambda path: path if _is_topics(path) else absolute(path, base))
 
 
-def label_files(options: Options) -> LabelFiles:
-    """Takes their keys out of `options`."""
-    return LabelFiles(**{key: options.pop(key) for key in LABEL_KEYS if key in options})
+def execute(
+    run: Run,
+    /,
+    path: str,
+    *,
+    chunk: Annotated[int, Field(ge=2)] | None = None,
+    held_back: Annotated[float, Field(ge=0, le=0.9)] | None = None,
+    **reading: Any,
+) -> None:
+    """Read the sequences with their labels, cut them up, and hold some back.
 
-
-def execute(run: Run, options: Options) -> None:
-    is_fitted = bool(run.task.keys() & {"train", "fit_hmm"})
-    chunk, files = options.pop("chunk", None), label_files(options)
-    share = options.pop("held_back", _DEFAULT_HELD_BACK * is_fitted)
-    if "process" in run.task:
-        options.setdefault("symbols", run.process.symbols)
+    Args:
+        path: The file of sequences.
+        chunk: Longer sequences are cut into pieces of this length.
+        held_back: The share that is kept for measuring and probing. By default 0.1, or none where
+            there are labels and nothing is trained.
+    """
+    files = LabelFiles(**taken_out(reading, keys_of(LabelFiles)))
+    if held_back is None:
+        held_back = _DEFAULT_HELD_BACK if run.task.keys() & {"train", "fit_hmm"} else 0
+    if run.process is not None:
+        reading.setdefault("symbols", run.process.symbols)
         if chunk is not None and not run.process.shift_invariant:
             raise ProbekitError(
                 f"{run.process.name} does not start from a stationary distribution, so a chunk "
                 "from mid-sequence is not one of its sequences. Leave data.chunk out."
             )
-    is_topics = Path(options["path"]).name == PYTHON_TOPICS
-    found = _python_topics() if is_topics else read_sequences(**options)
-    run.say(f"Read {options['path']}: {found.summary}")
-    labelling = files.of_sequences(options["path"], found, options.get("group"))
-    chunk_length = chunk or max(map(len, found.tokens))
-    tokens, source = cut(found.tokens, chunk_length)
+    run.data = _python_topics() if _is_topics(path) else read_sequences(path, **reading)
+    run.say(f"Read {path}: {run.data.summary}")
+    run.labelling = files.of_sequences(path, run.data, reading.get("group"))
+    if chunk or held_back or "train" in run.task:
+        _cut_and_split(run, chunk or max(map(len, run.data.tokens)), held_back)
+    if run.labelling and "symbols" in reading and run.process is None and "fit_hmm" not in run.task:
+        run.data = run.data.tokens  # the task has given the model's order of the symbols
+        run.held_back = run.held_back and run.held_back.tokens
+
+
+def _cut_and_split(run: Run, chunk: int, share: float) -> None:
+    """Replace the run's data by shuffled chunks of it, of which `share` are held back."""
+    tokens, source = cut(run.data.tokens, chunk)
     if share and not 0 < round(share * len(tokens)) < len(tokens):
         raise ProbekitError(
             f"The data has {len(tokens)} sequences, too few to hold back {share:.0%}. Set "
@@ -63,14 +76,11 @@ def execute(run: Run, options: Options) -> None:
         )
     split = hold_out(tokens, share, np.random.default_rng(run.task["seed"]))
     run.notes += split.notes
-    run.data = Sequences([tokens[i] for i in split.kept], found.symbols)
-    run.held_back = Sequences([tokens[i] for i in split.held], found.symbols) if share else None
-    if labelling:
-        analysed = split.held if share else split.kept
-        run.labelling = _in_step(labelling, chunk_length, source, analysed)
-        if "symbols" in options and not run.task.keys() & {"process", "fit_hmm"}:
-            run.data = run.data.tokens  # the task has given the model's order of the symbols
-            run.held_back = run.held_back and run.held_back.tokens
+    symbols = run.data.symbols
+    run.data = Sequences([tokens[i] for i in split.kept], symbols)
+    run.held_back = Sequences([tokens[i] for i in split.held], symbols) if share else None
+    if run.labelling:
+        run.labelling = _in_step(run.labelling, chunk, source, split.held if share else split.kept)
 
 
 def _in_step(labelling: Options, chunk: int, source: Ints, chosen: Ints) -> Options:
@@ -89,6 +99,10 @@ def _in_step(labelling: Options, chunk: int, source: Ints, chosen: Ints) -> Opti
     if MIN_GROUPS <= len(np.unique(source[chosen])) < len(chosen):
         found.setdefault("groups", source[chosen])
     return found
+
+
+def _is_topics(path: str) -> bool:
+    return Path(path).name == PYTHON_TOPICS
 
 
 def _python_topics() -> Sequences:

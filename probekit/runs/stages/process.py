@@ -1,6 +1,7 @@
 """[process]: what makes the tokens."""
 
 from pathlib import Path
+from typing import Any
 
 from probekit.process_files.specs import build_process, resolved_spec
 from probekit.runs.stage import Options, Run
@@ -10,5 +11,5 @@ def resolve(options: Options, base: Path) -> Options:
     return resolved_spec(options, base=base)
 
 
-def execute(run: Run, options: Options) -> None:
+def execute(run: Run, /, **options: Any) -> None:
     run.process = build_process(options)

@@ -17,8 +17,17 @@ import numpy as np
 from probekit.errors import ProbekitError, require_choice
 from probekit.files import PathLike
 from probekit.runs.stage import SECTIONS, absolute
-from probekit.runs.task import FORMAT, Task, anchored, overridden, require_format, resolve_task
-from probekit.runs.task_files import builtin_tasks, find_task, read_toml
+from probekit.runs.task import (
+    FORMAT,
+    Task,
+    anchored,
+    builtin_tasks,
+    find_task,
+    overridden,
+    read_toml,
+    require_format,
+    resolve_task,
+)
 
 MAX_CELLS = 10_000
 SETTING = "setting"  # the key whose values are the names under [settings]
