@@ -17,14 +17,14 @@ _MOST_TOKENS = 2**21  # of distinct sequences, the commonest first. Repeats past
 
 
 def content_ids(sequences: Iterable[Ints]) -> Ints:
-    """A number for each sequence, shared by equal ones. They count up in order of appearance."""
+    """Number the sequences in order of first appearance, giving equal ones the same number."""
     seen: dict[bytes, int] = {}
     keys = (np.asarray(sequence, np.int64).tobytes() for sequence in sequences)
     return np.array([seen.setdefault(key, len(seen)) for key in keys], np.int64)
 
 
 def draw_ids(sequences: Sequence[Ints]) -> Ints:
-    """Like `content_ids`, but equal sequences share a number only if chance cannot explain them."""
+    """Number the sequences, giving equal ones the same number only if chance cannot explain it."""
     content = content_ids(sequences)
     _, first, counts = np.unique(content, return_index=True, return_counts=True)
     is_copied = counts > 1
@@ -37,11 +37,11 @@ def draw_ids(sequences: Sequence[Ints]) -> Ints:
 
 
 def _is_too_common(distinct: Sequence[Ints], counts: Ints) -> np.ndarray:
-    """Whether each sequence has more repeats than any of the Markov chains makes plausible."""
+    """Return whether each sequence repeats more often than any Markov chain makes plausible."""
     from scipy.stats import false_discovery_control  # slow to import, and seldom needed
 
     def tail(expected: Floats) -> Floats:
-        """The chance that a Poisson count reaches the number of repeats."""
+        """Return the chance that a Poisson count reaches the observed number of repeats."""
         return gammainc(np.maximum(counts - 1, 1), _SLACK * expected)
 
     p_values, tokens = (counts == 1).astype(float), np.concatenate(list(distinct))
@@ -59,7 +59,7 @@ def _is_too_common(distinct: Sequence[Ints], counts: Ints) -> np.ndarray:
 
 
 def _expected_repeats(distinct: Sequence[Ints], counts: Ints, leave_out: bool) -> Iterator[Floats]:
-    """How often each sequence should recur, under a Markov chain of order 0, then 1, and so on.
+    """Yield how often each sequence should recur under a Markov chain of order 0, then 1, and on.
 
     With `leave_out`, a sequence's chain is fitted to the others alone, so cannot memorise it.
     """
@@ -86,4 +86,5 @@ def _expected_repeats(distinct: Sequence[Ints], counts: Ints, leave_out: bool) -
 
 
 def _pair_ids(first: Ints, second: Ints) -> Ints:
+    """Number the distinct pairs (first[i], second[i])."""
     return pd.factorize(first * (second.max() + 1) + second)[0]

@@ -37,33 +37,33 @@ class Corpus:
 
     @property
     def n_scored(self) -> int:
-        """Every token but the first of each sequence."""
+        """The number of tokens that are predicted: all but the first of each sequence."""
         return self.n_tokens - len(self)
 
     def take(self, chosen: Ints) -> Corpus:
         return Corpus(self.tokens, self.starts[chosen], self.lengths[chosen])
 
     def draw(self, n: int, rng: np.random.Generator) -> Corpus:
-        """`n` different sequences, or all of them if there are no more."""
+        """Draw `n` different sequences, or return all of them if there are no more."""
         return self if n >= len(self) else self.take(rng.choice(len(self), n, replace=False))
 
     def holding(self, n_tokens: int) -> int:
-        """How many sequences hold about `n_tokens` tokens."""
+        """Return how many sequences hold about `n_tokens` tokens."""
         return max(1, round(n_tokens * len(self) / self.n_tokens))
 
     def cut(self, length: int) -> Corpus:
-        """Each sequence in consecutive pieces of at most `length`."""
+        """Cut each sequence into consecutive pieces of at most `length`."""
         source, offset, lengths = piece_bounds(self.lengths, length)
         return Corpus(self.tokens, self.starts[source] + offset, lengths)
 
     def windows(self, width: int) -> Ints:
-        """Every run of `width` tokens inside a sequence, in order. [width, runs]"""
+        """Return every run of `width` tokens that lies inside a sequence, as [width, runs]."""
         runs = np.maximum(self.lengths - width + 1, 0)
         firsts = np.repeat(self.starts - (np.cumsum(runs) - runs), runs) + np.arange(runs.sum())
         return np.stack([self.tokens[firsts + offset] for offset in range(width)])
 
     def rectangles(self, max_tokens: int) -> Iterator[tuple[Ints, Ints]]:
-        """Batches of one length: which sequences [n], and their tokens [n, length]."""
+        """Yield batches of one length: the sequences' indices [n], and their tokens [n, length]."""
         for length in np.unique(self.lengths):
             alike, size = np.flatnonzero(self.lengths == length), max(1, max_tokens // length)
             for chosen in np.split(alike, range(size, len(alike), size)):

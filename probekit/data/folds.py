@@ -15,7 +15,10 @@ _GAP = 32  # rows dropped between blocks: twice what the history control looks b
 
 
 def subtree_depth(distinct: Ints) -> int | None:
-    """The shallowest depth with enough prefixes, given their number by position. None if none."""
+    """Return the shortest prefix length that gives enough groups, or None if none does.
+
+    `distinct` has the number of different prefixes at each position.
+    """
     counts = distinct[: max(1, 2 * len(distinct) // 3)]
     enough = np.flatnonzero(counts >= WANTED_GROUPS)
     # The last maximum: for one length that is the deepest allowed, while ragged data thins out.
@@ -24,7 +27,7 @@ def subtree_depth(distinct: Ints) -> int | None:
 
 
 def subtree_groups(sequence: Ints, position: Ints, tokens: Ints, offsets: Ints, depth: int) -> Ints:
-    """Rows that begin with the same `depth` tokens are a group. Shorter rows only train."""
+    """Group the rows that begin with the same `depth` tokens. Shorter rows are only trained on."""
     reaching = np.flatnonzero(np.diff(offsets) >= depth)
     roots = tokens[offsets[reaching, None] + np.arange(depth)]
     subtree = np.full(len(offsets) - 1, TRAIN_ONLY)
@@ -33,7 +36,10 @@ def subtree_groups(sequence: Ints, position: Ints, tokens: Ints, offsets: Ints, 
 
 
 def block_groups(sequence: Ints, position: Ints) -> tuple[Ints, np.ndarray] | None:
-    """For a few long sequences: each row's contiguous block, and which rows are not in a gap."""
+    """Group the rows of a few long sequences into blocks, with a gap between neighbours.
+
+    Returns each row's block and whether the row is outside the gaps, or None if blocks are too few.
+    """
     span = max(3 * _GAP, len(position) // WANTED_GROUPS)
     kept = position % span < span - _GAP
     block = sequence * (position.max() // span + 1) + position // span
@@ -46,7 +52,7 @@ def block_groups(sequence: Ints, position: Ints) -> tuple[Ints, np.ndarray] | No
 
 
 def numbered_groups(groups: Any, count: int, of: str = "rows") -> Ints:
-    """The user's names for the groups of `count` rows or sequences, as numbers from 0."""
+    """Turn the user's names for the groups of `count` rows or sequences into numbers from 0."""
     names = to_numpy(groups)
     if names.shape != (count,):
         raise ProbekitError(
@@ -57,6 +63,6 @@ def numbered_groups(groups: Any, count: int, of: str = "rows") -> Ints:
 
 
 def deal(group: Ints, seed: int, n_folds: int = N_FOLDS) -> Ints:
-    """Each row's fold, from its group."""
+    """Deal the groups into folds at random, and return each row's fold."""
     fold_of_group = np.random.default_rng(seed).permutation(group.max() + 1) % n_folds
     return np.append(fold_of_group, TRAIN_ONLY)[group]  # TRAIN_ONLY, as an index, is the last

@@ -14,7 +14,7 @@ _IGNORES_COPIES = ContextVar("ignores_copies", default=False)
 
 
 def piece_bounds(lengths: Ints, length: int) -> tuple[Ints, Ints, Ints]:
-    """For consecutive pieces of at most `length`: each one's sequence, offset in it, and length."""
+    """Plan consecutive pieces of at most `length`: return each one's sequence, offset and size."""
     counts = -(-lengths // length)
     source = np.repeat(np.arange(len(lengths)), counts)
     offset = (np.arange(len(source)) - (np.cumsum(counts) - counts)[source]) * length
@@ -22,7 +22,7 @@ def piece_bounds(lengths: Ints, length: int) -> tuple[Ints, Ints, Ints]:
 
 
 def cut(sequences: Sequence[Ints], length: int) -> tuple[list[Ints], Ints]:
-    """Consecutive pieces of at most `length`, and the number of the sequence that each is from."""
+    """Return consecutive pieces of at most `length`, and the index of each one's sequence."""
     source, offset, _ = piece_bounds(np.array([len(whole) for whole in sequences], int), length)
     places = zip(source.tolist(), offset.tolist(), strict=True)
     return [sequences[number][start : start + length] for number, start in places], source

@@ -17,7 +17,13 @@ from probekit.errors import ProbekitError
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """For each of the user's sequences: its length as given, its first real token, and how many."""
+    """Where the real tokens stand among the padding.
+
+    Attributes:
+        padded: Each sequence's length as the user gave it.
+        starts: The position of each sequence's first real token.
+        lengths: How many real tokens each sequence has.
+    """
 
     padded: Ints
     starts: Ints
@@ -29,16 +35,16 @@ class Layout:
 
     @cached_property
     def used(self) -> Ints:
-        """The sequences that are not empty."""
+        """The indices of the sequences that are not empty."""
         return np.flatnonzero(self.lengths)
 
     def locate(self, sequence: Ints, position: Ints) -> tuple[Ints, Ints]:
-        """The user's indices of cells that were counted without padding or empty sequences."""
+        """Turn indices that skip padding and empty sequences into indices of the user's array."""
         sequence = self.used[sequence]
         return sequence, position + self.starts[sequence]
 
     def flat(self, sequence: Ints, position: Ints) -> Ints:
-        """The same cells, among the user's sequences laid end to end."""
+        """Turn indices that skip padding into indices of the user's sequences laid end to end."""
         sequence, position = self.locate(sequence, position)
         return (np.cumsum(self.padded) - self.padded)[sequence] + position
 
@@ -46,7 +52,10 @@ class Layout:
 def strip_padding(
     tokens: Any, symbols: Sequence[str] | None, lengths: Any = None, mask: Any = None
 ) -> tuple[list[Ints], Layout]:
-    """The real tokens of each sequence. Without `symbols`, they are ids of any size."""
+    """Return each sequence's real tokens, and where they stood.
+
+    Without `symbols`, the tokens are a model's own ids, of any size.
+    """
     if isinstance(tokens, Mapping) and "input_ids" in tokens:  # what a tokenizer returns
         is_marked = lengths is not None or mask is not None
         tokens, mask = tokens["input_ids"], mask if is_marked else tokens.get("attention_mask")
@@ -102,7 +111,7 @@ def checked_lengths(lengths: Any, padded: Ints) -> Ints:
 
 
 def _as_ids(sequences: Sequences) -> list[Ints]:
-    """A file of numbers holds ids. Nothing says which id any other symbol is."""
+    """Read a file's numbers as a model's ids. Other symbols have no known id, so are refused."""
     if words := [name for name in sequences.symbols if not is_token_number(name, 2**31)]:
         raise ProbekitError(
             f"These sequences hold symbols such as {words[0][:40]!r}, and without a process they "

@@ -8,7 +8,11 @@ from probekit.arrays import Ints
 
 
 def dictionary_order(sequences: Sequence[Ints] | Ints) -> tuple[Ints, Ints, Ints]:
-    """The order, each one's length, and how many tokens each shares with the one before it."""
+    """Sort sequences as a dictionary sorts words.
+
+    Returns the order and, in that order, each sequence's length and the number of tokens that it
+    shares with the one before it.
+    """
     if not isinstance(sequences, np.ndarray) and len(set(map(len, sequences))) == 1:
         sequences = np.array(sequences)
     if isinstance(sequences, np.ndarray):
@@ -29,7 +33,7 @@ def dictionary_order(sequences: Sequence[Ints] | Ints) -> tuple[Ints, Ints, Ints
 
 
 def prefix_ids(tokens: Ints, offsets: Ints) -> Ints:
-    """For each token of sequences laid end to end, a number that equal prefixes share."""
+    """Number the tokens of sequences laid end to end, so that equal prefixes end in one number."""
     order, lengths, shared = dictionary_order(np.split(tokens, offsets[1:-1]))
     ids, starts = np.arange(len(tokens)), offsets[order]
     for position in range(shared.max()):

@@ -21,7 +21,7 @@ MAX_TEXT_BYTES = {".json": 100_000_000, ".toml": 30_000_000}
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    """The table that describes the process, without its format number."""
+    """Return the table that describes the process, without its format number."""
     if path.suffix.lower() in TABLE_SUFFIXES:
         raise ProbekitError(
             "This is a spreadsheet, and a process file is .json, .toml or .npz. Copy its matrices "
@@ -50,7 +50,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def encode_document(document: dict[str, Any], path: Path) -> bytes:
-    """The content of a file that `read_document` gives `document` back from, to the last bit."""
+    """Return the bytes of a file from which `read_document` gives `document` back exactly."""
     suffix, document = _suffix(path), {"format": FORMAT, **document}
     if suffix == ".npz":
         archive = io.BytesIO()
@@ -79,7 +79,7 @@ def _is_tables(value: Any) -> bool:
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested entries under names like components.0.transitions."""
+    """Yield the nested entries under names like components.0.transitions."""
     for key, value in table.items():
         if _is_tables(value):
             for number, part in enumerate(value):
@@ -105,7 +105,7 @@ def _unflatten(arrays: dict[str, np.ndarray], depth: int = 0) -> dict[str, Any]:
 
 
 def _json(value: Any, indent: str = "") -> str:
-    """One row of a matrix to a line."""
+    """Write JSON with each row of a matrix on one line."""
     inner = indent + "  "
     if isinstance(value, dict):
         lines = [f'{inner}"{key}": {_json(item, inner)}' for key, item in value.items()]

@@ -47,7 +47,7 @@ class Sequences:
         )
 
     def tokens_in(self, symbols: Sequence[str]) -> list[Ints]:
-        """The same sequences, as tokens of another alphabet.
+        """Return the same sequences as tokens of another alphabet.
 
         Symbols match by name. Whole numbers are taken as tokens where the alphabet has other names.
         """
@@ -67,7 +67,10 @@ def translate(
     symbols: Sequence[str],
     stored_as_numbers: bool,
 ) -> Ints:
-    """Sequences laid end to end, as indices into `found`, turned into tokens of `symbols`."""
+    """Turn `codes`, which index the names `found`, into tokens of the alphabet `symbols`.
+
+    The sequences lie end to end, and their `lengths` serve to say where an unknown symbol is.
+    """
     index = {symbol: token for token, symbol in enumerate(symbols)}
     by_name = np.array([index.get(name, -1) for name in found], np.int64)
     by_number = np.array([int(s) if is_token_number(s, len(symbols)) else -1 for s in found])
@@ -95,14 +98,14 @@ def translate(
 
 
 def cut(tokens: Ints, lengths: np.ndarray) -> list[Ints]:
-    """Sequences that lie end to end, as a view for each."""
+    """Cut sequences that lie end to end into a view for each."""
     if (lengths == lengths[0]).all():
         return list(tokens.reshape(len(lengths), -1))
     return [tokens[a:b] for a, b in itertools.pairwise([0, *np.cumsum(lengths).tolist()])]
 
 
 def occurrences(codes: np.ndarray, size: int) -> Ints:
-    """`np.bincount`, in blocks because it first widens every code to 8 bytes."""
+    """Count each code as `np.bincount` does, in blocks, since it widens every code to 8 bytes."""
     counts, block = np.zeros(size, np.int64), max(2**16, size)
     for start in range(0, len(codes), block):
         counts += np.bincount(codes[start : start + block], minlength=size)
@@ -116,6 +119,7 @@ def code_points(text: str) -> np.ndarray:
 
 
 def _has_misplaced_numbers(symbols: Sequence[str]) -> bool:
+    """Return whether a symbol is named by another token's number, as in the alphabet 1, 2, 3."""
     return any(is_token_number(s, len(symbols)) and int(s) != k for k, s in enumerate(symbols))
 
 
@@ -124,7 +128,7 @@ def is_token_number(name: str, n_symbols: int) -> bool:
 
 
 def as_tokens(tokens: Any, n_symbols: int | None) -> Ints:
-    """Tokens [n, L] or [L] as int64, each inside the alphabet."""
+    """Return tokens [n, L] or [L] as int64, and refuse any that is outside the alphabet."""
     try:
         array = to_numpy(tokens)
     except ValueError as error:
@@ -154,7 +158,7 @@ def as_tokens(tokens: Any, n_symbols: int | None) -> Ints:
 
 
 def encode(sequence: Any, symbols: Sequence[str]) -> Ints:
-    """One sequence of tokens or of symbol names, as tokens. A string is split into characters."""
+    """Turn one sequence of tokens or of symbols' names into tokens. A string is its characters."""
     items = to_numpy(sequence) if hasattr(sequence, "shape") else sequence
     if not (len(items) and isinstance(items[0], str)):
         return as_tokens([] if isinstance(items, str) else items, len(symbols))
@@ -175,7 +179,7 @@ def encode(sequence: Any, symbols: Sequence[str]) -> Ints:
 
 
 def as_sequences(data: Any, symbols: Sequence[str]) -> list[Ints]:
-    """Sequences of any lengths: a file's, a Batch, an array, a list of them, or one alone."""
+    """Return the tokens of each sequence in a file's record, a Batch, an array or a list."""
     if isinstance(data, Sequences):
         return data.tokens_in(symbols)
     if isinstance(data, os.PathLike) or (isinstance(data, str) and os.path.isfile(data)):  # noqa: PTH113
@@ -216,7 +220,7 @@ def _is_one_sequence(data: Any, alphabet: set[str]) -> bool:
 
 
 def _encoded_together(data: Any, symbols: Sequence[str]) -> list[Ints] | None:
-    """Many sequences of one kind at once. None leaves it to a loop to find what is wrong."""
+    """Encode many sequences of one type at once, or return None for a loop to find the fault."""
     kinds = set(map(type, data))
     if kinds not in ({str}, {list}, {np.ndarray}):
         return None
@@ -246,7 +250,7 @@ def _listed(symbols: Sequence[str]) -> str:
 
 
 def names(kind: str, given: Sequence[Any] | None, count: int) -> tuple[str, ...]:
-    """The names of `count` symbols or states: those given, or their numbers."""
+    """Return the names of `count` symbols or states: those given, or else their numbers."""
     listed = tuple(map(str, range(count) if given is None else given))
     if len(listed) != count or len(set(listed)) != count:
         raise ProbekitError(

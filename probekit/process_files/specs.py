@@ -66,7 +66,7 @@ _REQUIRED = inspect.Parameter.empty
 
 
 def build_process(spec: Spec, *, base: Path = Path()) -> Process:
-    """The process that a table, or a string such as "mess3:x=0.15", describes.
+    """Build the process that a table, or a string such as "mess3:x=0.15", describes.
 
     Paths are relative to `base`.
     """
@@ -74,7 +74,7 @@ def build_process(spec: Spec, *, base: Path = Path()) -> Process:
 
 
 def resolved_spec(spec: Spec, *, base: Path = Path()) -> dict[str, Any]:
-    """`spec` as a table, with its defaults filled in and its paths absolute."""
+    """Return `spec` as a table, with its defaults filled in and its paths absolute."""
     return _resolve(spec, base, depth=0)
 
 
@@ -147,7 +147,7 @@ def _defaults(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _kind(table: Mapping[str, Any]) -> str:
-    """Where it is not given, the keys tell: a hand-written file needs only its matrices."""
+    """Return the kind of process that the table names, or else the one that its keys imply."""
     if "kind" not in table:
         implied = {"path": "file", "components": "mixture", "factors": "product", "table": "group"}
         kind = next((kind for key, kind in implied.items() if key in table), "hmm")
@@ -164,7 +164,7 @@ def _kind(table: Mapping[str, Any]) -> str:
 
 
 def _check_type(key: str, value: Any) -> None:
-    """The keys that no constructor checks."""
+    """Check the type of a key that no process's constructor checks."""
     is_list = isinstance(value, list | tuple)
     if key in _LISTS_OF_SPECS and not (is_list and len(value) <= MAX_PARTS):
         expected = f"a list of at most {MAX_PARTS:,} processes"

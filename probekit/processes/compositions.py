@@ -121,7 +121,7 @@ class Mixture(OperatorProcess):
     def _states_around_switch(
         self, tokens: Ints, active: Ints, spans: Sequence[slice], seed: int
     ) -> Ints | None:
-        """Each stretch's states come from the component that is known to have emitted it."""
+        """Draw the hidden states of each stretch from the component that emitted it."""
         if not self.on_simplex:
             return None
         states = np.empty_like(tokens)
@@ -182,7 +182,7 @@ class Product(OperatorProcess):
         return targets
 
     def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
-        """A factor at a time, each with what the one before left of the uniform numbers.
+        """Draw each factor in turn, from the randomness that the one before left unused.
 
         Joint tokens are in dictionary order, so these are the tokens that the joint would give.
         """
@@ -280,7 +280,7 @@ def _weights(given: ArrayLike | None, count: int) -> Floats:
 
 
 def _nested(prefix: str, part: Process, belief_of_part: Target) -> dict[str, Target]:
-    """The targets of `part`, as functions of the whole's belief."""
+    """Return the belief targets of `part`, as functions of the whole process's belief."""
 
     def through(target: Target) -> Target:
         return lambda beliefs: target(belief_of_part(beliefs))

@@ -54,7 +54,10 @@ class TooManyPrefixes(ProbekitError):
 def _children(
     process: Observer, beliefs: Floats | None, limit: int
 ) -> tuple[Ints, Ints, Floats, Floats]:
-    """Each possible next token of each belief (None is the start): parent, token, P, new belief."""
+    """Extend each belief by every token that can follow it. `beliefs=None` is the start.
+
+    Returns each child's parent, its token, that token's probability, and its new belief.
+    """
     chances = process.first_token[None] if beliefs is None else process.next_token_from(beliefs)
     parent, token = np.nonzero(chances > 0)
     if len(parent) > limit:
@@ -68,7 +71,7 @@ def _children(
 
 
 def enumerate_prefixes(process: Observer, length: int, max_prefixes: int | None = None) -> Prefixes:
-    """`max_prefixes` bounds the whole tree, shorter prefixes included."""
+    """List every possible sequence of `length`. Shorter prefixes count to `max_prefixes` too."""
     widest = MAX_VALUES // (length + len(process.initial) + len(process.symbols))
     room = MAX_VALUES if max_prefixes is None else max_prefixes
     beliefs, probabilities, steps = None, np.ones(1), []
@@ -97,7 +100,7 @@ def belief_levels(process: Observer, length: int) -> Iterator[tuple[Floats, Floa
 
 
 def distinct_beliefs(beliefs: Floats) -> tuple[Ints, Ints]:
-    """The first row with each distinct belief, and for each row the number of its belief."""
+    """Return the first row that has each distinct belief, and the number of each row's belief."""
     keys = _keys(beliefs)
     _, first, same = np.unique(keys, return_index=True, return_inverse=True)
     return first, same
@@ -111,7 +114,7 @@ def _keys(beliefs: Floats) -> np.ndarray:
 
 
 def belief_graph(process: Observer, max_beliefs: int) -> BeliefGraph | None:
-    """None where more than `max_beliefs` can be reached."""
+    """Return the graph of reachable beliefs, or None if it has more than `max_beliefs`."""
     initial = np.asarray(process.initial, np.float64)
     found, index = [initial], {}
     if np.allclose(process.first_token, process.next_token_from(initial)) and np.allclose(

@@ -22,7 +22,7 @@ class Family:
 
     @property
     def title(self) -> str:
-        """What its members are called, without their parameters."""
+        """The name of the family's members, without their parameters."""
         return _title(self.make())
 
 
@@ -47,7 +47,7 @@ def family_named(name: str) -> Family:
 
 
 def family_of(process: Process) -> Family | None:
-    """It goes by the name, which a process keeps in its file."""
+    """Return the named family that a process belongs to, going by the process's name."""
     for family in FAMILIES.values():
         member = family.make()
         if _title(member) == _title(process) and member.n_symbols == process.n_symbols:

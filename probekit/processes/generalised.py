@@ -80,7 +80,7 @@ class GeneralisedProcess(OperatorProcess):
         return chances / chances.sum(axis=-1, keepdims=True)
 
     def unfloored_next_token_from(self, beliefs: Floats) -> Floats:
-        """b T[z] r for each token [..., V], as it is before any floor."""
+        """Return b T[z] r for each token [..., V]: its probability before any floor is applied."""
         return super().next_token_from(beliefs)
 
     def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
@@ -109,7 +109,10 @@ class GeneralisedProcess(OperatorProcess):
         )
 
     def _check_short_sequences(self) -> None:
-        """No finite test covers every length, so sampling and filtering check what they meet."""
+        """Refuse operators that give a short sequence a negative probability.
+
+        No finite test covers every length, so sampling and filtering check what they meet.
+        """
         beliefs = self.initial[None]
         for _ in range(12):
             self._refuse_negative(beliefs)
@@ -158,7 +161,7 @@ def _vector(name: str, values: ArrayLike | None, operators: Floats) -> Floats | 
 
 
 def _fixed_vector(step: Floats, name: str) -> Floats:
-    """The one direction that `step` leaves unchanged, scaled so that its largest entry is 1."""
+    """Return the one direction that `step` leaves unchanged, scaled to a largest entry of 1."""
     _, sizes, directions = np.linalg.svd(step - np.eye(len(step)))
     fixed = directions[sizes < _TOLERANCE]
     if len(fixed) == 0:

@@ -82,7 +82,7 @@ class Group(Process):
         return np.full((*np.shape(beliefs)[:-1], self.n_symbols), 1 / self.n_symbols)
 
     def _products(self, tokens: Ints) -> Ints:
-        """The index of the running product after each token. [n, L]"""
+        """Return the index of the running product after each token. [n, L]"""
         products = np.empty(tokens.shape, np.int64)
         product = np.full(len(tokens), self.identity)
         for t in range(tokens.shape[1]):
@@ -216,7 +216,7 @@ def _as_table(given: Any) -> Ints:
 
 
 def _check_axioms(table: Ints) -> int:
-    """The identity's index, or the reason why this is not a group."""
+    """Return the index of the identity, or refuse a table that is not a group's."""
     everyone = np.arange(len(table))
     neutral = (table == everyone).all(axis=1) & (everyone == table.T).all(axis=1)
     if not neutral.any():
@@ -246,7 +246,7 @@ def _not_a_group(reason: str) -> ProbekitError:
 
 
 def _reached(table: Ints, identity: int, generators: Sequence[int]) -> np.ndarray:
-    """Whether each element is a product of `generators`."""
+    """Return whether each element is a product of `generators`."""
     reached, frontier = np.zeros(len(table), bool), np.array([identity])
     while len(frontier):
         reached[frontier] = True

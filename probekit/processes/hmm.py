@@ -100,7 +100,7 @@ class HMM(OperatorProcess):
 
 
 def row_sums(name: str, array: Floats) -> Floats:
-    """The sum of each row of probabilities, refused unless it is 1 up to rounding.
+    """Return the sum of each row of probabilities, and refuse one that is not 1 up to rounding.
 
     For [symbol, from, to], a row is everything that leaves one state.
     """
@@ -134,7 +134,7 @@ def row_sums(name: str, array: Floats) -> Floats:
 
 
 def _sums(layers: Floats, axes: tuple[int, int]) -> tuple[Floats, np.ndarray]:
-    """The sums, and for each whether rounding its entries to three decimals explains its miss."""
+    """Return the sums, and whether rounding to three decimals explains each one's miss of 1."""
     with np.errstate(over="ignore", invalid="ignore"):
         sums = layers.sum(axis=axes)
     allowed = np.clip(0.0005 * (layers != 0).sum(axis=axes), *_ROUNDED)
@@ -142,7 +142,7 @@ def _sums(layers: Floats, axes: tuple[int, int]) -> tuple[Floats, np.ndarray]:
 
 
 def stationary(transition: Floats) -> Floats:
-    """The one distribution that `transition` leaves unchanged."""
+    """Return the one distribution that `transition` leaves unchanged."""
     _, component = connected_components(transition > 0, connection="strong")
     source, target = np.nonzero(transition)
     closed = np.setdiff1d(component, component[source[component[source] != component[target]]])

@@ -39,7 +39,10 @@ def _normalise(belief: Floats, ones: Floats) -> float:
 def filter_rest(
     tokens: Ints, opening: Floats, operators: Floats, ones: Floats
 ) -> tuple[Floats, Floats]:
-    """Beliefs [n, L, S] and P(token) [n, L]. `opening` [n, S] is the unscaled first belief."""
+    """Filter the tokens after the first, from the unscaled first belief `opening` [n, S].
+
+    Returns the beliefs [n, L, S] and each token's probability [n, L].
+    """
     n, length = tokens.shape
     beliefs, chances = np.empty((n, length, len(ones))), np.empty((n, length))
     for s in range(n):
@@ -53,7 +56,7 @@ def filter_rest(
 
 @compiled(nogil=True)
 def step_each(beliefs: Floats, tokens: Ints, operators: Floats) -> Floats:
-    """Each belief [n, S] through its own token's operator, unscaled."""
+    """Multiply each belief [n, S] by its own token's operator, without scaling the result."""
     out = np.empty_like(beliefs)
     for s in range(len(beliefs)):
         _advance(beliefs[s], operators[tokens[s]], out[s])
@@ -62,7 +65,10 @@ def step_each(beliefs: Floats, tokens: Ints, operators: Floats) -> Floats:
 
 @compiled(nogil=True)
 def fading_sequences(beliefs: Floats, threshold: float) -> Ints:
-    """Which sequences have a coordinate below `threshold`, but not 0, before their last token."""
+    """Find the sequences whose belief nearly underflows before their last token.
+
+    That is where a coordinate is below `threshold` but is not 0.
+    """
     n, length, size = beliefs.shape
     fading = np.zeros(n, np.bool_)
     for s in range(n):
@@ -74,7 +80,7 @@ def fading_sequences(beliefs: Floats, threshold: float) -> Ints:
 
 @compiled(inline="always")
 def _wide_dot(digits: Floats, exponents: Ints, weights: Floats) -> tuple[float, int]:
-    """The sum of digits × 2^exponents × weights, in the same form."""
+    """Return the sum of digits × 2^exponents × weights, as a digit and an exponent."""
     top = _NO_EXPONENT
     for i in range(len(digits)):
         if weights[i] != 0.0 and digits[i] != 0.0:
@@ -91,7 +97,9 @@ def _wide_dot(digits: Floats, exponents: Ints, weights: Floats) -> tuple[float, 
 def filter_wide(
     tokens: Ints, opening: Floats, operators: Floats, ones: Floats
 ) -> tuple[Floats, Floats]:
-    """Beliefs [L, S] and log P(token) [L] for one sequence, where no state can underflow.
+    """Filter one sequence with an exponent for each state, so that none can underflow.
+
+    Returns the beliefs [L, S] and each token's log probability [L].
 
     Each coordinate carries its own exponent. Unlike logarithms, that keeps signs and every digit.
     """
@@ -136,7 +144,10 @@ def _pick(chances: Floats, uniform: float) -> int:
 def draw(
     uniform: Floats, first: Floats, operators: Floats, emission: Floats, ones: Floats
 ) -> tuple[Ints, Floats]:
-    """Tokens [n, L] and beliefs [n, L, S]. `emission` [S, V] takes a belief to its next token."""
+    """Draw tokens [n, L] with their beliefs [n, L, S].
+
+    `emission` [S, V] takes a belief to the distribution of its next token.
+    """
     n, length = uniform.shape
     tokens, beliefs = np.empty((n, length), np.int64), np.empty((n, length, len(ones)))
     first_token, chances = (first * ones).sum(axis=1), np.empty(len(first))
@@ -156,7 +167,7 @@ def draw(
 def draw_side_by_side(
     uniform: Floats, first: Floats, operators: Floats, emission: Floats, ones: Floats
 ) -> tuple[Ints, Floats]:
-    """`draw` to the last bit, for many sequences of a small process.
+    """Give the same result as `draw`, to the last bit, for many sequences of a small process.
 
     Every inner loop runs over sequences (w), so it has no branch to mispredict and is vectorised.
     """
@@ -215,7 +226,7 @@ def draw_side_by_side(
 def unused_uniform(
     uniform: Floats, tokens: Ints, beliefs: Floats, first_token: Floats, emission: Floats
 ) -> Floats:
-    """Where each number fell within its token's share of [0, 1), which is uniform again. [n, L]"""
+    """Return where each number fell within its token's share of [0, 1). That is uniform again."""
     unused, chances = np.empty_like(uniform), np.empty(len(first_token))
     for s in range(len(uniform)):
         for t in range(uniform.shape[1]):
@@ -232,7 +243,7 @@ def unused_uniform(
 
 @compiled(nogil=True)
 def outer_rows(left: Floats, right: Floats) -> Floats:
-    """The Kronecker product at each position: [n, L, a] and [n, L, b] give [n, L, a × b]."""
+    """Take the Kronecker product of [n, L, a] and [n, L, b] at each position: [n, L, a × b]."""
     (n, length, a), b = left.shape, right.shape[2]
     joint = np.empty((n, length, a, b))
     for s in range(n):
@@ -245,7 +256,7 @@ def outer_rows(left: Floats, right: Floats) -> Floats:
 
 @compiled(inline="always")
 def _floored(belief: Floats, emission: Floats, floor: float, chances: Floats) -> float:
-    """Fills `chances` [V] with floored predictions, and returns their sum."""
+    """Fill `chances` [V] with the floored predictions, and return their sum."""
     _advance(belief, emission, chances)
     total = 0.0
     for z in range(len(chances)):
@@ -274,7 +285,10 @@ def filter_floored(
     ones: Floats,
     floor: float,
 ) -> tuple[Floats, Floats]:
-    """Beliefs [n, L, S] and log P(token) [n, L] from `start` [n, S], finite for any operators."""
+    """Filter from `start` [n, S] with floored probabilities, which are finite for any operators.
+
+    Returns the beliefs [n, L, S] and each token's log probability [n, L].
+    """
     n, length = tokens.shape
     beliefs, log_probs = np.empty((n, length, len(ones))), np.empty((n, length))
     chances = np.empty(len(operators))
@@ -298,7 +312,7 @@ def draw_floored(
     ones: Floats,
     floor: float,
 ) -> tuple[Ints, Floats]:
-    """Tokens [n, L] and beliefs [n, L, S], with the probabilities of `filter_floored`."""
+    """Draw tokens [n, L] and beliefs [n, L, S], with the probabilities of `filter_floored`."""
     n, length = uniform.shape
     tokens, beliefs = np.empty((n, length), np.int64), np.empty((n, length, len(ones)))
     chances, start = np.empty(len(operators)), initial.copy()
@@ -315,7 +329,7 @@ def draw_floored(
 
 @compiled(nogil=True)
 def log_forward(tokens: Ints, first: Floats, operators: Floats) -> Floats:
-    """log P(the tokens so far, the state) [L, S] for one sequence of an HMM."""
+    """Return log P(the tokens so far, the state) [L, S] for one sequence of an HMM."""
     size = first.shape[1]
     logs = np.full((len(tokens), size), -np.inf)
     for j in range(size):
@@ -331,7 +345,10 @@ def log_forward(tokens: Ints, first: Floats, operators: Floats) -> Floats:
 
 @compiled(nogil=True)
 def draw_backward(tokens: Ints, log_beliefs: Floats, operators: Floats, uniform: Floats) -> Ints:
-    """Hidden states [n, L], last first: P(i at t | j at t + 1) ∝ belief[t, i] T[token, i, j]."""
+    """Draw hidden states [n, L] from last to first.
+
+    P(i at t | j at t + 1) ∝ belief[t, i] T[token, i, j].
+    """
     n, length, size = log_beliefs.shape
     states, weights = np.empty((n, length), np.int64), np.empty(size)
     for s in range(n):

@@ -118,7 +118,7 @@ class OperatorProcess(Process):
 
 
 def as_numbers(name: str, values: Any, axes: Sequence[str]) -> Floats:
-    """A user's finite array, with one dimension for each of `axes`."""
+    """Return a user's values as a finite array, with one dimension for each of `axes`."""
     layout = f"[{', '.join(axes)}]"
     try:
         given = to_numpy(values)
@@ -145,7 +145,7 @@ def as_numbers(name: str, values: Any, axes: Sequence[str]) -> Floats:
 
 
 def _text_among(values: Any) -> str | None:
-    """The first entry that is a string and no number, such as "1/3" or "0,5"."""
+    """Return the first entry that is a string and no number, such as "1/3" or "0,5"."""
     try:
         entries = np.array(values, dtype=object).ravel()
     except (ValueError, TypeError, RuntimeError):

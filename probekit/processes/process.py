@@ -55,7 +55,7 @@ class Batch:
         object.__setattr__(self, "_states", _draw_states)
 
     def __setstate__(self, state: Any) -> None:
-        """pickle's own way of filling a slot is refused by a frozen class."""
+        """Fill the slots when unpickling, since a frozen class refuses pickle's own way."""
         arrays, slots = state if isinstance(state, tuple) else (state, {})
         vars(self).update(arrays)
         object.__setattr__(self, "_states", slots.get("_states"))
@@ -219,7 +219,7 @@ class Process(ABC):
         return write_file(path, encode_document(self._document(), Path(path)))
 
     def _document(self) -> dict[str, Any]:
-        """What its file holds."""
+        """Return the table that `save` writes to a file."""
         table = self._definition()
         table |= {flag: True for flag in ("estimated", "extracted") if getattr(self, flag)}
         # Only where it overrides the matrices, so that a file whose start is edited stays truthful.
@@ -230,29 +230,29 @@ class Process(ABC):
         return {key: value for key, value in table.items() if value is not None}
 
     def _definition(self) -> dict[str, Any]:
-        """Its kind, and the arguments that make it again."""
+        """Return the process's kind, and the arguments that build it again."""
         raise ProbekitError(
             f"There is no file format for a {type(self).__name__}. HMMs, generalised processes, "
             "groups, mixtures and products can be saved."
         )
 
     def _starts_stationary(self) -> bool:
-        """Whether the belief after one token is, on average, the one before it."""
+        """Return whether the belief after one token is, on average, the one before it."""
         if type(self)._filter is not Process._filter:
             return True  # a subclass with its own filter sets `shift_invariant` itself
         after = self.prefixes(1)
         return np.allclose(after.probabilities @ after.beliefs, self.initial, atol=1e-9)
 
     def _filter(self, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
-        """Beliefs [n, L, S] and log probabilities [n, L], which are -inf at an impossible token."""
+        """Return beliefs [n, L, S] and log probabilities [n, L], -inf at an impossible token."""
         return stepwise.filter_tokens(self, tokens, start)
 
     def _draw(self, uniform: Floats) -> tuple[Ints, Floats]:
-        """Tokens [n, L] and beliefs [n, L, S], from one uniform number for each token."""
+        """Draw tokens [n, L] and beliefs [n, L, S], from one uniform number for each token."""
         return stepwise.draw_tokens(self, uniform)
 
     def _draw_states(self, tokens: Ints, beliefs: Floats, seed: int) -> Ints | None:
-        """Hidden states [n, L] given the tokens and their beliefs, or None if it has none."""
+        """Draw hidden states [n, L] given the tokens, or return None if the process has none."""
         return None
 
     def _observe(self, tokens: Any, start: Any) -> tuple[Floats, Floats]:

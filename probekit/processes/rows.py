@@ -31,7 +31,7 @@ _CHECKED_TOKENS = 2**18
 def make_rows(
     process: Process, length: int, *, data: Any = None, max_rows: int = MAX_ROWS, seed: int = 0
 ) -> Rows:
-    """Rows without folds: of `data`, else every prefix if `max_rows` allows, else a sample."""
+    """Make rows, without folds, from `data`, else from every prefix that fits, else a sample."""
     length, seed = require_int("length", length), require_int("seed", seed, 0)
     max_rows = require_int("max_rows", max_rows, 1, MAX_BELIEF_VALUES // process.n_states)
     if data is not None:
@@ -46,14 +46,17 @@ def make_rows(
 
 
 def sampled_tokens(process: Process, length: int, max_rows: int, seed: int) -> Ints:
-    """Not the sequences of process.sample(seed=seed), which the model may have been trained on."""
+    """Sample sequences to probe on.
+
+    They are not those of process.sample(seed=seed), which the model may have been trained on.
+    """
     n = max(max_rows // length, MIN_SEQUENCES)
     _check_size(n * length, process)
     return process._draw(generator(seed, Draws.ROWS).random((n, length)))[0]
 
 
 def in_sample_rows(process: Process, length: int) -> Rows:
-    """Every word of full length at every position, unweighted."""
+    """Make an unweighted row for every position of every possible sequence of `length`."""
     try:
         words = enumerate_prefixes(process, require_int("length", length), MAX_IN_SAMPLE_ROWS)
     except TooManyPrefixes:
@@ -102,7 +105,7 @@ def readable_pieces(
     *,
     merged: bool,
 ) -> Pieces:
-    """Pieces of the user's sequences that the process can filter from its own start."""
+    """Cut the user's sequences into pieces that the process can filter from its own start."""
     # A cut could hide an impossible step. Of a large corpus only the start is read for that.
     left = 0 if process.estimated else max(_CHECKED_TOKENS, max_rows)
     for number, sequence in enumerate(sequences):

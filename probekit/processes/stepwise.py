@@ -34,7 +34,10 @@ class Observer(Protocol):
 
 
 def filter_tokens(process: Observer, tokens: Ints, start: Floats | None) -> tuple[Floats, Floats]:
-    """Beliefs [n, L, S] and log probabilities [n, L]. An impossible token changes no belief."""
+    """Return beliefs [n, L, S] and log probabilities [n, L].
+
+    An impossible token changes no belief.
+    """
     n, length = tokens.shape
     belief = np.array(np.tile(process.initial, (n, 1)) if start is None else start, np.float64)
     beliefs, chances = np.empty((n, length, belief.shape[1])), np.empty((n, length))
@@ -49,7 +52,7 @@ def filter_tokens(process: Observer, tokens: Ints, start: Floats | None) -> tupl
 
 
 def draw_tokens(process: Observer, uniform: Floats) -> tuple[Ints, Floats]:
-    """Tokens [n, L] and beliefs [n, L, S], from one uniform number for each token."""
+    """Draw tokens [n, L] and beliefs [n, L, S], from one uniform number for each token."""
     n, length = uniform.shape
     belief = np.tile(process.initial, (n, 1)).astype(np.float64)
     tokens, beliefs = np.empty((n, length), np.int64), np.empty((n, length, belief.shape[1]))

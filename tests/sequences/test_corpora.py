@@ -10,7 +10,7 @@ from probekit.data.readers.label_files import LabelFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
 
-WORDS = [["We", "do", "n't", '"', "sing", '"'], ["#", "1", ","], ["_", "word"], ["Yes"]]
+WORDS = [["We", "do", "n't", '"', "sing", '"'], ["#", "1.0", ","], ["_", "word"], ["Yes"]]
 TAGS = [["P", "V", "R", "Q", "V", "Q"], ["S", "N", "Q"], ["S", "N"], ["I"]]
 
 

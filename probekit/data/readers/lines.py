@@ -98,10 +98,8 @@ def _plain_row(line: str, separator: str) -> list[str]:
     cells = line.split(None if separator == " " else separator)
     if '"' not in line:
         return cells
-    if separator == " ":
-        words = re.findall(rf"{_QUOTED}(?!\S)|\S+", line)
-        is_all_quoted = all(re.fullmatch(r'"\S.*"|NA', w) or is_number(w) for w in words)
-        cells = words if is_all_quoted else cells
+    if separator == " " and not all(re.fullmatch('".+"|NA', c) or is_number(c) for c in cells):
+        return cells  # these are a sentence's own quotes
     return [c[1:-1].replace('""', '"') if re.fullmatch(_QUOTED, c) else c for c in cells]
 
 

@@ -33,11 +33,14 @@ def check_plausible(cells: Cells, options: Options, format: str, has_header: boo
 def _doubts(cells: Cells, options: Options, format: str, has_header: bool) -> Iterator[str]:
     head = cells.head(2000, _HEAD_CELLS)
     rows, are_lines = list(head.values()), cells.first_line is not None
-    if are_lines and not has_header:
-        if options.format is None:
-            yield from _another_format(cells, rows)
-        if options.skip_rows is None:
-            yield from _heading(cells, head, options, format != "text")
+    are_bare_lines = are_lines and not has_header
+    may_be_long = options.skip_rows != 0 and options.column is None and not cells.are_characters
+    if are_bare_lines and options.format is None:
+        yield from _another_format(cells, rows)
+    if may_be_long and options.alphabet is None:
+        yield from _columns_unlike_positions(cells, rows)
+    if are_bare_lines and options.skip_rows is None:
+        yield from _heading(cells, head, options, format != "text")
     if "" in cells.names:
         gap = int(cells.among([""]).argmax())
         yield (
@@ -52,8 +55,6 @@ def _doubts(cells: Cells, options: Options, format: str, has_header: bool) -> It
         yield from _wrong_separator(cells, rows, options.unit)
     if not cells.are_characters:
         yield from _strays(cells)
-        if options.skip_rows != 0 and options.column is None:
-            yield from _columns_unlike_positions(cells, rows)
 
 
 def _another_format(cells: Cells, rows: list[list[str]]) -> Iterator[str]:
@@ -181,7 +182,8 @@ def _columns_unlike_positions(cells: Cells, rows: list[list[str]]) -> Iterator[s
     firsts = [row[0] for row in rows]
     later = {cell for row in rows for cell in row[1:]}
     are_names = len(set(firsts)) == len(rows) and len(set(firsts) - later) > len(later)
-    if len(rows) >= 5 and (are_names or _rises(firsts) >= max(4, 0.8 * len(rows))):
+    is_grid = later.issuperset(firsts) and (lengths == lengths[0]).all()  # as a table of sums is
+    if len(rows) >= 5 and (are_names or (_rises(firsts) >= 0.8 * len(rows) and not is_grid)):
         yield (
             f"The first column ({firsts[0][:20]!r}, {firsts[1][:20]!r}, ...) looks like labels or "
             "row numbers. Head it 'id' or remove it. For one token a row, pass column= and group= "

@@ -128,8 +128,9 @@ def _read(path: Path, options: Options) -> Sequences:
         if is_token_a_row:  # one flat list, which the lengths or the mask then cut
             cells, is_token_a_row = replace(cells, lengths=np.array([len(cells.codes)])), False
         cells = within_extents(cells, extents)
-    listed = set(options.alphabet or ())
-    cells = cells.renamed(lambda name: name if name in listed else plain_number(name))
+    if 2 * sum(map(is_number, cells.names)) >= len(cells.names):  # among words, 1.0 is a word
+        listed = set(options.alphabet or ())
+        cells = cells.renamed(lambda name: name if name in listed else plain_number(name))
     if len(cells.codes) == 0:
         raise ProbekitError("It holds no sequences. Write one to a line.")
 
