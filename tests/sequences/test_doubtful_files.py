@@ -63,7 +63,7 @@ def test_the_option_that_a_refusal_names_settles_it(
     ("name", "content", "options", "message"),
     [
         ("s.csv", LONG, {}, "one token a row"),
-        ("s.csv", "who,when,what\n" + LONG, {}, "who.*column=.*group="),
+        ("s.csv", "who,when,what\n" + LONG, {}, "when.*column=.*group="),
         ("s.json", json.dumps([[k // 10, t] for k, t in enumerate(DRAWS)]), {}, "one token a row"),
         ("s.txt", "".join(f"{w} {w.upper()[:2]}\n" for w in WORDS), {}, "one token a row"),
         ("s.txt", "\n".join(["rains", *WORDS]), {"unit": "word"}, "title or a header"),

@@ -166,7 +166,7 @@ def read_table(
         return Table(format, arrays if is_enough else read_npz(path))
     text = file_text(path, skip_rows)
     text = unicodedata.normalize("NFC", text) if composes else text
-    if text.startswith("```"):  # it was pasted from Markdown
+    if text.rstrip().endswith("\n```"):  # it was pasted from Markdown, fences and all
         text = re.sub("(?m)^```.*", "", text)
     if format in _CORPORA:
         return Table(format, _CORPORA[format](text))
