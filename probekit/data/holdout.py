@@ -1,16 +1,12 @@
 """Cutting long sequences into pieces, and holding sequences out with their copies."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from probekit.arrays import Ints
 from probekit.data.copies import draw_ids
-
-_IGNORES_COPIES = ContextVar("ignores_copies", default=False)
 
 
 def piece_bounds(lengths: Ints, length: int) -> tuple[Ints, Ints, Ints]:
@@ -30,20 +26,25 @@ def cut(sequences: Sequence[Ints], length: int) -> tuple[list[Ints], Ints]:
 
 @dataclass(frozen=True, eq=False)
 class Split:
+    """Which sequences are trained on, and which are held out."""
+
     kept: Ints  # the indices of the sequences to train on, in a random order
     held: Ints  # and of those held out
     draws: Ints  # a number for each sequence, shared by the copies that stayed together
     notes: tuple[str, ...]  # what the user should know of any copies
 
 
-def hold_out(sequences: Sequence[Ints], share: float, rng: np.random.Generator) -> Split:
+def hold_out(
+    sequences: Sequence[Ints], share: float, rng: np.random.Generator, independent: bool = False
+) -> Split:
     """Hold out `share` of the independent draws, at least one, each with all its copies.
 
     Equal sequences that chance explains are separate draws: to keep them together would take the
     commonest sequences out of one part or the other. Nothing is held out of a single sequence.
+    With `independent`, every sequence is a draw of its own, and no copies are looked for.
     """
     draws, notes = np.arange(len(sequences)), []
-    if share and len(sequences) > 1 and not _IGNORES_COPIES.get():
+    if share and len(sequences) > 1 and not independent:
         if all(np.array_equal(sequence, sequences[0]) for sequence in sequences):
             notes.append(
                 f"All {len(draws):,} sequences are the same, so those held out are also trained "
@@ -64,13 +65,3 @@ def hold_out(sequences: Sequence[Ints], share: float, rng: np.random.Generator) 
     is_held = np.isin(draws, order[rare_enough][:n_held])
     shuffled = np.argsort(np.argsort(order)[draws], kind="stable")
     return Split(shuffled[~is_held[shuffled]], shuffled[is_held[shuffled]], draws, tuple(notes))
-
-
-@contextmanager
-def ignoring_copies() -> Iterator[None]:
-    """Within this, every sequence is a draw of its own. Some stored runs began on such a split."""
-    token = _IGNORES_COPIES.set(True)
-    try:
-        yield
-    finally:
-        _IGNORES_COPIES.reset(token)

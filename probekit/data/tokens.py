@@ -22,11 +22,13 @@ class Sequences:
     Attributes:
         tokens: One array for each sequence.
         symbols: The name of each token.
+        independent: Whether equal sequences are separate draws, which `fit_hmm` may hold out apart.
     """
 
     tokens: list[Ints]
     symbols: tuple[str, ...]
     _stored_as_numbers: bool = False
+    independent: bool = False
 
     def __len__(self) -> int:
         return len(self.tokens)

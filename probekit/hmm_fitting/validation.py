@@ -89,7 +89,8 @@ def split_data(
             "read as the text itself; to read a file, use read_sequences."
         )
     else:
-        split = hold_out(list(pieces), validation, np.random.default_rng([seed, 0]))
+        independent = isinstance(sequences, Sequences) and sequences.independent
+        split = hold_out(list(pieces), validation, np.random.default_rng([seed, 0]), independent)
         pieces, held = pieces.take(np.sort(split.kept)), pieces.take(np.sort(split.held))
         clusters = np.unique(split.draws[np.sort(split.held)], return_inverse=True)[1]
         warnings = split.notes

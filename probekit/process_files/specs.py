@@ -187,8 +187,9 @@ def _as_table(spec: Any) -> Mapping[str, Any]:
     text = os.fspath(spec)
     kind, _, listed = (part.strip() for part in text.partition(":"))
     has_suffix = text.lower().endswith(SUFFIXES + TABLE_SUFFIXES)
-    is_path = has_suffix or not isinstance(spec, str) or "/" in kind
-    if is_path and "=" not in listed:
+    # A path may hold a colon and an equals sign too, as C:\runs\seed=0\process.npz does.
+    has_folder = re.search(r"[/\\]", kind + listed[:1])
+    if not isinstance(spec, str) or has_folder or (has_suffix and "=" not in listed):
         return {"kind": "file", "path": text}
     is_group = _GROUP_NAME.fullmatch(kind)
     table: dict[str, Any] = {"kind": "group", "name": kind} if is_group else {"kind": kind}

@@ -125,6 +125,11 @@ class OutputFolder:
             if place.exists() and not (place.is_dir() and os.access(place, os.W_OK)):
                 raise ProbekitError(f"Could not use {place} as a folder. Choose another --out.")
 
+    def write(self, name: str, content: bytes | str) -> None:
+        """Write a file in the folder, and record it as probekit's."""
+        self.record(self.path / name)
+        write_file(self.path / name, content)
+
     def record(self, file: Path) -> None:
         """Note a file before it is written, so that a kill cannot leave it unrecorded."""
         if file.is_relative_to(self.path):

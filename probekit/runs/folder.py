@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from probekit.errors import ProbekitError
-from probekit.files import PARTIAL_SUFFIX, PathLike, as_path, read_text, write_file
+from probekit.files import PARTIAL_SUFFIX, PathLike, as_path, read_text
 from probekit.reporting.folder import STATE, OutputFolder, locked
 from probekit.reporting.format_1 import SWEEP_FILE, TASK_FILE, TASK_HEADER
 from probekit.reporting.record import RESULTS_FILE, read_results
@@ -43,7 +43,7 @@ def claimed(path: Path, task: Task, overwrite: bool) -> Iterator[OutputFolder]:
         else:
             refuse_another(folder, task)
         if TASK_FILE not in folder.written or _difference(_stored_task(path), task):
-            write_file(path / TASK_FILE, TASK_HEADER + _inputs_line(task) + tomli_w.dumps(task))
+            folder.write(TASK_FILE, TASK_HEADER + _inputs_line(task) + tomli_w.dumps(task))
         try:
             yield folder
         except ProbekitError:

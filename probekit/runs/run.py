@@ -8,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probekit.data.holdout import ignoring_copies
 from probekit.errors import AnotherTrainingRun, ProbekitError, require_int, require_number
 from probekit.files import PathLike, as_path
 from probekit.reporting.record import RESULTS_FILE, read_results
@@ -62,7 +61,7 @@ def run_task(
                 if not is_whole:
                     show(output.path)
 
-            execute(Run(task, output.path, device, progress, say), save)
+            execute(Run(task, output.path, device, progress, say, output.record), save)
     show(folder)
     return read_results(folder)
 
@@ -130,9 +129,8 @@ def _resume(run: Run) -> None:
     except AnotherTrainingRun:
         if not run.task.keys() & {"data", "fit_hmm"}:
             raise
-    vars(run).update(fresh)
-    with ignoring_copies():
-        _run_sections(run)
+    vars(run).update(fresh, ignores_copies=True)
+    _run_sections(run)
     run.notes.append(
         "This run began with a split that lets copies of a sequence be both trained on and held "
         "back, and has kept it, so figures on held-back data may be too good. --overwrite starts "

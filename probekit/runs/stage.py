@@ -44,6 +44,8 @@ class Run:
     Attributes:
         folder: Where training is kept. A command that analyses one model has none.
         say: Is given each line that the user should see meanwhile, such as what data was read.
+        before_write: Is given each file before it is written in `folder`, so that it is recorded.
+        ignores_copies: Whether sequences are held back one by one, even where they are copies.
         data: The user's sequences, for fitting and training.
         held_back: The share of them that is kept for measuring and probing.
         labelling: The `labels=` and `groups=` that go with `analysed_data`.
@@ -56,6 +58,8 @@ class Run:
     device: str | None = None
     progress: bool = True
     say: Callable[[str], None] = lambda line: None
+    before_write: Callable[[Path], None] = lambda file: None
+    ignores_copies: bool = False
     process: Process | None = None
     model: Model | None = None
     data: Any = None

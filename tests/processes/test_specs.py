@@ -94,3 +94,8 @@ def test_a_file_that_names_itself_is_refused(tmp_path):
 def test_bad_specs_are_refused(spec, message):
     with pytest.raises(pk.ProbekitError, match=message):
         build_process(spec)
+
+
+@pytest.mark.parametrize("path", [r"C:\runs\seed=0\process.npz", "runs/a:b/seed=0/process.npz"])
+def test_a_path_into_a_sweep_is_no_name_with_options(path):
+    assert resolved_spec(path)["path"].endswith("process.npz")

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import probekit as pk
-from probekit.data.holdout import ignoring_copies
 from probekit.reporting import report
 from probekit.runs.run import run_task
 from probekit.runs.stage import Run
@@ -25,8 +24,9 @@ def test_copies_are_held_back_together_and_the_result_says_so(task, tmp_path):
     assert run_task(task, tmp_path / "run", progress=False)["train"] == first
 
 
-def test_a_run_that_began_with_a_split_by_index_goes_on_with_it(task, tmp_path):
-    with ignoring_copies():
+def test_a_run_that_began_with_a_split_by_index_goes_on_with_it(task, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("probekit.data.holdout.draw_ids", lambda rows: np.arange(len(rows)))
         run = Run(task, tmp_path)
         run.process = pk.mess3()
         stage("data").execute(run, **task["data"])

@@ -74,7 +74,7 @@ def _cut_and_split(run: Run, chunk: int, share: float) -> None:
             f"The data has {len(tokens)} sequences, too few to hold back {share:.0%}. Set "
             "data.chunk to cut long ones up, or data.held_back = 0."
         )
-    split = hold_out(tokens, share, np.random.default_rng(run.task["seed"]))
+    split = hold_out(tokens, share, np.random.default_rng(run.task["seed"]), run.ignores_copies)
     run.notes += split.notes
     symbols = run.data.symbols
     run.data = Sequences([tokens[i] for i in split.kept], symbols)

@@ -1,5 +1,6 @@
 """[fit_hmm]: the arguments of `fit_hmm`. What it learns is the process of the later sections."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,9 +56,11 @@ def execute(
     if known is not None and not known.shift_invariant:  # it could not score a chunk
         options.setdefault("chunk_length", max(map(len, run.data.tokens)))
 
-    fit = run.results["fit_hmm"] = run.call(fit_hmm, run.data, **options)
+    data = replace(run.data, independent=run.ignores_copies)
+    fit = run.results["fit_hmm"] = run.call(fit_hmm, data, **options)
     run.process = fit.process
     if run.folder is not None:
+        run.before_write(run.folder / LEARNED_PROCESS)
         fit.process.save(run.folder / LEARNED_PROCESS, overwrite=True)
     if is_sampled:
         run.data, run.held_back = fit.training, fit.validation
