@@ -72,16 +72,13 @@ def test_a_number_that_the_script_read_as_text_agrees_with_its_file(tmp_path):
     assert pk.load(tmp_path / "m.pt").architecture()["eps"] == 0.01
 
 
-def test_of_two_files_that_disagree_the_first_is_read_and_the_other_named(tmp_path):
-    run_folder(tmp_path, "model_config.yaml", HYDRA)
+def test_two_files_that_disagree_are_refused_until_one_is_chosen(tmp_path):
+    run_folder(tmp_path, "hparams.yaml", HYDRA)
     (tmp_path / "config.json").write_text('{"act_fn": "relu"}')
-    (tmp_path / "hparams.yaml").write_text("{ cut short")
-    model = pk.load(tmp_path)
-    assert model.architecture()["act_fn"] == "relu"
-    assert not model.architecture()["parallel_attn_mlp"]
-    for option in ("act_fn='gelu'", "parallel_attn_mlp=True"):
-        assert f"{option} in {tmp_path / 'model_config.yaml'}" in model.assumptions[0]
-    assert "others differ" not in " ".join(pk.load(tmp_path, config=OPTIONS).assumptions)
+    with pytest.raises(pk.ProbekitError, match=r"'relu' in .*json but 'gelu' in .*yaml"):
+        pk.load(tmp_path)
+    assert pk.load(tmp_path, config=tmp_path / "config.json").architecture()["act_fn"] == "relu"
+    assert pk.load(tmp_path, config={"act_fn": "relu"}).architecture()["parallel_attn_mlp"]
     (tmp_path / "checkpoints/model.json").write_text('{"act_fn": "silu"}')
     assert pk.load(tmp_path).architecture()["act_fn"] == "silu"
 
@@ -90,8 +87,8 @@ def test_of_two_files_that_disagree_the_first_is_read_and_the_other_named(tmp_pa
     ("text", "named"),
     [
         ("{n_layers: 2, act_fn: gelu, lr: 1e-3, eps: 1e-8}", ["eps=1e-08 in"]),
-        ("{model: {n_layers: 2}, data: {n_ctx: 7, eps: 0.1}}", ["eps=0.1 in", "under 'data'"]),
-        ("{model: {n_layers: 2}, sae: {act_fn: relu}}", ["act_fn='relu' in", "under 'sae'"]),
+        ("{model: {n_layers: 2}, data: {n_ctx: 7, eps: 0.1}}", ["eps=1e-05", "under 'data'"]),
+        ("{model: {n_layers: 2}, sae: {act_fn: relu}}", ["guessed", "under 'sae'"]),
     ],
 )
 def test_an_option_that_may_be_something_elses_is_named(tmp_path, text, named):

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import zipfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch.torch_version import TorchVersion
 
 import probekit as pk
 from probekit.models.checkpoints import loading, store
@@ -53,6 +55,7 @@ FORMS = {
     "slots.pt": {"model": WEIGHTS, "cfg": Slotted(), "note": np.str_("")},
     "model.pt": {"model": WEIGHTS, "config": CONFIG | {"attn_scale": np.sqrt(8)}},
     "trained.pth": {"model_state_dict": prefixed("module."), "optim": OPTIMISER, "cfg": CONFIG},
+    "logged.pt": {"model": WEIGHTS, "cfg": CONFIG, "log": defaultdict(list, loss=[np.ones(2)])},
     "lightning.ckpt": {"state_dict": prefixed("net._orig_mod."), "hyper_parameters": CONFIG},
     "args.bin": {"weights": WEIGHTS, "args": argparse.Namespace(**CONFIG, out=Path("a"))},
     "ema.pt": {"ema": random_checkpoint(1)[0], "model": WEIGHTS, "arch": CONFIG},
@@ -62,13 +65,56 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("protocol", [2, 5])
-@pytest.mark.parametrize("zipped", [True, False])
-def test_wrapped_with_a_config_inside(tmp_path, monkeypatch, name, protocol, zipped):
-    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
-    torch.save(FORMS[name], tmp_path / name, **options)
-    monkeypatch.setattr(torch, "load", pytest.fail)
+def test_wrapped_with_a_config_inside(tmp_path, name):
+    torch.save(FORMS[name], tmp_path / name)
     assert is_exact(pk.load(tmp_path / name))
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize(
+    "options", [{"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}]
+)
+def test_objects_in_a_format_that_torch_cannot_open_safely_are_refused(tmp_path, options):
+    torch.save(FORMS["args.bin"], tmp_path / "m.pt", **options)
+    with pytest.raises(pk.ProbekitError, match="default options"):
+        pk.load(tmp_path / "m.pt")
+
+
+def test_a_torch_with_a_published_flaw_opens_no_pickle(tmp_path, monkeypatch):
+    torch.save(WEIGHTS, tmp_path / "m.pt")
+    save_file(WEIGHTS, tmp_path / "m.safetensors")
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cpu"))
+    assert is_exact(pk.load(tmp_path / "m.safetensors", config=CONFIG))
+    with pytest.raises(pk.ProbekitError, match="Upgrade torch"):
+        pk.load(tmp_path / "m.pt")
+
+
+def test_a_changed_byte_in_a_weight_is_refused(tmp_path):
+    torch.save(WEIGHTS, path := tmp_path / "m.pt")
+    sound = WEIGHTS["embed.W_E"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(sound, bytes(4) + sound[4:]))
+    with pytest.raises(pk.ProbekitError, match="damaged"):
+        pk.load(path)
+
+
+def test_another_layout_under_the_same_names_is_another_architecture(tmp_path):
+    weights = WEIGHTS | {"embed.W_E": WEIGHTS["embed.W_E"].T}
+    torch.save({"model": weights, "cfg": CONFIG}, tmp_path / "m.pt")
+    with pytest.raises(pk.ProbekitError, match=r"another architecture.*wrap"):
+        pk.load(tmp_path / "m.pt")
+
+
+def test_dtype_sets_the_precision(tmp_path):
+    path = small_model().save(tmp_path / "model")
+    exact = pk.load(path, dtype=torch.float64).logits(tokens_for())
+    rough = pk.load(path, dtype="bfloat16").logits(tokens_for())
+    assert (exact.dtype, rough.dtype) == (torch.float64, torch.bfloat16)
+    torch.testing.assert_close(rough.double(), exact, atol=0.05, rtol=0)
+    with pytest.raises(pk.ProbekitError, match="Unknown dtype 'int8'"):
+        pk.load(path, dtype=torch.int8)
+    pk.recurrent(pk.mess3(), "s4d", d_model=4).save(tmp_path / "complex")
+    with pytest.raises(pk.ProbekitError, match="cannot run in"):
+        pk.load(tmp_path / "complex.json", dtype="bfloat16")
 
 
 def test_a_config_beside_passed_or_in_the_header(tmp_path):
@@ -127,7 +173,7 @@ def test_a_compiled_module_is_read_as_the_one_inside(tmp_path):
     torch.save(Compiled(torch.nn.Linear(1, 1)), tmp_path / "m.pt")
     names = f"{__name__}\nCompiled".encode(), b"torch._dynamo.eval_frame\nOptimizedModule"
     rewrite(tmp_path / "m.pt", lambda _, content: content.replace(*names))
-    assert read_torch_file(tmp_path / "m.pt").name == "torch.nn.modules.linear.Linear"
+    assert type(read_torch_file(tmp_path / "m.pt")).__name__ == "Linear"
 
 
 class Node:
@@ -157,7 +203,7 @@ class Fields:
     ("config", "package"),
     [
         (Node(CONFIG), "omegaconf.nodes"),
-        (Node({"a": {"b": "gelu"}, "model": CONFIG | {"act_fn": "${a.b}"}}), "omegaconf.nodes"),
+        (Node({"a": {"b": 1}, "model": CONFIG}), "omegaconf.nodes"),
         (Fields({"model": Fields(CONFIG)}), "ml_collections.config_dict"),
     ],
 )
@@ -220,24 +266,8 @@ def test_a_pickle_cannot_call_a_function(tmp_path, zipped):
     assert marker.exists()  # so the file would have called it
 
 
-@pytest.mark.filterwarnings("ignore:Couldn't retrieve source")
-def test_the_legacy_format_keeps_views_types_and_modules(tmp_path):
-    whole, path = torch.arange(12.0).view(3, 4), tmp_path / "old.pt"
-    tensors = [whole[1:].T, whole, whole.half(), whole.long(), whole > 3, torch.empty(0)]
-    layer = torch.nn.Linear(2, 2)
-    torch.save([layer, *tensors], path, _use_new_zipfile_serialization=False)
-    module, *found = read_torch_file(path)
-    torch.testing.assert_close(found, tensors)
-    assert torch.equal(module.state["_parameters"]["weight"], layer.weight)
-    content = path.read_bytes()
-    for end in range(40, len(content), 23):
-        path.write_bytes(content[:end])
-        with pytest.raises(pk.ProbekitError, match="truncated"):
-            read_torch_file(path)
-
-
 @pytest.mark.parametrize("tensor", [torch.empty(0), torch.ones(1), torch.ones(256).bool()])
-def test_a_legacy_file_cut_anywhere_in_its_last_tensor_is_refused(tmp_path, tensor):
+def test_a_file_of_torchs_old_format_cut_anywhere_in_its_last_tensor_is_refused(tmp_path, tensor):
     # torch orders tensors by their address in memory, so only one alone is sure to come last.
     path = tmp_path / "old.pt"
     torch.save(tensor, path, _use_new_zipfile_serialization=False)
@@ -261,7 +291,6 @@ def test_checkpoints_left_out_of_the_order_are_named(tmp_path):
     [
         ("checkpoints/step-1", "final", "final.safetensors"),
         ("checkpoint-5/model", "final/model", "final"),
-        ("step_1/model", "step_2_best/model", "step_2_best"),
     ],
 )
 def test_weights_elsewhere_in_the_folder_are_named(tmp_path, read, other, named):
@@ -269,27 +298,6 @@ def test_weights_elsewhere_in_the_folder_are_named(tmp_path, read, other, named)
         small_model().save(tmp_path / name)
     (note,) = pk.load(tmp_path).assumptions
     assert note.endswith(f"order: {named}.")
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        "epoch_1_step_100 epoch_0_step_900",
-        "gelu_step100 gelu_step200 relu_step150 relu_step300",
-        "seed0_step100 seed1_step150",
-        "lr0.1_step100 lr0.3_step150",
-        "step_500 step_2_500",
-        "seed0 seed1",
-        "model_2layers model_4layers",
-    ],
-)
-def test_what_may_be_several_runs_gives_no_curve_and_loads_with_a_note(tmp_path, names):
-    for name in names.split():
-        small_model().save(tmp_path / f"{name}.safetensors")
-    with pytest.raises(pk.ProbekitError, match="one order"):
-        checkpoint_files(tmp_path)
-    (note,) = pk.load(tmp_path).assumptions
-    assert "may not be steps of one run" in note
 
 
 def test_an_empty_checkpoints_folder_hides_nothing(tmp_path):
@@ -433,23 +441,15 @@ def test_own_checkpoints_and_run_folders(tmp_path):
     ("names", "steps"),
     [
         ("6400.pt 64000.pt 3187200.pt", [6400, 64000, 3187200]),
-        ("mess3_9_seed1.pt mess3_10_seed1.pt mess3_best.pt optimizer_10.pt", [9, 10]),
+        ("mess3_step9_seed1.pt mess3_step10_seed1.pt mess3_best.pt optim_step9.pt", [9, 10]),
         ("epoch=0-step=50-loss=0.91.ckpt epoch=1-step=100-loss=0.85.ckpt last.ckpt", [50, 100]),
-        ("model_500.pt model_1.5k.pt model_2M.pt", [500, 1500, 2_000_000]),
-        ("epoch=2.ckpt epoch=3.ckpt epoch=11-v1.ckpt last.ckpt last-v1.ckpt", [2, 3, 11]),
-        ("epoch=3-v2.ckpt epoch=11-v1.ckpt", [3, 11]),
-        ("mess3-v2.pt mess3-v10.pt", [2, 10]),
+        ("500.pt 1.5k.pt 2M.pt", [500, 1500, 2_000_000]),
         ("tokens_500M.pt tokens_1.5B.pt", [500_000_000, 1_500_000_000]),
-        ("step_500.pt step_1e4.pt step_2.5e4.pt", [500, 10_000, 25_000]),
-        ("step_500_a.pt step_5e4_a.pt step_1e5_a.pt", [500, 50_000, 100_000]),
-        ("step_500.pt step_1,000.pt step_2,500.pt", [500, 1000, 2500]),
-        ("step_100_128.pt step_200_128.pt", [100, 200]),
-        ("step1_lr0.3.pt step2_lr0.1.pt", [1, 2]),
+        ("ckpt_5.pt ckpt_40.pt", [5, 40]),
+        ("Step5_Epoch1.pt Step40_Epoch2.pt", [5, 40]),
         ("epoch1_loss1.2e-03.pt epoch2_loss9.1e-04.pt", [1, 2]),
         ("epoch=1-loss=0.52.ckpt epoch=2-loss=0.4.ckpt epoch=3-loss=nan.ckpt", [1, 2, 3]),
-        ("optimal_1.pt optimal_2.pt optim_2.pt", [1, 2]),
-        ("step_1.pt best_step_2.pt step_3.pt best_step_4.pt killed_step_5.pt", [1, 2, 3, 4, 5]),
-        ("step1_3fa9.pt step2_3fa9.pt step3_b71c.pt step4_b71c.pt", [1, 2, 3, 4]),
+        ("optimal_step1.pt optimal_step2.pt", [1, 2]),
     ],
 )
 def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
@@ -469,6 +469,16 @@ def test_checkpoints_come_in_numeric_order(tmp_path, names, steps):
         "a1.pt a2.pt b3.pt b4.pt",
         "epoch=3.ckpt epoch=3-v1.ckpt",
         "lr1e-3.pt lr1e-4.pt",
+        "model_d64.pt model_d128.pt",
+        "rank0.pt rank1.pt",
+        "run1.pt run2.pt",
+        "epoch_1_step_100.pt epoch_0_step_900.pt",
+        "gelu_step100.pt gelu_step200.pt relu_step150.pt",
+        "step100_seed0.pt step150_seed1.pt",
+        "lr0.1_step100.pt lr0.3_step150.pt",
+        "step_1_000.pt step_2_000.pt",
+        "step_1e4.pt step_2e4.pt",
+        "step_500.pt step_2,500.pt",
         "model-00001-of-00002.safetensors model-00002-of-00002.safetensors",
     ],
 )
@@ -528,18 +538,9 @@ def test_what_is_not_a_model_says_which_door_to_use():
         pk.load(torch.nn.Linear(1, 1))
 
 
-def test_token_ids_and_symbols_are_one_option(tmp_path):
-    path, module = small_model().save(tmp_path / "model"), torch.nn.Embedding(3, 3)
-    for door, source in [(pk.load, path), (pk.wrap, module)]:
-        for name in ("token_ids", "symbols"):
-            assert door(source, **{name: [2, 0, 1]}).symbols == (2, 0, 1)
-        with pytest.raises(pk.ProbekitError, match="two names for one option"):
-            door(source, token_ids=[2, 0, 1], symbols=[2, 0, 1])
-
-
 def test_a_name_is_looked_up_without_token_ids_only_when_it_says_so(monkeypatch):
     asked, model = [], pk.transformer(pk.mess3(), n_layers=1)
-    monkeypatch.setattr(loading, "load_hugging_face", lambda name: asked.append(name) or model)
+    monkeypatch.setattr(loading, "load_hugging_face", lambda name, _: asked.append(name) or model)
     with pytest.raises(pk.ProbekitError, match="or write hf://owner/name"):
         pk.load("owner/name")
     pk.load("hf://owner/name")

@@ -9,31 +9,41 @@ from typing import Any
 from probekit.errors import ProbekitError
 from probekit.files import read_text
 from probekit.formats import about_file, parse_json, parse_toml, parse_yaml
-from probekit.models.checkpoints.folders import STEP_FOLDER
 
 MAX_CONFIG_BYTES = 10_000_000
 
 _PARSERS = {".json": parse_json, ".toml": parse_toml, ".yaml": parse_yaml, ".yml": parse_yaml}
-_NAMES = ("hooked_model_config", "model_config", "config", "cfg", "train_config", "hparams")
+_NAMES = (
+    "hooked_model_config", "model_config", "config", "cfg", "train_config", "hparams",
+    ".hydra/config",
+)  # fmt: skip
+_OWN_ENDINGS = ("", "_config", ".config")
+_INSIDE_A_RUN = re.compile(r"checkpoints|(checkpoint|ckpt|(global_)?step|epoch)[-_=]?\d+")
 _DEPTH = 8
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 
 
 def config_files_beside(checkpoint: Path) -> list[Path]:
-    """The files that may hold its config, the likeliest first."""
-    stem, folder = checkpoint.stem, checkpoint.parent
-    places = [folder]
-    while (name := places[-1].absolute().name) == "checkpoints" or STEP_FOLDER.fullmatch(name):
+    """Return the files that may hold a checkpoint's config, with any named after it first.
+
+    They lie in its folder or, if that is a step's folder or checkpoints/, in the run's above it.
+    """
+    places = [checkpoint.parent]
+    while _INSIDE_A_RUN.fullmatch(places[-1].absolute().name):
         places.append((places[-1] if places[-1].name else places[-1].absolute()).parent)
-    stems = [folder / name for name in (stem, f"{stem}_config", f"{stem}.config")]
-    stems += [place / name for place in places for name in (*_NAMES, ".hydra/config")]
-    files = [Path(f"{start}{suffix}") for start in stems for suffix in _PARSERS]
-    # YAML is last, since loggers write their own beside the config that the script saved.
-    return sorted(filter(Path.is_file, files), key=lambda f: _PARSERS[f.suffix] is parse_yaml)
+    stems = [checkpoint.with_name(checkpoint.stem + ending) for ending in _OWN_ENDINGS]
+    stems += [place / name for place in places for name in _NAMES]
+    files = (Path(f"{stem}{suffix}") for stem in stems for suffix in _PARSERS)
+    return list(filter(Path.is_file, dict.fromkeys(files)))
+
+
+def is_named_after(config: Path, checkpoint: Path) -> bool:
+    """Return whether a config file has the checkpoint's name, as step-5.json has."""
+    return any(config.stem == checkpoint.stem + ending for ending in _OWN_ENDINGS)
 
 
 def read_config_file(path: Path) -> Any:
-    """The contents of a JSON, TOML or YAML file, without wandb's and Hydra's indirection."""
+    """Return what a JSON, TOML or YAML file holds, without wandb's and Hydra's indirection."""
     parse = _PARSERS.get(path.suffix.lower(), parse_json)
     try:
         root = parse(read_text(path, MAX_CONFIG_BYTES))
@@ -43,7 +53,10 @@ def read_config_file(path: Path) -> Any:
 
 
 def _plain(value: Any, root: Any, done: dict[int, Any], depth: int) -> Any:
-    """`done` holds each table once, however many YAML aliases lead to it."""
+    """Return a value with references followed and wandb's wrappers removed, down to `depth`.
+
+    `done` holds each table once, however many YAML aliases lead to it.
+    """
     if not depth:
         return value
     if isinstance(value, str) and (reference := _REFERENCE.fullmatch(value)):  # Hydra's ${a.b}

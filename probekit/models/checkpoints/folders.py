@@ -1,79 +1,87 @@
 """Which checkpoints a folder holds, and in what order."""
 
 import re
-from collections import Counter
 from pathlib import Path
 
 from probekit.errors import ProbekitError
 from probekit.files import PathLike
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-_COMPANIONS = re.compile(r"optim(?!al|um)|schedul|scaler|rng|training_args|history|losses|metrics")
-_STEP = re.compile(r"(?:step|iter|iteration|tokens)s?[-_=]?(\d+)")
-_EPOCH = re.compile(r"epoch[-_=]?(\d+)")
-# A loss in the name.
-_METRIC = re.compile(r"\d+(\.\d+)?e-\d+|\d+\.\d+(?![\dkmb]|e\+?\d)|(?<==)(nan|inf)\b")
-# Numbers that tell runs apart, and not the moments of one.
-_SETTING = re.compile(
-    r"(?<![a-z])(?:seed|fold|trial)[-_=]?\d+|\d+(?:layer|head)"
-    r"|lr[-_=]?\d+(?:\.\d+|e-\d+)+(?=.*(?:step|iter|epoch))"  # after the step, it may be decaying
+
+# A name's step follows the first of these kinds of word that it has, or is the whole name.
+STEP = re.compile(
+    r"""(?P<before> .*?(?<![a-z]) (?:step|iter|iteration|tokens)s? [-_=]?
+                  | .*?(?<![a-z]) (?:epoch|checkpoint|ckpt) [-_=]?
+                  | (?=[\d.]+[kmb]?$) )
+        (?P<number> \d+ (?:\.\d+(?=[kmb]))? ) (?P<unit> [kmb]? ) (?P<after> .* )""",
+    re.VERBOSE | re.IGNORECASE,
 )
-_VERSION = re.compile(r"-v\d+$")  # Lightning adds it to a name that is taken
-_SHARD = re.compile(r"-\d+-of-\d+$")
-STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch)[-_=]?\d+")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_EPOCH = re.compile(r"epoch[-_=]?(\d+)", re.IGNORECASE)
+_METRIC = re.compile(r"\d+(\.\d+)?e-\d+|\d+\.\d+|(?<==)(nan|inf)\b")  # such as a loss
+_MORE_OF_THE_NUMBER = re.compile(r"[a-zA-Z]|[.,_]\d")  # as in 1e4, 2,500 and 2_500
+# Files that end as weights do, but are not a whole model's.
+_OTHER_FILES = re.compile(
+    r"^(\.|optim(?!al|um)|schedul|scaler|rng|training_args|history|losses|metrics)|-\d+-of-\d+\."
+)
 
 
 def checkpoint_files(folder: PathLike) -> list[tuple[int, Path]]:
-    """The checkpoints of a run folder or any other, each with the number in its name, in order.
+    """Return the checkpoints of the one run in a folder, each with its step, in order.
 
     Each is a file, or a folder such as the Hugging Face Trainer's `checkpoint-500`. Those without a
-    number, such as `best.pt`, are left out.
+    step in their name, such as `best.pt`, are left out.
     """
-    ordered = _in_order(Path(folder).expanduser())
-    if not _is_one_run(list(ordered.values())):
-        raise _no_order(list(ordered.values()))
-    return list(ordered.items())
+    folder = Path(folder).expanduser()
+    found = _candidates(folder)
+    names = {entry: name for entry in found if (name := _step_in(entry))}
+    listed = ", ".join(entry.name for entry in list(names or found)[:10])
+    if not names:
+        raise ProbekitError(
+            f"No checkpoint in {folder} has a step in its name, as step-100.pt has, so they have "
+            f"no order. Rename them so, or name one of them: {listed}."
+        )
+    steps = {round(float(n["number"]) * _UNITS[n["unit"].lower()]): e for e, n in names.items()}
+    ordered = sorted(steps.items())
+    if len(steps) < len(names) or not _is_one_run([names[entry] for _, entry in ordered]):
+        raise ProbekitError(
+            f"The names in {folder} do not show one order: {listed}. Keep one run in a folder, "
+            "with names that differ only in their step, such as step-100.pt, or name one file."
+        )
+    return ordered
 
 
 def last_checkpoint(folder: Path) -> tuple[Path, list[str]]:
-    """The checkpoint with the highest number, and a note if it may not be the last."""
-    files = _weight_files(folder)
-    ordered = files if len(files) == 1 else list(_in_order(folder).values())
-    doubts = []
-    if not _is_one_run(ordered):
-        names = ", ".join(file.name for file in ordered[:5])
-        doubts.append(f"The names may not be steps of one run, so name the file you mean: {names}.")
-    if left_out := [file.name for file in _all_weights(folder) if file not in ordered]:
-        names = ", ".join(left_out[:5])
-        doubts.append(f"The names of these give them no place in the order: {names}.")
-    note = " ".join([f"{ordered[-1].name} was read as the last checkpoint.", *doubts])
-    return ordered[-1], [note] if doubts else []
+    """Return a folder's only checkpoint, or else its last, and a note on any without a step."""
+    found = _candidates(folder)
+    ordered = found if len(found) == 1 else [entry for _, entry in checkpoint_files(folder)]
+    left_out = [entry.name for entry in _all_weights(folder) if entry not in ordered]
+    note = (
+        f"{ordered[-1].name} was read as the last checkpoint. The names of these give them no "
+        f"place in the order: {', '.join(left_out[:5])}."
+    )
+    return ordered[-1], [note] if left_out else []
 
 
-def _in_order(folder: Path) -> dict[int, Path]:
-    files = _weight_files(folder)
-    numbered: dict[int, Path] = {}
-    for file, number in _numbers(files).items():
-        if numbered.setdefault(number, file) != file:
-            raise ProbekitError(
-                f"{numbered[number].name} and {file.name} in {folder} are both number {number}. "
-                "Keep one run in a folder, or name one file."
-            )
-    if not numbered:
-        raise ProbekitError(
-            f"No checkpoint in {folder} has a step in its name, so they have no order. Name one "
-            f"of them: {', '.join(file.name for file in files[:10])}."
-        )
-    return dict(sorted(numbered.items()))
+def _step_in(entry: Path) -> re.Match[str] | None:
+    return STEP.fullmatch(entry.stem if entry.is_file() else entry.name)
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def _is_one_run(names: list[re.Match[str]]) -> bool:
+    """Return whether names differ only in their step, a rising epoch and any metrics after it."""
+    rests = {_EPOCH.sub("", f"{name['before']}|{_METRIC.sub('', name['after'])}") for name in names}
+    epochs = [int(epoch) for name in names for epoch in _EPOCH.findall(name.string)[:1]]
+    is_misread = any(_MORE_OF_THE_NUMBER.match(name["after"]) for name in names)
+    return len(rests) == 1 and epochs == sorted(epochs) and not is_misread
+
+
+def _candidates(folder: Path) -> list[Path]:
+    """Return the folder's weight files and step folders, or only those in its checkpoints/."""
     if not folder.is_dir():
         raise ProbekitError(f"{folder} is not a folder. Name a folder of checkpoints.")
     found = _all_weights(folder)
-    files = [entry for entry in found if entry.is_file() or STEP_FOLDER.fullmatch(entry.name)]
-    if files:
-        return [file for file in files if file.parent == folder / "checkpoints"] or files
+    if own := [entry for entry in found if entry.is_file() or _step_in(entry)]:
+        return [entry for entry in own if entry.parent != folder] or own
     if found:
         raise ProbekitError(
             f"{folder} holds no checkpoint of its own. Name one of the folders in it that do: "
@@ -86,81 +94,15 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _all_weights(folder: Path) -> list[Path]:
-    """The weight files in it and in its checkpoints/, and the folders there that hold some."""
+    """Return the weight files in a folder and its checkpoints/, and the folders there with some."""
     inner = folder / "checkpoints"
     return [
         entry
         for entry in sorted([*folder.iterdir(), *inner.glob("*")])
-        # The numbers of a sharded model's files are not steps.
-        if (_is_weight_file(entry) and not _SHARD.search(entry.stem))
-        or (entry != inner and entry.is_dir() and any(map(_is_weight_file, entry.glob("*"))))
+        if (_is_weight_file(entry) and not _OTHER_FILES.search(entry.name))
+        or (entry != inner and entry.is_dir() and any(map(_is_weight_file, entry.glob("[!.]*"))))
     ]
 
 
 def _is_weight_file(file: Path) -> bool:
-    is_other = file.name.startswith(".") or _COMPANIONS.match(file.name)
-    return file.suffix in SUFFIXES and file.is_file() and not is_other
-
-
-def _numbers(files: list[Path]) -> dict[Path, int]:
-    """Each file's step: the number named so, or else the one number that varies among them."""
-    stems = {file: _plain_stem(file) for file in files}
-    bare = {file: _VERSION.sub("", stem) for file, stem in stems.items()}
-    numbered = [file for file, stem in stems.items() if re.search(r"\d", stem)]
-    if len({bare[f] for f in numbered}) > 1 or any("epoch" in bare[f] for f in numbered):
-        stems = bare  # otherwise, as in model-v1 and model-v2, the version is the only order
-    steps = {file: _STEP.search(stem) for file, stem in stems.items()}
-    if named := {file: int(match[1]) for file, match in steps.items() if match}:
-        return named
-    # Split into text and numbers, and keep the commonest pattern: "mess3_best" is not step 3.
-    patterns: dict[tuple[str, ...], dict[Path, list[int]]] = {}
-    for file, stem in stems.items():
-        parts = re.split(r"(\d+)", stem)
-        if len(parts) > 1:
-            patterns.setdefault(tuple(parts[::2]), {})[file] = list(map(int, parts[1::2]))
-    if not patterns:
-        return {}
-    series = max(patterns.values(), key=len)
-    columns = list(zip(*series.values(), strict=True))
-    varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
-    rivals = sum(len(other) > 1 or len(other) == len(series) for other in patterns.values())
-    if len(varying) > 1 or rivals > 1:
-        raise _no_order(files)
-    return dict(zip(series, varying[0], strict=True))
-
-
-def _is_one_run(files: list[Path]) -> bool:
-    """In this order, no setting changes, the epochs never go back, and no two runs take turns."""
-    if len({tuple(_SETTING.findall(file.stem.lower())) for file in files} - {()}) > 1:
-        return False
-    stems = list(map(_plain_stem, files))
-    # step_2_500 may be step 2500, or step 2 with a score.
-    short = (re.search(r"steps?[-_=]?\d{1,3}((?:_\d{3})*)$", stem) for stem in stems)
-    if len({match[1] for match in short if match}) > 1:
-        return False
-    epochs = [int(match[1]) for stem in stems if (match := _EPOCH.search(stem))]
-    usual = [stem for stem in stems if not re.search("best|last|latest|final", stem)]
-    words = Counter(tuple(filter(str.isalpha, re.split(r"[\W_]", stem))) for stem in usual)
-    return epochs == sorted(epochs) and sum(count > 1 for count in words.values()) < 2
-
-
-def _no_order(files: list[Path]) -> ProbekitError:
-    return ProbekitError(
-        f"The names in {files[0].parent} do not show one order: "
-        f"{', '.join(file.name for file in files[:6])}. Keep one run in a folder, with names "
-        "such as step-100.pt, or name one file."
-    )
-
-
-def _plain_stem(file: Path) -> str:
-    return _spelled_out(_METRIC.sub("", file.stem.lower()))
-
-
-def _spelled_out(stem: str) -> str:
-    """With 1.5k as 1500, 2m as 2000000, 1e5 as 100000, and 2,500 as 2500."""
-    units = {"k": 1e3, "m": 1e6, "b": 1e9}
-    pattern = r"(\d+(?:\.\d+)?)([kmb])(?![a-z])"
-    stem = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", stem)
-    power = r"(?<![\d.])\d(\.\d+)?e\+?\d\d?(?![\da-z])"
-    stem = re.sub(power, lambda match: f"{float(match[0]):.0f}", stem)
-    return re.sub(pattern, lambda match: str(round(float(match[1]) * units[match[2]])), stem)
+    return file.suffix in SUFFIXES and file.is_file()

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from probekit.errors import ProbekitError
-from probekit.models.checkpoints.containers import read_contents
+from probekit.models.checkpoints.containers import USE_WRAP, read_contents
 from probekit.models.checkpoints.hooked_architecture import Architecture, missing_weight
 from probekit.models.checkpoints.hooked_options import gather_options
 from probekit.models.model import Model
+from probekit.models.transformer.adapter import Transformer
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # What is not a weight: attention's tables, and the counter of torch's AveragedModel.
@@ -24,6 +25,7 @@ _TABLES = re.compile(r"blocks\.\d+\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)|n_
 
 
 def load_hooked(path: Path, config: Any = None) -> Model:
+    """Convert a checkpoint into probekit's transformer, which computes the same function."""
     contents = read_contents(path)
     options = gather_options(path, contents.saved, config)
     try:
@@ -31,10 +33,6 @@ def load_hooked(path: Path, config: Any = None) -> Model:
         weights = _Conversion(contents.weights, architecture).state_dict()
     except ProbekitError as error:
         raise ProbekitError(f"Cannot load {path}. {error}") from None
-
-    from probekit.models.transformer.adapter import (
-        Transformer,  # slow, so only once the file is sound
-    )
 
     model = Transformer(architecture.config)
     model.network.to(weights["head.weight"].dtype).load_state_dict(weights)
@@ -44,7 +42,10 @@ def load_hooked(path: Path, config: Any = None) -> Model:
 
 
 class _Conversion:
-    """Takes each weight that the architecture needs exactly once. Any left over is an error."""
+    """Renames and reshapes HookedTransformer's weights into those of probekit's transformer.
+
+    Each weight that the architecture needs is taken exactly once, and any left over is an error.
+    """
 
     def __init__(self, weights: dict[str, Tensor], architecture: Architecture) -> None:
         self.left = {name: x for name, x in weights.items() if not _TABLES.fullmatch(name)}
@@ -69,7 +70,7 @@ class _Conversion:
         if self.left:
             raise ProbekitError(
                 f"It has weights that probekit's transformer has no place for: "
-                f"{', '.join(list(self.left)[:5])}. Build the model yourself and pass it to wrap()."
+                f"{', '.join(list(self.left)[:5])}. {USE_WRAP}"
             )
         return self.converted
 
@@ -79,7 +80,8 @@ class _Conversion:
         weight = self.left.pop(name)
         if weight.shape != shape:
             raise ProbekitError(
-                f"{name} has shape {tuple(weight.shape)}, where the other weights imply {shape}."
+                f"{name} has shape {tuple(weight.shape)}, where the other weights imply {shape}. "
+                f"{USE_WRAP}"
             )
         if weight.dtype not in _FLOATS:
             raise ProbekitError(f"{name} is {weight.dtype}. Save it unquantised, as float32.")
@@ -125,7 +127,7 @@ class _Conversion:
         self._put(f"{new}.o", output.flatten(0, 1).T, self._take(f"{old}.b_O", d))
 
     def _rotary_order(self) -> list[int]:
-        """Brings together coordinates i and i + rotary_dim / 2, which turn as a pair."""
+        """Return an order of a head's coordinates in which each rotary pair is adjacent."""
         e = self.config.d_head
         half = 0 if self.adjacent_pairs else (self.config.rotary_dim or e) // 2
         return [*(i + side for i in range(half) for side in (0, half)), *range(2 * half, e)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from probekit.errors import ProbekitError
+from probekit.models.checkpoints.containers import USE_WRAP
 from probekit.models.checkpoints.hooked_options import Options
 from probekit.models.transformer.config import TransformerConfig
 
@@ -20,11 +21,14 @@ _SIZES = {  # the weight that shows each size, and the names of its axes
 
 
 def missing_weight(name: str) -> ProbekitError:
-    return ProbekitError(f"The weight {name} is missing. Save the model's whole state dict.")
+    return ProbekitError(
+        f"The weight {name} is missing. Save the model's whole state dict or, if it is not a "
+        "HookedTransformer, build it yourself and pass it to wrap()."
+    )
 
 
 class Architecture:
-    """Settles each option in turn.
+    """Settles each of a checkpoint's options: by its weights, else its config, else the default.
 
     Attributes:
         config: The architecture as probekit computes it.
@@ -53,7 +57,7 @@ class Architecture:
             )
 
     def _shown(self, key: str, value: Any) -> Any:
-        """`value`, which the weights show, unless the config says otherwise."""
+        """Return the value that the weights show for an option. Refuse a config that differs."""
         if self._options.values.get(key, value) != value:
             raise self._contradiction(key, f"show {value!r}")
         return value
@@ -65,7 +69,7 @@ class Architecture:
         )
 
     def _stated(self, key: str, default: Any) -> Any:
-        """An option that the weights cannot show."""
+        """Return the config's value of an option that no weight shows, or record the default."""
         if key not in self._options.values:
             self._defaults.append(f"{key}={default!r}")
         return self._options.values.get(key, default)
@@ -78,14 +82,22 @@ class Architecture:
             raise missing_weight(name)
         shape = self._weights[name].shape
         if len(shape) != n_axes:
-            raise ProbekitError(f"{name} has shape {tuple(shape)}, but should have {n_axes} axes.")
+            raise ProbekitError(
+                f"{name} has shape {tuple(shape)}, where HookedTransformer's has {n_axes} axes. "
+                f"{USE_WRAP}"
+            )
         return shape
 
     def _sizes(self) -> None:
-        for name, keys in _SIZES.items():
-            for key, size in zip(keys, self._shape(name, len(keys)), strict=True):
-                if key not in self._chosen:
-                    self._chosen[key] = self._shown(key, size)
+        shapes = {name: tuple(self._shape(name, len(axes))) for name, axes in _SIZES.items()}
+        if len({shapes[name][axes.index("d_model")] for name, axes in _SIZES.items()}) > 1:
+            raise ProbekitError(
+                f"Its weights have HookedTransformer's names but another layout ({shapes}), so it "
+                f"is another architecture. {USE_WRAP}"
+            )
+        for name, axes in _SIZES.items():
+            for key, size in zip(axes, shapes[name], strict=True):
+                self._chosen[key] = self._shown(key, size)
         matches = (re.match(r"blocks\.(\d{1,9})\.", name) for name in self._weights)
         layers = 1 + max(int(match[1]) for match in matches if match)
         self._chosen["n_layers"] = self._shown("n_layers", layers)
@@ -158,7 +170,7 @@ class Architecture:
             raise ProbekitError("The weights do not show n_ctx. Pass config={'n_ctx': ...}.")
 
     def _buffers(self, name: str) -> list[Tensor]:
-        """Each layer's copy of a table, or nothing if the file leaves them out."""
+        """Return each layer's attention table of this name, or none if the file has none."""
         pattern = rf"blocks\.\d+\.attn\.{name}"
         if not any(re.fullmatch(pattern, key) and x.numel() for key, x in self._weights.items()):
             return []
@@ -229,7 +241,7 @@ class Architecture:
 
 
 def _window(mask: Tensor, layer: int) -> int | None:
-    """The window of a causal mask, or None if it has none."""
+    """Return the window size of a causal mask, or None if it sees every earlier token."""
     allowed = mask.bool()
     size = int(allowed[-1].sum())
     if not size or not torch.equal(allowed, torch.ones_like(allowed).tril().triu(1 - size)):
@@ -241,7 +253,10 @@ def _window(mask: Tensor, layer: int) -> int | None:
 
 
 def _likely_bases(sines: Tensor) -> list[float]:
-    """The default, then the base that the slowest angle implies, to ever more digits."""
+    """Return the rotary bases to try: the default, then the table's own, to ever more digits.
+
+    At position 1 the last pair of a width w has turned by base^(-(w - 2)/w).
+    """
     width = sines.shape[1]
     slowest = float(sines[min(1, len(sines) - 1), -1])  # last in either order of the pairs
     if width <= 2 or not 1e-12 < slowest < 0.84:
@@ -251,6 +266,7 @@ def _likely_bases(sines: Tensor) -> list[float]:
 
 
 def _is_table_of(sines: Tensor, config: TransformerConfig, adjacent: int) -> bool:
+    """Return whether the table is sin(position / base^(2i/width)), for each pair i."""
     width = config.rotary_dim or config.d_head
     if sines.shape[1] != width or not sines.is_floating_point():
         return False

@@ -14,9 +14,12 @@ import numpy as np
 from torch import Tensor
 
 from probekit.errors import ProbekitError
-from probekit.models.checkpoints.config_files import config_files_beside, read_config_file
-from probekit.models.checkpoints.containers import dicts_in
-from probekit.models.checkpoints.torch_files import Pickled
+from probekit.models.checkpoints.config_files import (
+    config_files_beside,
+    is_named_after,
+    read_config_file,
+)
+from probekit.models.checkpoints.containers import USE_WRAP, tables_in
 from probekit.models.transformer.config import TransformerConfig
 
 _SWITCHES = {
@@ -27,7 +30,7 @@ _COMPUTED = {*TransformerConfig.model_fields, *_SWITCHES}
 _SIZES = {key for key in _COMPUTED if key.startswith(("n_", "d_"))}
 _ARGUMENT = "config="
 
-# Not computed, so each must be off: None, False or not above 0.
+# probekit does not compute these, so each must be off: None, False or not above 0.
 _UNSUPPORTED = {
     "use_qk_norm", "use_normalization_before_and_after", "attn_scores_soft_cap", "num_experts",
     "output_logits_soft_cap", "experts_per_token", "load_in_4bit", "quantization_method",
@@ -39,7 +42,7 @@ _UNSUPPORTED = {
 # A dict with any of these is a model's config. An optimiser's has an eps too.
 _MARKS = (_COMPUTED | _UNSUPPORTED) - {"eps", "window_size"}
 
-# Hooks, initialisation, provenance, and the settings of options that are off.
+# These change no output: hooks, initialisation, provenance, and settings of options that are off.
 _INERT = re.compile(
     r"model_name|use_attn_result|use_split_qkv_input|use_hook_\w+|use_attn_in|n_params|n_devices"
     r"|ungroup_grouped_query_attention|original_architecture|from_checkpoint|tokenizer_\w+"
@@ -48,11 +51,13 @@ _INERT = re.compile(
     r"|uses_rms_norm|layer_norm_folding|train_seq_length|_target_|_wandb|wandb_version"
     r"|\w*(grad|clip)\w*_norm|\w*data_parallel"
 )
+# Unknown keys with these words are settings of the training, and are passed over.
 _TRAINING = re.compile(
     r"(^|_)(seed|device|lr|learning|optimi[sz]er|optim|batch|epochs?|steps?|iters?|iteration|decay"
     r"|momentum|warmup|scheduler?|betas?\d?|grad|loss|log|eval|save|wandb|checkpoint|dir|path|name"
     r"|verbose|workers|process|history|seq_len)($|_)"
 )
+# Unknown keys with these words may change what the model computes, and are refused.
 _ARCHITECTURAL = re.compile(
     r"attn|attention|(^|_)(act|activation|nonlinearity|\w*norm\w*|ln|rms|rope|rotary|alibi|mlp|pos"
     r"|positional|causal|bidirectional|parallel|window|softcap|soft_cap|experts?|residual)($|_)"
@@ -60,125 +65,86 @@ _ARCHITECTURAL = re.compile(
 
 
 class Options(NamedTuple):
+    """What the configs say about a HookedTransformer."""
+
     values: dict[str, Any]
     origins: dict[str, str]  # where each value was found, as a message would say it
     assumptions: list[str]
 
 
-class _Table(NamedTuple):
-    origin: str
-    config: dict[str, Any]
-    is_main: bool = True  # False if it may describe something else, such as a probe or the data
+def gather_options(path: Path, saved: Any, given: Any) -> Options:
+    """Return the options in the checkpoint, in the files beside it and in `given`.
 
-
-def gather_options(path: Path, saved: Any, passed: Any) -> Options:
-    """The options that the configs state. What the user passed stands above what was found."""
-    found = _tables(f"the config in {path.name}", saved)
-    unused: list[_Table] = []
-    if not isinstance(passed, str | Path) and not any(_is_whole(t.config) for t in found):
-        likeliest, unused = _beside(path)
-        found += likeliest
-    given = _passed(passed)
-    overridden = {key for table in given for key in table.config}
+    Those that are found must agree with each other, and those that are given stand above them. The
+    files beside it are not read if a file is given, or if the checkpoint holds a whole config.
+    """
     options = Options({}, {}, [])
-    for origin, config, _ in found:
-        kept = {key: value for key, value in config.items() if key not in overridden}
-        _add(options, origin, kept, strict=_is_whole(config))
-    for origin, config, _ in given:
-        _add(options, origin, config, strict=_is_whole(config) or isinstance(passed, Mapping))
-    if doubtful := _doubtful(options, found + given):
+    found = _model_tables("the config in the checkpoint", saved, options)
+    if not isinstance(given, str | Path) and not any(map(_is_whole, found.values())):
+        for file in config_files_beside(path):
+            tables = _model_tables(str(file), read_config_file(file), options)
+            found |= tables
+            if tables and is_named_after(file, path):
+                break  # the other files may describe other checkpoints
+    own = _given_tables(given, options)
+    overridden = {key for table in own.values() for key in table}
+    for origin, table in found.items():
+        kept = {key: value for key, value in table.items() if key not in overridden}
+        _add(options, origin, kept, strict=_is_whole(table))
+    for origin, table in own.items():
+        _add(options, origin, table, strict=_is_whole(table) or isinstance(given, Mapping))
+    eps, origin = options.values.get("eps", 1e-5), options.origins.get("eps", "")
+    if eps != 1e-5 and origin != _ARGUMENT and not _is_whole((found | own)[origin]):
         options.assumptions.append(
-            f"These were taken to be the transformer's options, and not something else's: "
-            f"{'; '.join(doubtful)}. Pass config= if any is not."
-        )
-    if differing := _differing(options.values, unused, overridden):
-        options.assumptions.append(
-            f"Only the likeliest config file was used, and others differ: {'; '.join(differing)}. "
-            "Pass config= if one of those is the model's."
+            f"eps={eps!r} in {origin} was taken to be that of the norms. Pass "
+            "config={'eps': 1e-5} if it is the optimiser's."
         )
     return options
 
 
-def _doubtful(options: Options, tables: list[_Table]) -> list[str]:
-    """The options that no weight can confirm, and that no table surely the model's states."""
-    sure = set(_SIZES)
-    for origin, config, is_main in tables:
-        if origin == _ARGUMENT or _is_whole(config):
-            sure |= config.keys()
-        elif is_main:
-            sure |= config.keys() - {"eps"}  # optimisers and processes have one too
-    return [
-        f"{key}={value!r} in {options.origins[key]}"
-        for key, value in options.values.items()
-        if key not in sure and (key, value) != ("eps", 1e-5)
-    ]
-
-
-def _tables(origin: str, saved: Any) -> list[_Table]:
-    found = [(place, config) for place, config in dicts_in(saved) if _MARKS & config.keys()]
+def _model_tables(origin: str, saved: Any, options: Options) -> dict[str, dict[str, Any]]:
+    """Return a file's tables of options, by where each is: those with n_layers, if any has it."""
+    found = {place: table for place, table in tables_in(saved) if _MARKS & table.keys()}
+    models = {place: table for place, table in found.items() if "n_layers" in table} or found
+    if others := ", ".join(repr(place) for place in found if place not in models):
+        options.assumptions.append(
+            f"The options under {others} in {origin} were taken to be something else's, since "
+            "they have no n_layers. Pass config= if they are the model's."
+        )
     if len(found) == 1:
-        return [_Table(origin, found[0][1])]
-    return [
-        _Table(f"{origin} under {place!r}" if place else origin, config, "n_layers" in config)
-        for place, config in found
-    ]
+        return {origin: next(iter(found.values()))}
+    return {f"{origin} under {place!r}": table for place, table in models.items()}
 
 
-def _differing(used: dict[str, Any], unused: list[_Table], overridden: set[str]) -> list[str]:
-    """What other files say otherwise, of the options that the weights cannot show."""
-    return [
-        f"{key}={_shown(value)} in {origin}"
-        for origin, config, _ in unused
-        for key, value in config.items()
-        if key in _MARKS - _SIZES - overridden
-        and (value != used[key] if key in used else not _is_off(key, value))
-    ]
-
-
-def _beside(path: Path) -> tuple[list[_Table], list[_Table]]:
-    """The tables of the likeliest file, and those of the others unless it is surely the one."""
-    files = iter(config_files_beside(path))
-    for file in files:
-        if tables := _tables(str(file), read_config_file(file)):
-            break
-    else:
-        return [], []
-    others = []
-    is_its_own = file.stem in (path.stem, f"{path.stem}_config", f"{path.stem}.config")
-    if not is_its_own and not any(_is_whole(table.config) for table in tables):
-        for file in files:
-            with suppress(ProbekitError):  # it need not be a config at all
-                others += _tables(str(file), read_config_file(file))
-    return tables, others
-
-
-def _passed(config: Any) -> list[_Table]:
+def _given_tables(config: Any, options: Options) -> dict[str, dict[str, Any]]:
+    """Return the tables of the `config` argument: a file, a dict or a config object."""
     if config is None:
-        return []
+        return {}
     if isinstance(config, str | Path):
         saved = read_config_file(Path(config))
-        tables = _tables(str(config), saved)
+        tables = _model_tables(str(config), saved, options)
         if not tables and not (isinstance(saved, dict) and _COMPUTED & saved.keys()):
             raise ProbekitError(
                 f"{config} has none of HookedTransformerConfig's options, such as act_fn. "
                 "Check that it is the model's config."
             )
-        return tables or [_Table(str(config), saved)]
+        return tables or {str(config): saved}
     if not isinstance(config, Mapping) and not hasattr(config, "n_layers"):
         raise ProbekitError(
             f"config must be a dict, or a JSON, TOML or YAML file, got {type(config).__name__}."
         )
     if hasattr(config, "to_dict"):  # ml_collections keeps its keys out of vars()
         config = config.to_dict()
-    return [_Table(_ARGUMENT, dict(config if isinstance(config, Mapping) else vars(config)))]
+    return {_ARGUMENT: dict(config if isinstance(config, Mapping) else vars(config))}
 
 
 def _is_whole(config: dict[str, Any]) -> bool:
-    """Whether it is a whole HookedTransformerConfig, in which every key is an option."""
+    """Return whether a table is a whole HookedTransformerConfig, whose every key is an option."""
     return {"use_attn_result", "init_mode", "parallel_attn_mlp"} <= config.keys()
 
 
 def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) -> None:
+    """Add a table's options. With `strict`, an unknown key is refused unless it is training's."""
     unread = []
     for key, raw in config.items():
         key, value = str(key), raw.item() if isinstance(raw, np.generic) else raw
@@ -195,7 +161,7 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
             if not _is_off(key, value):
                 raise ProbekitError(
                     f"{origin} sets {key}={_shown(value)}, which probekit's transformer does not "
-                    "compute. Build the model yourself and pass it to wrap()."
+                    f"compute. {USE_WRAP}"
                 )
         elif value is not None and not _INERT.fullmatch(key):
             nearest = get_close_matches(key.lower()[:100], sorted(_COMPUTED), n=1, cutoff=0.8)
@@ -219,12 +185,14 @@ def _add(options: Options, origin: str, config: dict[str, Any], strict: bool) ->
 
 
 def _is_off(key: str, value: Any) -> bool:
+    """Return whether an unsupported option has the value at which it changes nothing."""
     if not isinstance(value, int | float):
         return value is None
     return value == 1 if key == "rotary_scaling_factor" else value <= 0
 
 
 def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
+    """Add an option that probekit computes, unless its type is wrong or another table differs."""
     if key in ("eps", "attn_scale", "rotary_base") and isinstance(value, str):
         with suppress(ValueError):
             value = float(value)  # PyYAML gave the training script 1e-5 as text
@@ -252,5 +220,5 @@ def _add_computed(options: Options, origin: str, key: str, value: Any) -> None:
 
 
 def _shown(value: Any) -> str:
-    is_short = isinstance(value, int | float | str | Pickled)
+    is_short = isinstance(value, int | float | str)
     return repr(value)[:80] if is_short else f"a {type(value).__name__}"

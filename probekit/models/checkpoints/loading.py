@@ -1,4 +1,4 @@
-"""The door for models: from a file, a folder, a Hugging Face name, or the user's own code."""
+"""Opens a model from a file, a folder, a Hugging Face name, or the user's own code."""
 
 import os
 import re
@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from probekit.errors import ProbekitError, notify, unknown
+from probekit.errors import ProbekitError, notify, require_choice, unknown
 from probekit.files import PathLike, read_file
 from probekit.models.belief_net import BeliefNet
 from probekit.models.checkpoints import store
@@ -23,6 +24,7 @@ from probekit.models.model import Model
 from probekit.models.wrapping.wrap import configured, wrap
 
 _HUB = "hf://"  # says that a name is to be looked up at Hugging Face
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def load(
@@ -33,12 +35,14 @@ def load(
     token_ids: Sequence[int | str] | None = None,
     sites: Sequence[str] | None = None,
     causal: bool = True,
+    dtype: str | torch.dtype | None = None,
 ) -> Model:
     """Load a model exactly, or refuse it by name. No code in the file is ever run.
 
     Args:
         source: A checkpoint of probekit's or of a HookedTransformer; a run folder or a folder of
-            checkpoints, which gives its last; or a Hugging Face folder or name.
+            checkpoints, which gives its last; or the folder or name of a Hugging Face language
+            model or encoder.
         config: HookedTransformerConfig's options, as a dict or a JSON, TOML or YAML file. They
             stand above a config found in the checkpoint or beside it.
         bos: The token that starts every sequence, if the model was trained with one.
@@ -46,29 +50,50 @@ def load(
             model, strings. Without them, write a Hugging Face name as `hf://owner/name`.
         sites: The sites to read by default, instead of each block's output.
         causal: False runs each prefix alone, for a model that looks at later tokens.
+        dtype: The precision to compute in: `"float32"`, `"bfloat16"`, `"float16"` or `"float64"`.
+            By default float32, or float64 for a checkpoint file that was saved in it.
 
     Returns:
         The model. Whatever had to be guessed is in its `assumptions`.
     """
-    if not isinstance(source, str | os.PathLike) or not str(source):
-        raise ProbekitError(
-            f"load() takes a path or a Hugging Face name, got {type(source).__name__} "
-            f"{str(source)[:40]!r}. Pass a module to wrap() instead."
-        )
-    try:
-        model = _open(source, config, named=token_ids is not None)
-    except OSError as error:
-        raise ProbekitError(
-            f"Could not read {source}: {error.strerror or error}. Check the path."
-        ) from error
-    model = configured(model, bos=bos, token_ids=token_ids, sites=sites, causal=causal)
+    model = load_quietly(
+        source, config=config, bos=bos, token_ids=token_ids, sites=sites, causal=causal, dtype=dtype
+    )
     if model.assumptions:
         notify(" ".join(model.assumptions))
     return model
 
 
+def load_quietly(
+    source: PathLike,
+    *,
+    config: Any = None,
+    bos: int | str | None = None,
+    token_ids: Sequence[int | str] | None = None,
+    sites: Sequence[str] | None = None,
+    causal: bool = True,
+    dtype: str | torch.dtype | None = None,
+) -> Model:
+    """Do what `load` does, without its warning, for a caller that reports the assumptions."""
+    if not isinstance(source, str | os.PathLike) or not str(source):
+        raise ProbekitError(
+            f"load() takes a path or a Hugging Face name, got {type(source).__name__} "
+            f"{str(source)[:40]!r}. Pass a module to wrap() instead."
+        )
+    if dtype is not None:
+        require_choice("dtype", name := str(dtype).removeprefix("torch."), _DTYPES)
+        dtype = getattr(torch, name)
+    try:
+        model = _open(source, config, dtype, may_be_hub_name=token_ids is not None)
+    except OSError as error:
+        raise ProbekitError(
+            f"Could not read {source}: {error.strerror or error}. Check the path."
+        ) from error
+    return configured(model, bos=bos, token_ids=token_ids, sites=sites, causal=causal)
+
+
 def as_model(model: Any) -> Model:
-    """What an analysis was handed, as a `Model`."""
+    """Return the model or module that an analysis was given as a `Model`."""
     if isinstance(model, Model):
         return model
     if isinstance(model, BeliefNet):
@@ -121,19 +146,20 @@ def build_from_file(
     return wrap(built, sites, bos=bos, token_ids=token_ids, causal=causal)
 
 
-def _open(source: PathLike, config: Any, named: bool) -> Model:
+def _open(source: PathLike, config: Any, dtype: Any, may_be_hub_name: bool = False) -> Model:
+    """Open a name, a folder or a file with the loader of its kind."""
     if isinstance(source, str) and source.startswith(_HUB):
         _refuse_config(config, source)
-        return load_hugging_face(source.removeprefix(_HUB))
+        return load_hugging_face(source.removeprefix(_HUB), dtype)
     path = Path(os.path.expanduser(source))  # noqa: PTH111, which raises on an unknown user
-    if not path.exists() and not (named and _could_be_hub_name(source)):
+    if not path.exists() and not (may_be_hub_name and _could_be_hub_name(source)):
         raise _not_found(source, path)
     if not path.exists() or is_hugging_face(path):
         _refuse_config(config, source)
-        return load_hugging_face(str(path) if path.exists() else str(source))
+        return load_hugging_face(str(path) if path.exists() else str(source), dtype)
     if path.is_dir():
         last, notes = last_checkpoint(path)
-        model = _open(last, config, named)
+        model = _open(last, config, dtype)
         model.assumptions = (*model.assumptions, *notes)
         return model
     if path.suffix == ".json":
@@ -143,8 +169,20 @@ def _open(source: PathLike, config: Any, named: bool) -> Model:
     store.check_weight_file(path)
     if is_safetensors(path) and store.read_description(path) is not None:
         _refuse_config(config, path)
-        return load_model(path)
-    return load_hooked(path, config)
+        model = load_model(path)
+    else:
+        model = load_hooked(path, config)
+    return model if dtype is None else _in_dtype(model, dtype)
+
+
+def _in_dtype(model: Model, dtype: torch.dtype) -> Model:
+    """Cast a model's weights in place, unless it cannot compute in that precision."""
+    model.network.to(dtype)
+    try:
+        model.logits([0])
+    except RuntimeError as error:  # torch has no complex numbers in bfloat16
+        raise ProbekitError(f"The {model.name} cannot run in {dtype}. Leave dtype out.") from error
+    return model
 
 
 def _refuse_config(config: Any, source: PathLike) -> None:

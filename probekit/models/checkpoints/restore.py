@@ -11,7 +11,14 @@ from probekit.models.belief_net import BeliefNetModel
 from probekit.models.checkpoints.store import Attributes, read_description, read_tensors
 from probekit.models.model import Model
 from probekit.models.recurrent import Recurrent
+from probekit.models.transformer.adapter import Transformer
 from probekit.models.transformer.config import TransformerConfig
+
+_KINDS: dict[str, Any] = {
+    "transformer": Transformer,
+    "recurrent": Recurrent,
+    "belief_net": BeliefNetModel,
+}
 
 
 def load_model(path: PathLike) -> Model:
@@ -22,7 +29,7 @@ def load_model(path: PathLike) -> Model:
             f"{path} holds weights but no architecture, as the checkpoints of a wrapped module do. "
             "Load them into your module with safetensors.torch.load_file, and pass it to wrap()."
         )
-    adapter = _adapter(description.get("kind"))
+    require_choice("kind of model", description.get("kind"), _KINDS)
     weights = read_tensors(path)
     try:
         recorded = Attributes.model_validate(description)
@@ -33,7 +40,7 @@ def load_model(path: PathLike) -> Model:
         architecture = description["architecture"]
         if description["kind"] == "recurrent":
             architecture = migrations.recurrent_architecture(architecture)
-        model = adapter.from_architecture(architecture)
+        model = _KINDS[description["kind"]].from_architecture(architecture)
         if any(tensor.dtype == torch.float64 for tensor in weights.values()):
             model.network.double()
         model.network.load_state_dict(weights)
@@ -44,12 +51,3 @@ def load_model(path: PathLike) -> Model:
         raise ProbekitError(
             f"The weights in {path} do not fit its description. Copy or save it again. ({error})"
         ) from error
-
-
-def _adapter(kind: Any) -> Any:
-    require_choice("kind of model", kind, ("transformer", "recurrent", "belief_net"))
-    if kind == "transformer":
-        from probekit.models.transformer.adapter import Transformer  # takes seconds to import
-
-        return Transformer
-    return Recurrent if kind == "recurrent" else BeliefNetModel

@@ -36,27 +36,34 @@ class Attributes(BaseModel):
 
 
 def write_tensors(path: PathLike, tensors: dict[str, Tensor], description: dict[str, Any]) -> Path:
+    """Write a safetensors file, with the description as JSON in its header."""
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     header = {_HEADER_KEY: json.dumps({"format": FORMAT, **description})}
     return write_file(path, safetensors.torch.save(copies, metadata=header))
 
 
-def check_weight_file(path: Path) -> None:
+def check_weight_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> None:
     """Refuse, unread, a file that is empty, a pointer to the real one, or too large."""
     size = path.stat().st_size
     if not size:
         raise ProbekitError(f"{path} is empty. Copy or save it again.")
-    if size < 1024 or size > MAX_FILE_BYTES:
-        read_file(path, MAX_FILE_BYTES)
+    if size > max_bytes:
+        raise ProbekitError(
+            f"{path} is {size / 1e9:,.1f} GB, past the limit of {max_bytes / 1e9:,.1f} GB. Load it "
+            "yourself and pass it to wrap()."
+        )
+    if size < 1024:
+        read_file(path, 1024)  # it refuses a Git LFS pointer
 
 
 def read_metadata(path: PathLike) -> dict[str, str]:
+    """Return the text in the header of a safetensors file, by key."""
     with _reading(path), safetensors.safe_open(path, "pt") as file:
         return file.metadata() or {}
 
 
 def read_description(path: PathLike) -> dict[str, Any] | None:
-    """What probekit recorded in a safetensors file, or None if something else wrote it."""
+    """Return what probekit recorded in a safetensors file, or None if it did not write it."""
     header = read_metadata(path).get(_HEADER_KEY)
     with _reading(path):
         description = None if header is None else dict(json.loads(header))
