@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import RLock
 from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -22,6 +23,7 @@ Found = TypeVar("Found")
 
 _MAX_WORKERS = 4  # each holds a batch or a few covariances; further cores go to BLAS
 _workers = ContextVar("workers", default=0)  # 0 outside `sharing_cores`, and inside a job
+_turn = RLock()
 
 
 @contextmanager
@@ -42,6 +44,17 @@ def sharing_cores() -> Iterator[None]:
             yield
     finally:
         _workers.reset(token)
+
+
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """Keep other threads out of their own such blocks, while this one changes what they share."""
+    with _turn:
+        token = _workers.set(1)  # a worker that waited for its turn would wait for ever
+        try:
+            yield
+        finally:
+            _workers.reset(token)
 
 
 def parallel_map(job: Callable[[Item], Found], items: Iterable[Item]) -> Iterator[Found]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -29,14 +29,18 @@ from probekit.models.copying import copy_module, moved_module
 from probekit.models.edit import Edit
 from probekit.models.torch_state import (
     attention_fast_path,
-    eval_mode,
-    full_precision,
+    isolated,
+    reading,
     seeded,
     uncompiled,
+    unscaled,
 )
 from probekit.models.twins.derived import rederive
 from probekit.models.twins.permuting import permuted
 from probekit.processes.process import Process
+from probekit.threads import taking_turns
+
+LARGE_HEAD = 1000  # logits; from here on it pays to compute only those that are needed
 
 
 class Outputs(NamedTuple):
@@ -93,7 +97,6 @@ class Model(ABC):
     spare_vocabulary: bool = False  # ids beyond the process's are expected, so they only warn
     causal: bool = True
     _by_prefix = False
-    is_thread_safe: bool = False  # whether several threads may `read` it at once
     batch_cells: int = 16_384  # how many tokens to run at once
 
     # Sentences that an adapter with components sets where they apply.
@@ -109,6 +112,13 @@ class Model(ABC):
     ) -> dict[str, Tensor]:
         """Return the activations of `_forward`. An adapter may stop as soon as it has them."""
         return self._forward(ids, sites, edits).activations
+
+    def _forward_over(
+        self, kept: list[int], ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> Outputs:
+        """Return `_forward` with only the `kept` logits. An adapter may skip the others."""
+        logits, found = self._forward(ids, sites, edits)
+        return Outputs(None if logits is None else logits[..., kept], found)
 
     def _unembedding(self) -> tuple[Tensor, Tensor] | None:
         """The weight [n_logits, d] and bias [n_logits] that take `final_site` to the logits."""
@@ -128,6 +138,11 @@ class Model(ABC):
     @property
     def has_fresh_twins(self) -> bool:
         return type(self).reinitialised is not Model.reinitialised
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether several threads can `read` it at once. Otherwise they take turns."""
+        return False
 
     @property
     def has_logits(self) -> bool:
@@ -243,8 +258,7 @@ class Model(ABC):
         if self.bos is None or not self.has_logits:
             return None
         with self.evaluating():
-            alone = self._forward(torch.tensor([[self.bos]], device=self.device), (), ())
-        logits = self._over_symbols(alone).logits
+            logits = self._outputs(torch.tensor([[self.bos]], device=self.device), (), ()).logits
         return None if logits is None else logits[0, 0]
 
     def activations(
@@ -343,19 +357,25 @@ class Model(ABC):
             )
             for edit in edits
         ]
-        ids = self._ids(tokens)
-        if logits and self.has_logits:
-            outputs = self._forward(ids, sites, shifted)
-        else:
-            outputs = Outputs(None, self._activations(ids, sites, shifted))
-        return self._over_symbols(_map(outputs, lambda x: x[:, self._offset :]))
+        outputs = self._outputs(self._ids(tokens), sites, shifted, logits)
+        return _map(outputs, lambda x: x[:, self._offset :])
+
+    def _outputs(
+        self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit], logits: bool = True
+    ) -> Outputs:
+        """Run the network's own ids, in whichever way computes the least."""
+        if not (logits and self.has_logits):
+            return Outputs(None, self._activations(ids, sites, edits))
+        if kept := self._output_ids():
+            return self._forward_over(kept, ids, sites, edits)
+        return self._forward(ids, sites, edits)
 
     def unembedding(self) -> tuple[Tensor, Tensor] | None:
         """The weight [outputs, d] and bias [outputs] after `final_site`, where they are known."""
         found = self._unembedding()
         if found is None:
             return None
-        kept = self._output_ids(len(found[0]))
+        kept = self._output_ids() or slice(None)
         weight, bias = (x.detach()[kept].to(self.device) for x in found)
         return weight, bias
 
@@ -374,10 +394,11 @@ class Model(ABC):
         """Return this model around an untrained network, with nothing learned left beside it."""
         try:
             with (
+                seeded(seed, self.device),
                 torch.no_grad(),
                 uncompiled(),
                 attention_fast_path(False),
-                seeded(seed, self.device),
+                unscaled(self.network),
             ):
                 twin = self._with_network(make())
                 rederive(twin.network, self.network, twin._run_random)
@@ -396,16 +417,19 @@ class Model(ABC):
         """`forward` on n short sequences of uniform tokens, always the same ones."""
         n_symbols = (self.n_embeddings or 2) if self.symbols is None else len(self.symbols)
         shape = n, min(self.context or 8, 8)
-        tokens = torch.randint(n_symbols, shape, generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(n_symbols, shape, generator=generator, device="cpu")
         return self.forward(tokens.to(self.device))
 
     def copy(self) -> Self:
         """A copy with weights of its own."""
-        return self._with_network(copy_module(self.network))
+        with taking_turns(), isolated():  # another thread's hooks would be copied too
+            return self._with_network(copy_module(self.network))
 
     def moved(self, device: torch.device, double: bool = False) -> Self:
         """A copy on a device, perhaps in float64, made without a copy where the model is."""
-        return self._with_network(moved_module(self.network, device, double))
+        with taking_turns(), isolated():
+            return self._with_network(moved_module(self.network, device, double))
 
     def _with_network(self, network: nn.Module) -> Self:
         twin = copy.copy(self)
@@ -499,7 +523,7 @@ class Model(ABC):
             )
         model._logits_are_labels = process.predicts == "state"
         if model.n_logits is not None:
-            found = len(torch.arange(model.n_logits)[model._output_ids(model.n_logits)])
+            found = len(model._output_ids() or range(model.n_logits))
             if found != process.n_outputs:
                 raise ProbekitError(
                     f"The model has {found} outputs, but a model of {process.name} needs "
@@ -536,17 +560,9 @@ class Model(ABC):
                 f"Use a length of at most {self.context}, or a model with a longer context."
             )
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """The arithmetic that the network trained with, without gradients or dropout."""
-        with (
-            torch.no_grad(),
-            uncompiled(),
-            attention_fast_path(False),
-            full_precision(self.device),
-            eval_mode(self.network),
-        ):
-            yield
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Return a block in which the network is as it trained, without gradients or dropout."""
+        return reading(self.network, self.device)
 
     @property
     def _offset(self) -> int:
@@ -556,17 +572,14 @@ class Model(ABC):
         ids = tokens if self.symbols is None else tokens.new_tensor(self.symbols)[tokens]
         return ids if self.bos is None else nn.functional.pad(ids, (1, 0), value=self.bos)
 
-    def _output_ids(self, n_logits: int) -> list[int] | slice:
-        """A head may leave out ids that are only ever inputs; then it has one logit a symbol."""
-        if self.symbols is None or self._logits_are_labels or max(self.symbols) >= n_logits:
-            return slice(None)
-        return list(self.symbols)
+    def _output_ids(self) -> list[int] | None:
+        """Return which logits are the symbols', or None if all are.
 
-    def _over_symbols(self, outputs: Outputs) -> Outputs:
-        if outputs.logits is None:
-            return outputs
-        kept = self._output_ids(outputs.logits.shape[-1])
-        return Outputs(outputs.logits[..., kept], outputs.activations)
+        A head may leave out ids that are only ever inputs, and then has one logit for each symbol.
+        """
+        if self.symbols is None or self._logits_are_labels:
+            return None
+        return list(self.symbols) if max(self.symbols) < (self.n_logits or 0) else None
 
     def __repr__(self) -> str:
         context = self.context or "unlimited"

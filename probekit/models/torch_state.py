@@ -1,26 +1,50 @@
-"""Blocks that change torch's global settings or a network's modes, and put them back."""
+"""Blocks that change torch's settings or a network's modes, and put them back.
+
+Threads take turns in the blocks that change something that they share.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from probekit.errors import require_int
+from probekit.threads import taking_turns
 
+CPU = torch.device("cpu")
 _LIBRARIES = ("torch", "transformers", "transformer_lens")  # their `train` changes no weight
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch inside the block, and give the user their own random state back afterwards."""
+def isolated(device: torch.device = CPU) -> Iterator[None]:
+    """Leave the caller's inference mode and autocast, for work on `device`.
+
+    If the caller has set a default device, `device` takes its place, since their own modules may
+    count on there being one. All three settings belong to the calling thread alone.
+    """
+    with ExitStack() as blocks:
+        if torch.is_inference_mode_enabled():
+            blocks.enter_context(torch.inference_mode(False))
+            blocks.enter_context(torch.no_grad())
+        for kind in {"cpu", device.type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                blocks.enter_context(torch.autocast(kind, enabled=False))
+        if torch.empty(0).device not in (CPU, device):
+            blocks.enter_context(torch.device(device))
+        yield
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Run the block `isolated` and seeded, and give the user their own random state back."""
     seed = require_int("seed", seed, 0, 2**63 - 1)
-    with ExitStack() as restore:
+    with taking_turns(), isolated(device), ExitStack() as restore:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)
-        if device is not None and device.type != "cpu":
+        if device.type != "cpu":
             backend = torch.get_device_module(device.type)
             restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             # A backend's manual_seed acts on its current device. MPS has only one.
@@ -30,11 +54,46 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def eval_mode(network: nn.Module) -> Iterator[list[str]]:
-    """Call the network's own `eval`, and give each submodule its mode back afterwards.
+def reading(network: nn.Module, device: torch.device) -> Iterator[list[str]]:
+    """Run a network with the arithmetic that it trained with, without gradients or dropout.
 
-    Yields the submodules that it would have left training. Dropout is off in those too.
+    Yields the submodules that its own `eval` would have left in training mode.
     """
+    with (
+        taking_turns(),
+        isolated(device),
+        torch.no_grad(),
+        uncompiled(),
+        attention_fast_path(False),
+        full_precision(device),
+        unscaled(network),
+        _eval_mode(network) as overruled,
+    ):
+        yield overruled
+
+
+@contextmanager
+def unscaled(network: nn.Module) -> Iterator[None]:
+    """Keep RWKV's weights as they are in training.
+
+    In eval mode it would divide some of them, in place, and its residual stream by powers of two.
+    """
+    parts: list[Any] = [part for part in network.modules() if "layers_are_rescaled" in vars(part)]
+    with ExitStack() as restore:
+        for part in parts:
+            mode, part.training = part.training, True
+            with torch.inference_mode(next(part.parameters()).is_inference()):
+                part._rescale_layers()  # undoes what the user's own evaluation has left
+            part.training = mode
+            restore.callback(setattr, part, "layers_are_rescaled", False)
+            restore.callback(setattr, part.config, "rescale_every", part.config.rescale_every)
+            part.config.rescale_every = 0
+        yield
+
+
+@contextmanager
+def _eval_mode(network: nn.Module) -> Iterator[list[str]]:
+    """Call the network's own `eval`, and give each submodule its mode back afterwards."""
     modes = {module: module.training for module in network.modules()}
     if not any(modes.values()):
         yield []
@@ -54,7 +113,7 @@ def eval_mode(network: nn.Module) -> Iterator[list[str]]:
 
 
 def restore_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Through each module's own `train`, which may reach parts that `modules` does not list."""
+    """Put modes back through each module's own `train`, which may reach unlisted parts."""
     for module, mode in modes.items():  # parents come first, and set their children too
         if module.training != mode:
             module.train(mode)
@@ -62,7 +121,7 @@ def restore_modes(modes: Mapping[nn.Module, bool]) -> None:
 
 
 def _at_risk(network: nn.Module) -> set[Tensor]:
-    """The weights of submodules that are training and have a `train` of their own."""
+    """Return the weights of submodules that are training and have a `train` of their own."""
     return {
         weight
         for module in network.modules()
@@ -74,7 +133,7 @@ def _at_risk(network: nn.Module) -> set[Tensor]:
 
 @contextmanager
 def one_thread(wanted: bool = True) -> Iterator[None]:
-    """For small operations, where torch's threads gain little and stall beside other programs."""
+    """Run torch on one thread. On small operations more gain little, and stall when busy."""
     before = torch.get_num_threads()
     if not wanted or before == 1:
         yield
@@ -95,7 +154,7 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 @contextmanager
 def attention_fast_path(enabled: bool) -> Iterator[None]:
-    """torch's fused encoder runs only in inference, skips hooks, and misreads a float mask."""
+    """Switch torch's fused encoder on or off. It skips hooks, and misreads a float mask."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(enabled)
     try:
@@ -104,24 +163,52 @@ def attention_fast_path(enabled: bool) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
+def rounds_float32(device: torch.device) -> bool:
+    """Return whether torch may compute float32 products on this device in TF32 or bfloat16."""
+    matmul = getattr(torch.backends.mkldnn, "matmul", None)  # from torch 2.9
+    on_cpu = matmul.fp32_precision if matmul else torch.get_float32_matmul_precision()
+    return device.type == "cuda" or on_cpu not in ("none", "ieee", "highest")
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Keep CUDA from rounding float32 to TF32, which has ten bits."""
+    """Keep torch from rounding float32 to TF32 or bfloat16, which have ten and seven bits."""
     backends: Any = torch.backends
+    cudnn = backends.cudnn
     with ExitStack() as restore:
-        if device.type == "cuda" and not hasattr(backends, "fp32_precision"):  # before torch 2.9
-            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        if rounds_float32(device) and not hasattr(backends, "fp32_precision"):  # before torch 2.9
+            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             matmul = torch.get_float32_matmul_precision()
             restore.callback(torch.set_float32_matmul_precision, matmul)
-            backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
-        elif device.type == "cuda":  # `allow_tf32` raises once anything has used these settings
+            cudnn.allow_tf32 = False
+            torch.set_float32_matmul_precision("highest")
+        elif rounds_float32(device):
             # The first covers all of CUDA. Those that follow it are then left untouched.
-            cudnn = backends.cudnn
-            for scope in (cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            scopes = [cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+            _allow_cudnn_flags(restore)
+            for scope in scopes if device.type == "cuda" else [backends.mkldnn.matmul]:
                 if scope.fp32_precision != "ieee":
                     restore.callback(_restore_precision, scope, scope.fp32_precision)
                     scope.fp32_precision = "ieee"
         yield
+
+
+def _allow_cudnn_flags(restore: ExitStack) -> None:
+    """Let a forward pass enter `torch.backends.cudnn.flags` while `fp32_precision` is changed.
+
+    That reads the older setting `allow_tf32`, which raises once the two disagree. Changing it too
+    would cut its tie to the newer one for good, so it is only made to answer False.
+    """
+    cudnn, core = torch.backends.cudnn, torch._C
+    with suppress(RuntimeError):  # the caller has made them disagree already
+        before = cudnn.allow_tf32
+
+        def answer() -> bool:
+            restore.callback(setattr, cudnn, "allow_tf32", before)  # `flags` will overwrite it
+            return False
+
+        restore.callback(setattr, core, "_get_cudnn_allow_tf32", core._get_cudnn_allow_tf32)
+        core._get_cudnn_allow_tf32 = answer
 
 
 def _restore_precision(scope: Any, precision: str) -> None:

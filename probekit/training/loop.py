@@ -13,7 +13,7 @@ from probekit.errors import ProbekitError, require_choice, require_int, require_
 from probekit.files import PathLike, as_path
 from probekit.models.devices import on_device, seeded
 from probekit.models.model import Model
-from probekit.models.torch_state import one_thread
+from probekit.models.torch_state import one_thread, unscaled
 from probekit.processes.groups import Group
 from probekit.processes.process import Process
 from probekit.training.checks import check_cannot_see_ahead
@@ -189,17 +189,22 @@ def train(
 
     working = on_device(matched, device)
     working.training_objective = targets
-    trainer = Trainer(working, lesson, exam, recipe, path)
     is_small = working.n_parameters * recipe.batch_size * lesson.length < _SMALL_STEP
-    try:
-        with seeded(seed, working.device), one_thread(is_small):
+    with (
+        seeded(seed, working.device),
+        one_thread(is_small),
+        unscaled(model.network),
+        unscaled(working.network),
+    ):
+        trainer = Trainer(working, lesson, exam, recipe, path)
+        try:
             check_cannot_see_ahead(working, process, lesson.length)
             trainer.run(progress, callback)
             # Again, since weights that start at zero can hide the path from a later token.
             check_cannot_see_ahead(working, process, lesson.length)
-    finally:
-        if working.network is not model.network:
-            model.network.load_state_dict(working.network.state_dict())
+        finally:
+            if working.network is not model.network:
+                model.network.load_state_dict(working.network.state_dict())
     model.training_length, model.training_objective = working.training_length, targets
 
     measured_on = "fresh sequences" if data is None else "the training data"

@@ -81,8 +81,9 @@ class ResumeFile:
             moments.setdefault(int(index), {})[key] = tensor.clone()
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
         torch.set_rng_state(random_state)
-        if self.model.device.type == "cuda" and "random/cuda" in tensors:
-            torch.cuda.set_rng_state(tensors["random/cuda"], self.model.device)
+        device = self.model.device
+        if device.type != "cpu" and (state := tensors.get(f"random/{device.type}")) is not None:
+            torch.get_device_module(device.type).set_rng_state(state, device)
         return progress
 
     @contextmanager
@@ -104,8 +105,9 @@ class ResumeFile:
         for index, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer/{index}/{k}": t for k, t in state.items() if t is not None}
         tensors["random/cpu"] = torch.get_rng_state()
-        if self.model.device.type == "cuda":
-            tensors["random/cuda"] = torch.cuda.get_rng_state(self.model.device)
+        if (device := self.model.device).type != "cpu":
+            backend = torch.get_device_module(device.type)
+            tensors[f"random/{device.type}"] = backend.get_rng_state(device)
         saved = {"fingerprint": self.fingerprint, "progress": progress, "untrained": self.untrained}
         checksum = tensors_digest(tensors, list(saved.values()))
         write_tensors(self.path, tensors, saved | {"checksum": checksum, "outputs": self.outputs})

@@ -58,6 +58,11 @@ class Trainer:
         self.parameters = [p for p in model.network.parameters() if p.requires_grad]
         if not self.parameters:
             raise ProbekitError(f"The {model.name} has no parameters that require gradients.")
+        if any(parameter.is_inference() for parameter in self.parameters):
+            raise ProbekitError(
+                f"The {model.name} was built inside torch.inference_mode(), so it cannot be "
+                "trained. Build it outside."
+            )
         self.optimizer = _optimizer(self.parameters, recipe)
         n_exam = max(8, _EXAM_CELLS // exam.length)
         self.exam = exam.draw(n_exam, generator(recipe.seed, Draws.VALIDATION), with_ideal=True)
@@ -118,7 +123,7 @@ class Trainer:
         self.optimizer.zero_grad()
         loss.backward()
         if recipe.clip:
-            torch.nn.utils.clip_grad_norm_(self.parameters, recipe.clip, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self.parameters, recipe.clip)
         share = SCHEDULES[recipe.schedule](self.step / recipe.steps) * self.plateau.share
         self.optimizer.param_groups[0]["lr"] = recipe.learning_rate * share
         self.optimizer.step()
@@ -247,7 +252,8 @@ def _optimizer(parameters: list[Any], recipe: Recipe) -> torch.optim.Optimizer:
 def _cross_entropy(logits: Tensor | None, examples: Examples) -> Tensor:
     if logits is None:
         raise ProbekitError("This model has no logits to train. Give it an output layer.")
-    scores, targets = logits.flatten(0, 1), torch.tensor(examples.targets).flatten(0, 1)
+    scores = logits.flatten(0, 1)
+    targets = torch.tensor(examples.targets, device="cpu").flatten(0, 1)  # MPS has no float64
     if scores.shape[1] < 16:  # torch's softmax is slow along a last axis this short
         scores, targets = scores.T[None], targets.t()[None]
     if not targets.is_floating_point():

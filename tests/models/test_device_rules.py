@@ -186,7 +186,14 @@ b.fp32_precision = "none"
 b.cuda.matmul.allow_tf32 = True
 with full_precision(torch.device("cuda")):
     assert "tf32" not in state()
+    with b.cudnn.flags(enabled=False):  # as a forward pass may
+        pass
+    assert "tf32" not in state()
 assert b.cuda.matmul.allow_tf32 and b.cudnn.allow_tf32
+torch.set_float32_matmul_precision("medium")
+with full_precision(torch.device("cpu")):
+    assert b.mkldnn.matmul.fp32_precision == "ieee"
+assert torch.get_float32_matmul_precision() == "medium"
 """
 
 

@@ -7,6 +7,7 @@ from torch.nn.utils import parametrizations, prune
 
 import probekit as pk
 from probekit.models.model import NoUntrainedTwin
+from probekit.models.twins import permuting
 from tests.models.hooked_reference import tokens_for
 from tests.models.modules import Lstm, Mixed, built
 
@@ -184,3 +185,16 @@ def test_constants_and_an_unused_head_are_no_obstacle():
     module.table, module.value_head = torch.arange(8.0), built(nn.Linear, 8, 1)
     module.mix = lambda x: x + module.table
     assert torch.equal(pk.wrap(module).untrained(0).network.table, module.table)
+
+
+def test_a_huge_weight_is_permuted_evenly(monkeypatch):
+    monkeypatch.setattr(permuting, "_LARGE_ENTRIES", 2**11)
+    monkeypatch.setattr(permuting, "_HUGE_ENTRIES", 2**14)
+    table = nn.Embedding.from_pretrained(torch.arange(256 * 64.0).view(256, 64))
+    drawn = permuting.permuted(table, 0, {}).weight
+    assert torch.equal(drawn.flatten().sort().values, table.weight.flatten())
+    # Each row and column is a fair sample of the old rows, and of the old columns.
+    for source, size in ((drawn // 64, 256), (drawn % 64, 64)):
+        for axis in (0, 1):
+            error = size / (12 * drawn.shape[axis]) ** 0.5
+            assert 0.7 < source.mean(axis).std() / error < 1.3

@@ -126,9 +126,33 @@ def test_a_post_norm_stream_is_not_a_sum_but_has_its_heads():
             model.components_before("blocks.1.hook_resid_post")
 
 
-def test_attention_without_its_output_projection_is_not_taken_for_a_write():
-    model = pk.wrap(language_model("bert", {"intermediate_size": 8, "is_decoder": True}))
-    assert not model.components and model.missing_components
+def test_berts_heads_are_read_through_the_projection_that_follows_its_attention():
+    network = language_model("bert", {"intermediate_size": 8, "is_decoder": True})
+    model = pk.wrap(network)
+    without = ablated(model, "blocks.1.head.2")
+    layer(network, "1.attention.output.dense").weight.data[:, 8:12] = 0
+    close(without, network(TOKENS).logits)
+    without = ablated(model, "blocks.1.mlp")
+    for weight in layer(network, "1.output.dense").parameters():
+        weight.data.zero_()
+    close(without, network(TOKENS).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])  # the second has a shared expert too
+def test_experts_are_a_blocks_mlp_in_any_precision(kind, dtype):
+    options = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
+    options |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    config = transformers.AutoConfig.for_model(
+        kind, **SIZES | LLAMA | options | {"initializer_range": 0.02}
+    )
+    network, written = built(transformers.AutoModelForCausalLM.from_config, config).to(dtype), []
+    model = pk.wrap(network)
+    experts = next(part for part in network.model.layers[1].children() if hasattr(part, "experts"))
+    experts.register_forward_hook(lambda _m, _args, output: written.append(output))
+    found = model.activations(TOKENS, "blocks.1.mlp")["blocks.1.mlp"]
+    assert torch.equal(found, written[0][0] if isinstance(written[0], tuple) else written[0])
+    assert model.missing_components is None
 
 
 class PreNorm(nn.Module):

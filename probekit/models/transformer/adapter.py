@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from probekit.data.rows import RowBatch
 from probekit.errors import ProbekitError
-from probekit.models.devices import seeded
 from probekit.models.edit import Edit
-from probekit.models.model import Model, Outputs, PassEnded
+from probekit.models.model import LARGE_HEAD, Model, Outputs, PassEnded
+from probekit.models.torch_state import isolated, rounds_float32, seeded
 from probekit.models.transformer.attention import Batch
 from probekit.models.transformer.config import TransformerConfig
 from probekit.models.transformer.export import to_transformer_lens
@@ -48,13 +49,12 @@ class Transformer(Model):
     kind = "transformer"
     name = "transformer"
     final_site = FINAL_SITE
-    is_thread_safe = True
     network: Network
 
     def __init__(self, config: TransformerConfig, seed: int = 0) -> None:
         with seeded(seed):  # torch's own initialisation would draw on the user's random state
             network = Network(config)
-        network.initialise(int(seed))
+            network.initialise(int(seed))
         self._hold(network)
 
     @classmethod
@@ -78,25 +78,41 @@ class Transformer(Model):
     def from_architecture(cls, architecture: dict[str, Any]) -> Transformer:
         return cls(TransformerConfig.checked(architecture))
 
-    def evaluating(self) -> Any:
-        """It has no dropout, so on a CPU nothing that threads share needs changing."""
-        return torch.no_grad() if self.device.type == "cpu" else super().evaluating()
+    @property
+    def is_thread_safe(self) -> bool:
+        """It has no dropout, so as a rule nothing that threads share needs changing."""
+        return not rounds_float32(self.device)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        around = isolated(self.device) if self.is_thread_safe else super().evaluating()
+        with around, torch.no_grad():
+            yield
 
     def to_transformer_lens(self) -> Any:
         return to_transformer_lens(self.network)
 
     def read(self, batch: RowBatch, sites: Sequence[str] = (), *, logits: bool = True) -> Outputs:
         n, length = batch.tokens.shape
-        if not self._may_share(length) or 2 * len(batch.position) > n * length:
+        is_mostly_shared = 2 * len(batch.position) <= n * length
+        if not (self._may_share(length) and is_mostly_shared):
             return super().read(batch, sites, logits=logits)
         self.check_length(length)
         resolved = self.resolve_sites(sites) if sites else ()
-        tree = PrefixTree(self._ids(torch.tensor(batch.tokens, device=self.device)))
         with self.evaluating():
-            scores, found = self._pass(tree, resolved, (), logits and self.has_logits)
+            tree = PrefixTree(self._ids(torch.tensor(batch.tokens, device=self.device)))
+            wanted = logits and self.has_logits
+            scores, found = self._pass(tree, resolved, (), wanted, self._output_ids())
         nodes = tree.node[batch.sequence, batch.position + self._offset]
         picked = {site: found[self.site_named(site)].index_select(0, nodes) for site in sites}
-        return self._over_symbols(Outputs(None if scores is None else scores[nodes], picked))
+        return Outputs(None if scores is None else scores[nodes], picked)
+
+    def _forward_over(
+        self, kept: list[int], ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> Outputs:
+        if self.config.d_vocab_out < LARGE_HEAD:
+            return super()._forward_over(kept, ids, sites, edits)
+        return self._pass(self.network.sequences(ids), sites, edits, kept=kept)
 
     def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
         only_logits = not sites and not edits  # as in training
@@ -127,19 +143,29 @@ class Transformer(Model):
         return not looks_ahead and length <= _MAX_TREE_LENGTH
 
     def _pass(
-        self, batch: Batch, sites: Sequence[str], edits: Sequence[Edit], logits: bool = True
+        self,
+        batch: Batch,
+        sites: Sequence[str],
+        edits: Sequence[Edit],
+        logits: bool = True,
+        kept: list[int] | None = None,
     ) -> Outputs:
+        """Run the network only as far as is needed, and its head only for the `kept` logits."""
+        narrows = logits and kept is not None
+        awaited = {*sites, FINAL_SITE} if narrows else set(sites)
         found, scores = {}, None
 
         def visit(site: str, x: Tensor) -> Tensor:
             for edit in edits:
                 x = edit.apply(x) if edit.site == site else x
-            if site in sites:
+            if site in awaited:
                 found[site] = x.contiguous()  # the positions' embedding is a view of one sequence
-            if not logits and found.keys() >= set(sites):
+            if (narrows or not logits) and len(found) == len(awaited):
                 raise PassEnded
             return x
 
         with suppress(PassEnded):
             scores = self.network.visited(batch, visit, {*sites, *(edit.site for edit in edits)})
+        if narrows:
+            scores = F.linear(found[FINAL_SITE], *(x[kept] for x in self._unembedding()))
         return Outputs(scores, {site: found[site] for site in sites})

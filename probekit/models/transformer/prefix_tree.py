@@ -45,7 +45,7 @@ class PrefixTree:
         visible = (paths.gather(2, key_positions) == keys[:, None]) & (self.lag >= 0)
         visible[..., : length - 1] &= (earlier < own[:, :1])[:, None]  # the others are among `own`
         self._keys = keys.flatten()
-        self._mask = torch.where(visible[:, None], 0.0, -torch.inf)
+        self._mask = visible[:, None].float().log()  # 0 or -inf
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> Tensor:
         """Each prefix attends to its own ancestors, on and to [m, h, e]."""

@@ -1,5 +1,7 @@
 """A copy of a network with each weight's entries permuted: the same scale, nothing learned."""
 
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -12,6 +14,7 @@ from probekit.errors import ProbekitError
 from probekit.models.copying import LARGE_BYTES, copy_module, held_tensors, n_bytes
 
 _LARGE_ENTRIES = 2**18  # of one weight
+_HUGE_ENTRIES = 2**23
 
 Draw = Callable[..., Tensor]
 
@@ -69,22 +72,51 @@ class _Shuffler:
         self.orders: dict[tuple[int, torch.device], Tensor] = {}
 
     def permutation(self, weight: Tensor) -> Draw:
-        """A function that permutes the entries of `weight`, or in the same way those of a mask."""
-        size, key = weight.numel(), (weight.numel(), weight.device)
+        """Return a function that permutes the entries of `weight`, or those of its mask alike."""
+        size = weight.numel()
+        if size >= _HUGE_ENTRIES:
+            return self._in_piles(weight)
         if size < _LARGE_ENTRIES:
-            order = torch.randperm(size, generator=self.generator).to(weight.device)
+            order = torch.randperm(size, generator=self.generator, device="cpu").to(weight.device)
             return lambda x=weight: x.flatten()[order].view(x.shape)
-        # Drawing an order costs far more than applying it, so large weights of one size share
-        # theirs. Each is first rotated by its own amount, which leaves no two of them aligned.
-        if key not in self.orders:
-            dtype = torch.int32 if size < 2**31 else torch.int64
-            order = torch.randperm(size, generator=self.generator, dtype=dtype)
-            self.orders[key] = order.to(weight.device)
-        order, shift = self.orders[key], int(self.random.integers(size))
+        order, shift = self._shared_order(size, weight.device), int(self.random.integers(size))
         return lambda x=weight: x.flatten().roll(shift).index_select(0, order).view(x.shape)
 
+    def _shared_order(self, size: int, device: torch.device) -> Tensor:
+        """Return the one random order for this size, as drawing it costs more than applying it.
+
+        Whatever it is applied to is first rotated by its own amount, so that no two are aligned.
+        """
+        if (size, device) not in self.orders:
+            order = torch.randperm(size, generator=self.generator, dtype=torch.int32, device="cpu")
+            self.orders[size, device] = order.to(device)
+        return self.orders[size, device]
+
+    def _in_piles(self, weight: Tensor) -> Draw:
+        """Deal the entries into piles that fit the processor's cache, and permute each pile.
+
+        The number of piles has no factor in common with a row's length, so each pile is an even
+        sample of all the rows and columns.
+        """
+        size = weight.numel()
+        counts = itertools.count(min(size // _LARGE_ENTRIES, 128))
+        n_piles = next(n for n in counts if math.gcd(n, size) == 1)
+        height = size // n_piles
+        order = self._shared_order(height, weight.device)
+        start, *shifts = self.random.integers(size, size=n_piles + 1).tolist()
+
+        def draw(x: Tensor = weight) -> Tensor:
+            entries = x.flatten().roll(start)  # this alone moves the few that fill no pile
+            dealt = entries[: n_piles * height]
+            piles = dealt.view(height, n_piles).T.contiguous()
+            for pile, shift, out in zip(piles, shifts, dealt.view_as(piles), strict=True):
+                torch.index_select(pile.roll(shift), 0, order, out=out)
+            return entries.view(x.shape)
+
+        return draw
+
     def rows_of(self, table: Tensor, rows: list[int]) -> Draw:
-        """Some rows of a permuted table, which are a sample of its entries without replacement."""
+        """Return a function that draws only these rows of a permuted table, and zeros elsewhere."""
         chosen = self.random.choice(table.numel(), table[rows].shape, replace=False)
         values = table.flatten()[torch.from_numpy(chosen).to(table.device)]
 
@@ -105,8 +137,12 @@ class _DrawnOnDemand(nn.Module):
 
     def __init__(self, draw: Draw, source: Tensor) -> None:
         super().__init__()
-        version = source._version
-        self.draw, self.is_outdated = draw, lambda: source._version != version
+
+        def version() -> int:
+            return 0 if source.is_inference() else source._version  # such tensors keep none
+
+        first = version()
+        self.draw, self.is_outdated = draw, lambda: version() != first
 
     def forward(self, empty: Tensor) -> Tensor:
         if self.is_outdated() or (self.training and torch.is_grad_enabled()):
@@ -132,7 +168,7 @@ def _check_weights(network: nn.Module) -> None:
 
 
 def _is_learned(weight: Tensor) -> bool:
-    """False for an index or an attention mask that is stored as a parameter."""
+    """Return whether a parameter is a weight, and not an index or an attention mask."""
     if not (weight.is_floating_point() or weight.is_complex()):
         return False
     is_square = weight.dim() > 1 and weight.shape[-1] == weight.shape[-2] > 1
@@ -141,11 +177,11 @@ def _is_learned(weight: Tensor) -> bool:
         is_seen = weight == seen
         if not is_seen.triu(1).any() and (is_seen | (weight == hidden)).all():
             return False
-    return not weight.isinf().any()
+    return bool(weight.sum().isfinite() or not weight.isinf().any())  # the sum is far quicker
 
 
 def _memory(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are one matrix, or its transpose, under several names."""
+    """Return a key that tensors share if they are one matrix, or its transpose."""
     if tensor.layout == torch.strided and tensor.numel():
         dense = tensor.is_contiguous() or (tensor.dim() == 2 and tensor.T.is_contiguous())
         if dense:

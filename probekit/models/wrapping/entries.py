@@ -54,11 +54,13 @@ def describe_choices(choices: Mapping[str, Choice], sites: Sequence[str]) -> lis
 
 
 def _choose(model: Tapped, tap: Tap, layouts: list[Layout]) -> tuple[Layout, str]:
+    ids = model.trial_ids()
+
     def matters(*nudges: tuple[Layout, int]) -> bool:
         def visit(value: Any) -> Any:
-            size = layouts[0].cells(value).abs().max()
+            size = layouts[0].cells(value, ids).abs().max()
             for layout, sign in nudges:
-                cells = layout.cells(value)
+                cells = layout.cells(value, ids)
                 value = layout.with_cells(value, cells + sign * size * _ripple(cells))
             return value
 
@@ -82,4 +84,4 @@ def _choose(model: Tapped, tap: Tap, layouts: list[Layout]) -> tuple[Layout, str
 
 def _ripple(cells: Tensor) -> Tensor:
     """A fixed change that no norm removes."""
-    return torch.arange(cells.numel()).sin().view(cells.shape).to(cells)
+    return torch.arange(cells.numel(), device="cpu").sin().view(cells.shape).to(cells)

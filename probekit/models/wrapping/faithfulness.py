@@ -8,20 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
-from probekit.models.torch_state import attention_fast_path, eval_mode
+from probekit.models.torch_state import attention_fast_path, reading
 from probekit.models.wrapping.tapped import Tapped
-from probekit.models.wrapping.taps import Visitor, tensors_in
+from probekit.models.wrapping.taps import Visitor, close, tensors_in
 
 
 def check_faithful(model: Tapped) -> None:
     """Refuse a module that hooks change, and note each way of running it that differs."""
-    with eval_mode(model.network) as overruled:
+    with reading(model.network, model.device) as overruled:
         if overruled:
             model.assume(
                 f"{model.name}'s own eval() leaves {overruled[0] or 'it'} in training mode. It is "
                 "read with every submodule in eval mode."
             )
-    with model.evaluating():
         own = returned_by(model, ())
         hooked = returned_by(model, [(tap, lambda _: None) for tap in model.taps.values()])
         if not agree(returned_by(model, ()), own):
@@ -31,9 +30,9 @@ def check_faithful(model: Tapped) -> None:
                 f"{model.name} returns other values when hooks read its submodules, so what they "
                 "read is not what it computes. Turn off any fused or fast path that it has."
             )
+        model.stops_early = True
         model._activations(model.trial_ids(), model.default_sites[:1], ())
-        if not agree(returned_by(model, ()), own):  # it tidies up at the end of each pass
-            model.stops_early = False
+        model.stops_early = agree(returned_by(model, ()), own)  # it may tidy up as a pass ends
         with suppress(ProbekitError), torch.enable_grad():  # it may be built for inference alone
             if not agree(returned_by(model, ()), own):
                 model.assume(
@@ -58,12 +57,3 @@ def returned_by(model: Tapped, visitors: Sequence[Visitor]) -> dict[Any, Tensor]
 
 def agree(first: dict[Any, Tensor], second: dict[Any, Tensor]) -> bool:
     return first.keys() == second.keys() and all(close(first[key], second[key]) for key in first)
-
-
-def close(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors are equal, up to rounding at the scale of their largest entry."""
-    if a.shape != b.shape or not a.numel():
-        return a.shape == b.shape
-    tolerance = max(1e-4, 4 * torch.finfo(a.dtype).eps)
-    a, b = (x.cpu().double().nan_to_num(0, 0, 0) for x in (a, b))
-    return bool((a - b).abs().max() <= tolerance * a.abs().max())

@@ -5,8 +5,10 @@ Dimensions: n sequences, l positions, d model width, v the whole vocabulary.
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Sequence
+import math
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,18 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
-from probekit.models.edit import Edit
-from probekit.models.model import Model, Outputs
+from probekit.models.model import PassEnded
 from probekit.models.twins.fresh import initialised_afresh
 from probekit.models.wrapping.stream.search import find_components
-from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
-from probekit.models.wrapping.taps import Layout, Tap, Visitor, tensors_in
+from probekit.models.wrapping.tapped import BATCH_ENTRIES, ROOT, Tapped
+from probekit.models.wrapping.taps import Tap, Visitor, tensors_in
 
 
 class HuggingFaceModel(Tapped):
     """Sites are `blocks.N.hook_resid_pre` and `_post`, `ln_final.hook_out`, and components."""
 
-    _narrows = False  # whether the head may compute the symbols' logits alone
+    _large_head = 0  # its twins draw fewer rows too, so narrowing always pays
 
     def __init__(self, network: Any, context: int | None) -> None:
         config = network.config.get_text_config()
@@ -58,18 +59,12 @@ class HuggingFaceModel(Tapped):
             self._study_head(self._output_layer)
         else:
             self.output = None
-        self._find_components(blocks, config)
+        find_components(self, blocks, getattr(config, "num_attention_heads", None))
 
     def call(self, ids: Tensor) -> Any:
         # The mask keeps a symbol that is also the padding token from being skipped.
         mask = torch.ones_like(ids)
         return self.network(input_ids=ids, attention_mask=mask, **self._options)
-
-    def _find_components(self, blocks: list[str], config: Any) -> None:
-        if config.model_type == "opt":  # its MLP runs on all the sequences laid end to end
-            for block in blocks:
-                self.layouts.setdefault(Tap(f"{block}.fc2"), Layout(None, (0, 1), flat=True))
-        find_components(self, blocks, getattr(config, "num_attention_heads", None))
 
     def _attention(self, ids: Tensor) -> dict[str, Tensor]:
         patterns: dict[str, Tensor] = {}
@@ -81,14 +76,17 @@ class HuggingFaceModel(Tapped):
 
         paths = self.attention_paths
         visitors: list[Visitor] = [(Tap(paths[block]), partial(keep, block)) for block in paths]
-        if self._output_layer is not None and self._narrows:  # the logits are not needed
-            visitors.append((Tap(self._output_layer, before=True), lambda final: final[:, :0]))
+        if paths:  # nothing after the last attention layer is needed
+            visitors.append((Tap(paths[max(paths)]), _end_pass))
+        eager = copy.copy(self)  # under transformers 4, OPT hands out a pattern only when asked
+        eager._options = self._options | {"output_attentions": True}
         network: Any = self.network
         config = network.config.get_text_config()
         implementation = config._attn_implementation
         try:
             config._attn_implementation = "eager"  # the others never form the pattern
-            self.call_tapped(ids, visitors)
+            with suppress(PassEnded):
+                eager.call_tapped(ids, visitors)
         finally:
             config._attn_implementation = implementation
         return patterns or super()._attention(ids)
@@ -97,7 +95,7 @@ class HuggingFaceModel(Tapped):
         return self._twin(partial(initialised_afresh, self.network), seed)
 
     def _rows_in_use(self) -> dict[Tensor, list[int]]:
-        if self.symbols is None or self._symbols_guessed or not self._narrows:
+        if self.symbols is None or not self._narrows:
             return {}
         network: Any = self.network
         rows = sorted({*self.symbols, *([] if self.bos is None else [self.bos])})
@@ -119,57 +117,27 @@ class HuggingFaceModel(Tapped):
             )
         return [f"{lists[0]}.{layer}" for layer in range(n_layers)]
 
+    def cells_per_batch(self, length: int, logits: bool = True) -> int:
+        # Mamba-2 pads each sequence to whole chunks, and forms [heads, chunk, chunk] for each.
+        cells = super().cells_per_batch(length, logits)
+        for part in self.network.modules():
+            chunk, heads = (vars(part).get(name) for name in ("chunk_size", "num_heads"))
+            if chunk and heads:
+                entries = math.ceil((length + self._offset) / chunk) * heads * chunk**2
+                cells = min(cells, max(BATCH_ENTRIES // entries, 1) * length)
+        return cells
+
     def _study_head(self, path: str) -> None:
         with self.evaluating():
-            logits = super()._forward(self.trial_ids(), (), ()).logits
-            assert logits is not None
-            self.n_logits = logits.shape[-1]
-            if type(self.network.get_submodule(path)) is not nn.Linear:
-                return
+            logits = self._forward(self.trial_ids(), (), ()).logits
+        assert logits is not None
+        self.n_logits = logits.shape[-1]
+        if type(self.network.get_submodule(path)) is nn.Linear:
             self.find_head(path, "ln_final.hook_out")
-            try:
-                narrow = self._forward_over([1, 0], self.trial_ids(), (), ()).logits
-            except ProbekitError:  # its forward counts on the whole vocabulary
-                return
-        self._narrows = narrow is not None and same_predictions(narrow, logits[..., [1, 0]])
 
-    def translated(self, bos: int | None = None, symbols: Sequence[int] | None = None) -> Self:
-        twin = super().translated(bos, symbols)
-        if twin._narrows and twin.symbols is not None:
-            inner = [width for tap, width in self.widths.items() if tap != ROOT]
-            twin.fit_batches([*inner, len(twin.symbols)])
-        return twin
 
-    def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
-        kept = self._output_ids(self.n_logits or 0)
-        if self._narrows and isinstance(kept, list):
-            return self._forward_over(kept, ids, sites, edits)
-        return Model._over_symbols(self, super()._forward(ids, sites, edits))
-
-    def _over_symbols(self, outputs: Outputs) -> Outputs:
-        return outputs  # `_forward` has done it
-
-    def _forward_over(
-        self, kept: list[int], ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
-    ) -> Outputs:
-        """Logits [n, l, len(kept)] in place of [n, l, v], which is most of a small model's work.
-
-        The head is given no positions, and its answer is replaced. Whatever scaling or capping
-        follows it in the network still applies.
-        """
-        path = str(self._output_layer)
-        head: Any = self.network.get_submodule(path)
-        held: list[Tensor] = []
-
-        def hold(final: Tensor) -> Tensor:
-            held.append(final)
-            return final[:, :0]
-
-        def answer(_: Tensor) -> Tensor:
-            bias = None if head.bias is None else head.bias[kept]
-            return nn.functional.linear(held.pop(), head.weight[kept], bias)
-
-        return self._run(ids, sites, edits, [(Tap(path, True), hold), (Tap(path), answer)])
+def _end_pass(_: Any) -> None:
+    raise PassEnded
 
 
 def is_encoder(config: Any) -> bool:

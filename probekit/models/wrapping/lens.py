@@ -19,7 +19,7 @@ from probekit.models.torch_state import seeded
 from probekit.models.wrapping.stream.search import sum_error
 from probekit.models.wrapping.stream.summands import Summands
 from probekit.models.wrapping.tapped import ROOT, Tapped
-from probekit.models.wrapping.taps import Layout, Tap
+from probekit.models.wrapping.taps import Tap
 
 _FINAL_SITE = "ln_final.hook_out"
 
@@ -51,10 +51,6 @@ class LensModel(Tapped):
         taps = _native_taps(module) if self._is_native else self._hook_taps()
         parts = [Tap(path) for path, _ in module.named_modules() if path]
         self.output = self.survey([*taps.values(), *parts])[ROOT][0]
-        if getattr(config, "architecture", None) == "OPTForCausalLM":
-            for site, tap in taps.items():  # its MLP runs on all the sequences laid end to end
-                if site.endswith(("_mid", "_mlp_out")):
-                    self.layouts.setdefault(tap, Layout(None, (0, 1), flat=True))
         # Except in a HookedTransformer, a change to the middle would reach only the MLP's input.
         middles = [site for site in taps if site.endswith("_mid") and not self._is_hooked]
         self.name_sites(taps, read_only=middles)
@@ -92,7 +88,7 @@ class LensModel(Tapped):
         bias = getattr(getattr(twin.network, self._output_layer, None), "b_U", None)
         if bias is not None and not isinstance(bias, nn.Parameter):
             with seeded(int(seed) % 2**63):
-                bias.copy_(bias[torch.randperm(len(bias))])
+                bias.copy_(bias[torch.randperm(len(bias), device="cpu")])
         return twin
 
     def _submodules(self) -> dict[str, Tap]:

@@ -76,7 +76,7 @@ class PlainModule(Tapped):
             fitting = (process.n_outputs, process.n_outputs + self._offset)
             if self.n_logits not in fitting:  # a last linear layer, but not one over the vocabulary
                 model = copy.copy(self)
-                model._go_without_logits()
+                model._go_without_logits(could_insist=True)
         return super(PlainModule, model).for_process(process)
 
     def call(self, ids: Tensor) -> Any:
@@ -119,12 +119,12 @@ class PlainModule(Tapped):
             down, across = (any(layout.axes[i] is None for layout in stepped) for i in (0, 1))
         else:
             ids, changed = self.trial_ids(), self.trial_ids()
-            changed[0, 0] = 1 - ids[0, 0]
+            changed[0, 0] = sum(self.two_ids) - ids[0, 0]
             pairs = list(zip(self._trial(ids).values(), self._trial(changed).values(), strict=True))
             down = any(_differ(a[1:, 0], b[1:, 0]) for a, b in pairs)
             across = any(_differ(a[0, 1:], b[0, 1:]) for a, b in pairs)
             if not down and not across:
-                constant = self._trial(torch.ones_like(ids)).values()
+                constant = self._trial(torch.full_like(ids, self.two_ids[1])).values()
                 down = any(_differ(x[1:], x[:-1]) for x in constant)
                 across = any(_differ(x[:, 1:], x[:, :-1]) for x in constant)
         if down and not across:
@@ -156,7 +156,7 @@ class PlainModule(Tapped):
         """The context, where a mask or a table of positions ends before the default length."""
 
         def fails(length: int) -> bool:
-            ids = torch.ones(2, length, dtype=torch.long)
+            ids = torch.full((2, length), self.two_ids[1], device="cpu")
             try:
                 with self.evaluating():
                     self._forward(ids, self.default_sites, ())
@@ -189,8 +189,11 @@ class PlainModule(Tapped):
                 self._note_rivals(layout, candidates)
                 return head
         if insist:
-            raise ProbekitError(f"{self.name} does not return a vector for every position.")
-        self._go_without_logits()
+            raise ProbekitError(
+                f"{self.name} does not return a vector for every position. Have it return logits "
+                "as [batch, time, vocabulary], or pass logits=False."
+            )
+        self._go_without_logits(could_insist=bool(candidates))
         return None
 
     def _note_rivals(self, chosen: Layout, candidates: list[Layout]) -> None:
@@ -198,39 +201,76 @@ class PlainModule(Tapped):
             return
         with self.evaluating():
             returned = self.call_tapped(self.trial_ids(), ())
-        if sum(layout.cells(returned).shape[-1] == self.n_logits for layout in candidates) > 1:
+        if (
+            sum(
+                layout.cells(returned, self.trial_ids()).shape[-1] == self.n_logits
+                for layout in candidates
+            )
+            > 1
+        ):
             self.assume(
                 f"{self.name} returns several tensors that could be its logits, and entry "
                 f"{chosen.key!r} was taken. To choose another, return it in a dict as 'logits'."
             )
 
-    def _go_without_logits(self) -> None:
+    def _go_without_logits(self, could_insist: bool) -> None:
         self.drop_logits()
         self._head_is_doubtful = False
+        choices = "logits=True or logits=False" if could_insist else "logits=False"
         self.assume(
             f"What {self.name} returns does not look like logits at every position, so its "
-            "predictions are not checked. Pass logits=True or logits=False to say which it is."
+            f"predictions are not checked. Pass {choices} to settle it."
         )
 
     def _blocks(self, head: str | None) -> tuple[str, ...]:
-        """Recurrent layers and the members of a list; failing those, the top-level submodules."""
+        """Return the recurrent layers and members of lists, or else the top-level submodules."""
         modules = dict(self.network.named_modules())
         inner = [site for site in self.sites if site in modules and site != head]
         inner = [site for site in inner if site != "_orig_mod"]  # all of a compiled module
-        parents = {site: modules[site.rpartition(".")[0]] for site in inner}
-
-        def is_block(site: str) -> bool:
-            part, parent = modules[site], parents[site]
-            listed = isinstance(parent, nn.ModuleList) and any(True for _ in part.parameters())
-            chained = isinstance(parent, nn.Sequential) and _is_repeated(part, parent)
-            recurrent = isinstance(part, nn.RNNBase | nn.RNNCellBase)
-            return (listed or chained or recurrent) and not isinstance(part, nn.Embedding)
-
-        blocks = [site for site in inner if is_block(site)]
+        blocks = [site for site in inner if _is_block(site, modules)]
         idle = nn.Embedding | nn.Dropout | nn.Identity | nn.Softmax | nn.LogSoftmax
         blocks = blocks or [site for site in inner if not isinstance(modules[site], idle)]
-        outermost = [s for s in blocks if not any(s.startswith(f"{other}.") for other in blocks)]
+        outermost = [site for site in blocks if not set(ancestors(site)) & set(blocks)]
         return tuple(outermost or inner or self.sites)
+
+    def check_default_sites(self) -> None:
+        """Raise if the default sites miss a layer that does the work.
+
+        What is left, such as the embedding, would get a verdict that says nothing of the model.
+        """
+        modules, chosen = dict(self.network.named_modules()), set(self.default_sites)
+        unreadable = sorted(self.called - {"", *self.sites})
+        blocks = [path for path in unreadable if _is_block(path, modules)]
+        unread = [path for path in blocks if not chosen & set(ancestors(path))]
+        mixing = self._sites_that_mix()
+        if unread:
+            cause = f"{unread[0]!r} is called several times, or does not give a vector a token"
+        elif mixing and not chosen & set(mixing):
+            cause = f"{self.default_sites[0]!r} sees one token alone"
+        else:
+            return
+        example = self.final_site or [*self.sites, *mixing][-1]
+        raise ProbekitError(
+            f"The layer that does the work of {self.name} cannot be read: {cause}. Name what to "
+            f"read, as in sites=[{example!r}], or pass that layer's output [batch, time, width] "
+            "through an nn.Identity and name that."
+        )
+
+    def _sites_that_mix(self) -> list[str]:
+        """Return the sites at which the first token of a sequence reaches a later position."""
+        ids, changed = self.trial_ids(), self.trial_ids()
+        changed[:, 0] = sum(self.two_ids) - ids[:, 0]
+        first, second = self._trial(ids), self._trial(changed)
+        return [site for site in first if _differ(first[site][:, 1:], second[site][:, 1:])]
+
+
+def _is_block(path: str, modules: dict[str, nn.Module]) -> bool:
+    """Return whether a submodule is a recurrent layer, or one of a stack of layers."""
+    part, parent = modules[path], modules[path.rpartition(".")[0]]
+    listed = isinstance(parent, nn.ModuleList) and any(True for _ in part.parameters())
+    chained = isinstance(parent, nn.Sequential) and _is_repeated(part, parent)
+    recurrent = isinstance(part, nn.RNNBase | nn.RNNCellBase)
+    return (listed or chained or recurrent) and not isinstance(part, nn.Embedding)
 
 
 def _is_repeated(part: nn.Module, parent: nn.Module) -> bool:

@@ -8,13 +8,14 @@ from __future__ import annotations
 import copy
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from traceback import walk_tb
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,20 +23,21 @@ from probekit.errors import ProbekitError
 from probekit.models.components import written_before
 from probekit.models.copying import operands
 from probekit.models.edit import Edit
-from probekit.models.model import Model, Outputs, PassEnded
+from probekit.models.model import LARGE_HEAD, Model, Outputs, PassEnded
 from probekit.models.torch_state import uncompiled
 from probekit.models.wrapping.stream.summands import SummandPass, Summands
 from probekit.models.wrapping.taps import (
     Layout,
-    Shapes,
     Tap,
     Visitor,
+    close,
+    find_flat_layout,
     find_layout,
     tapping,
     tensors_in,
 )
 
-_BATCH_ENTRIES = 2**24  # in the widest tensor of a pass: 64 MB of float32
+BATCH_ENTRIES = 2**24  # in the widest tensor of a pass: 64 MB of float32
 ROOT = Tap("")
 _WHOLE = Layout(None, (0, 1))
 
@@ -47,6 +49,7 @@ class Tapped(Model):
         taps: Where each site is.
         layouts: For each tap whose activations have a batch and a time axis: those axes.
         widths: For each of those taps, the entries for each token of its widest tensor.
+        called: The paths of the submodules that ran in the survey.
         output: Where the logits are in what the network returns, if it returns any.
         head: The path of the linear layer that gives the logits from `final_site`, if one does.
         time_first: Whether the network takes its ids as [l, n].
@@ -60,18 +63,22 @@ class Tapped(Model):
     taps: dict[str, Tap]
     layouts: dict[Tap, Layout]
     widths: dict[Tap, int]
+    called: set[str]
     output: Layout | None = None
     head: str | None = None
     time_first = False
-    stops_early = True
+    stops_early = False  # until `check_faithful` has seen that it does no harm
     summands: tuple[Summands, ...] = ()
     attention_paths: Mapping[int, str] = {}
     usual_bos: int | None = None
     tokenizer: Any = None  # or the Hugging Face name or folder to load it from when needed
+    _output_layer: str | None = None  # the path of the last linear layer, whatever follows it
+    _narrows = False  # whether that layer may compute the symbols' logits alone
+    _large_head = LARGE_HEAD
 
     def __init__(self, network: nn.Module, context: int | None = None) -> None:
         self.network, self.name = network, type(network).__name__
-        self.max_positions = context
+        self.max_positions, self.two_ids = context, _two_ids(network)
 
     def call(self, ids: Tensor) -> Any:
         """What the network returns for ids laid out as it takes them."""
@@ -139,45 +146,66 @@ class Tapped(Model):
         return ids[0]
 
     def trial_ids(self, extra_rows: int = 0, extra_columns: int = 0) -> Tensor:
-        """A few 0s and 1s, nearly square so that they fit whichever axis is time."""
+        """Return a mixture of two ids, nearly square so that it fits whichever axis is time."""
         size = min(4, self.max_positions or 4)
-        rows, columns = torch.arange(size + extra_rows), torch.arange(size + extra_columns)
-        return ((rows[:, None] + 1) * (columns + 2) // 3 % 2).to(self.device)
+        rows, columns = np.arange(size + extra_rows), np.arange(size + extra_columns)
+        mixture = (rows[:, None] + 1) * (columns + 2) // 3 % 2
+        return torch.tensor(np.take(self.two_ids, mixture), device=self.device)
 
     def survey(self, taps: Sequence[Tap]) -> dict[Tap, list[Layout]]:
-        """Run two small inputs, to find the tensors at each tap that have both of their axes."""
-        seen: list[dict[Tap, Shapes]] = [{tap: [] for tap in (*taps, ROOT)} for _ in range(2)]
-
-        def note(shapes: Shapes, value: Any) -> None:
-            shapes.append({key: tuple(x.shape) for key, x in tensors_in(value).items()})
-
-        for shapes, ids in zip(seen, (self.trial_ids(0, -1), self.trial_ids(-1, 0)), strict=True):
-            visitors = [(tap, partial(note, shapes[tap])) for tap in shapes if tap != ROOT]
-            with self.evaluating():
-                note(shapes[ROOT], self.call_tapped(ids, visitors))
-        size, found = len(self.trial_ids()), {}
-        for tap, calls in seen[0].items():
-            keys = calls[0] if calls else ()
-            layouts = (find_layout(calls, seen[1][tap], size, key) for key in keys)
+        """Run small inputs, to find the tensors at each tap that have a vector for each token."""
+        inputs = self.trial_ids(0, -1), self.trial_ids(-1, 0)
+        tall, wide = (self._watch(ids, taps, _shapes) for ids in inputs)
+        size, n_cells = len(self.trial_ids()), inputs[0].numel()
+        found: dict[Tap, list[Layout]] = {}
+        flat = {}  # the entries that may be [n * l, d]
+        for tap, calls in tall.items():
+            shapes = calls[0] if calls else {}
+            layouts = (find_layout(calls, wide[tap], size, key) for key in shapes)
             found[tap] = [layout for layout in layouts if layout is not None]
+            if len(calls) == 1 and wide[tap]:
+                same = [key for key, shape in shapes.items() if wide[tap][0].get(key) == shape]
+                flat[tap] = [key for key in same if shapes[key][:-1] == (n_cells,)]
+        if watched := [tap for tap in flat if flat[tap]]:
+            runs = [
+                (ids, self._watch(ids, watched, _copies)) for ids in (self.trial_ids(), *inputs)
+            ]
+            for tap in watched:
+                given = [(ids, seen[tap][0] if len(seen[tap]) == 1 else {}) for ids, seen in runs]
+                found[tap] += filter(None, (find_flat_layout(key, given) for key in flat[tap]))
+        self.called = {tap.path for tap, calls in tall.items() if calls}
         self.layouts = {tap: layouts[0] for tap, layouts in found.items() if layouts}
-        entries = {
-            tap: max(math.prod(shape) for shape in calls[0].values()) * len(calls)
-            for tap, calls in seen[0].items()
-            if found[tap]
+        self.widths = {
+            tap: max(map(math.prod, tall[tap][0].values())) * len(tall[tap]) // n_cells
+            for tap in self.layouts
         }
-        self.widths = {tap: count // (size * (size - 1)) for tap, count in entries.items()}
-        self.fit_batches(self.widths.values())
+        self.batch_cells = self._cells_within_budget(whole_head=True)
         return found
 
-    def cells_per_batch(self, length: int, logits: bool = True) -> int:
-        if (logits and self.has_logits) or not self.stops_early:
-            return self.batch_cells
-        return _cells_within_budget(n for n in self.widths.values() if n != self.n_logits)
+    def _watch(
+        self, ids: Tensor, taps: Sequence[Tap], note: Callable[[Any], Any]
+    ) -> dict[Tap, list[Any]]:
+        """Run the ids, and return a note of each call at each tap and of what is returned."""
+        notes: dict[Tap, list[Any]] = {tap: [] for tap in (*taps, ROOT)}
 
-    def fit_batches(self, widths: Iterable[int]) -> None:
-        """Run fewer tokens at once, the wider the tensors that a pass makes."""
-        self.batch_cells = _cells_within_budget(widths)
+        def visit(tap: Tap, value: Any) -> None:
+            notes[tap].append(note(value))
+
+        with self.evaluating():
+            visitors = [(tap, partial(visit, tap)) for tap in notes if tap != ROOT]
+            visit(ROOT, self.call_tapped(ids, visitors))
+        return notes
+
+    def cells_per_batch(self, length: int, logits: bool = True) -> int:
+        if logits or not self.stops_early:
+            return self.batch_cells
+        return self._cells_within_budget(whole_head=False)
+
+    def _cells_within_budget(self, whole_head: bool) -> int:
+        """Return how many tokens to run at once: the fewer, the wider the tensors of a pass."""
+        widths = [n for n in self.widths.values() if whole_head or n != self.n_logits]
+        widest = max([1, len(self.symbols or ()), *widths])
+        return min(max(BATCH_ENTRIES // widest, 128), Model.batch_cells)
 
     def name_sites(self, taps: dict[str, Tap], read_only: Sequence[str] = ()) -> None:
         """Make a site of each of these that the survey found activations at."""
@@ -225,6 +253,58 @@ class Tapped(Model):
     ) -> dict[str, Tensor]:
         return self._run(ids, sites, edits, (), logits=False).activations
 
+    def translated(self, bos: int | None = None, symbols: Sequence[int] | None = None) -> Self:
+        twin = super().translated(bos, symbols)
+        if symbols is not None:
+            twin._narrows = twin._can_narrow()
+            twin.batch_cells = twin._cells_within_budget(whole_head=not twin._narrows)
+        return twin
+
+    def _can_narrow(self) -> bool:
+        """Return whether the symbols' logits come out the same when no others are computed."""
+        kept, path, ids = self._output_ids(), self._output_layer, self.trial_ids()
+        if kept is None or path is None or (self.n_logits or 0) < self._large_head:
+            return False
+        if type(self.network.get_submodule(path)) is not nn.Linear:
+            return False
+        with self.evaluating():
+            full = super()._forward_over(kept, ids, (), ()).logits
+            try:
+                narrow = self._narrowed(kept, ids, (), ()).logits
+            except ProbekitError:  # its forward counts on the whole vocabulary
+                return False
+        return full is not None and narrow is not None and close(narrow, full)
+
+    def _forward_over(
+        self, kept: list[int], ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> Outputs:
+        taps = [self.taps[s] for s in (*sites, *(edit.site for edit in edits)) if s in self.taps]
+        if self._narrows and not any(self.widths.get(tap) == self.n_logits for tap in taps):
+            return self._narrowed(kept, ids, sites, edits)
+        return super()._forward_over(kept, ids, sites, edits)
+
+    def _narrowed(
+        self, kept: list[int], ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> Outputs:
+        """Run with only the `kept` rows of the head, which is most of a small model's work.
+
+        The head is given an empty input, and its answer is replaced. Whatever scaling or capping
+        follows it in the network still applies.
+        """
+        path = str(self._output_layer)
+        head: Any = self.network.get_submodule(path)
+        held: list[Tensor] = []
+
+        def hold(final: Tensor) -> Tensor:
+            held.append(final)
+            return final[:0]
+
+        def answer(_: Tensor) -> Tensor:
+            bias = None if head.bias is None else head.bias[kept]
+            return nn.functional.linear(held.pop(), head.weight[kept], bias)
+
+        return self._run(ids, sites, edits, [(Tap(path, True), hold), (Tap(path), answer)])
+
     def _run(
         self,
         ids: Tensor,
@@ -243,8 +323,7 @@ class Tapped(Model):
         def visit(site: str, value: Any) -> Any:
             layout = self.layout_at(self.taps[site])
             # A network may be spread over devices. What it hands out is all on the first.
-            cells, position = layout.cells(value).to(ids.device), len(calls[site])
-            cells = cells.reshape(*ids.shape, -1) if layout.flat else cells
+            cells, position = layout.cells(value, ids).to(ids.device), len(calls[site])
             here = [edit for edit in edits if edit.site == site]
             if layout.stepped:
                 here = [replace(edit, start=0, stop=None) for edit in here if edit.covers(position)]
@@ -273,7 +352,7 @@ class Tapped(Model):
         found = {site: self._joined(site, calls.get(site, []), ids) for site in sites}
         if self.output is None or not logits:
             return Outputs(None, found)
-        scores = self._oriented(self.output).cells(returned).to(ids.device)
+        scores = self._oriented(self.output).cells(returned, ids).to(ids.device)
         return Outputs(self._joined("its output", [scores], ids), found)
 
     def as_taken(self, ids: Tensor) -> Tensor:
@@ -292,7 +371,7 @@ class Tapped(Model):
             raise ProbekitError(
                 f"For {ids.shape[0]} sequences of {ids.shape[1]} tokens, {self.name} gave "
                 f"{list(joined.shape[:2])} activations at {site}. If it crops long inputs, pass "
-                "context= to wrap()."
+                "context= to wrap(). If it skips an id as padding, leave that out of token_ids=."
             )
         return joined
 
@@ -308,7 +387,7 @@ class Tapped(Model):
         """Make `site` the final site, and `path` the head if it alone takes that to the logits."""
         if site not in self.sites:
             return
-        self.final_site, self.head = site, path
+        self.final_site, self.head, self._output_layer = site, path, path
         with self.evaluating():
             logits, found = self._forward(self.trial_ids(), [site], ())
             head = self._unembedding()
@@ -318,8 +397,20 @@ class Tapped(Model):
             self.head = None
 
 
-def _cells_within_budget(widths: Iterable[int]) -> int:
-    return min(max(_BATCH_ENTRIES // max([1, *widths]), 128), Model.batch_cells)
+def _shapes(value: Any) -> dict[Any, tuple[int, ...]]:
+    return {key: tuple(x.shape) for key, x in tensors_in(value).items()}
+
+
+def _copies(value: Any) -> dict[Any, Tensor]:
+    return {key: x.clone() for key, x in tensors_in(value).items()}
+
+
+def _two_ids(network: nn.Module) -> list[int]:
+    """Return the lowest two ids that are not padding, which a network may skip."""
+    tables = [part for part in network.modules() if isinstance(part, nn.Embedding)]
+    padding = {table.padding_idx for table in tables if table.num_embeddings > 2}
+    ids = [id_ for id_ in range(3) if id_ not in padding][:2]
+    return ids if len(ids) == 2 else [0, 1]
 
 
 def _load_tokenizer(name: str) -> Any:

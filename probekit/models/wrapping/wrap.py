@@ -95,6 +95,8 @@ def configured(
     model.default_sites = model.resolve_sites(sites)
     model.causal = model.causal and causal
     if isinstance(model, PlainModule):
+        if sites is None:
+            model.check_default_sites()
         for sentence in describe_choices(
             model.entry_choices, model.sites if sites is None else model.default_sites
         ):

@@ -18,7 +18,7 @@ from probekit.models.wrapping.stream.embeddings import START, split_embeddings, 
 from probekit.models.wrapping.stream.heads import is_linear, multihead_heads, projected_heads
 from probekit.models.wrapping.stream.summands import Summands
 from probekit.models.wrapping.tapped import Tapped
-from probekit.models.wrapping.taps import Tap
+from probekit.models.wrapping.taps import Tap, close
 
 
 class Block(NamedTuple):
@@ -81,7 +81,7 @@ class _Search:
             return
 
         def keep(tap: Tap, value: Any) -> None:
-            cells = model.layout_at(tap).cells(value).reshape(*self.ids.shape, -1)
+            cells = model.layout_at(tap).cells(value, self.ids)
             self.seen[tap] = cells.to(self.ids.device, copy=True)
 
         taps = [tap for tap, layout in model.layouts.items() if tap.path and not layout.stepped]
@@ -106,23 +106,42 @@ class _Search:
         # Ties go to the earliest. A norm or a scale may follow either layer, as in Gemma 2.
         later = outputs[outputs.index(Tap(attention)) + 1 :]
         attns = [Tap(attention), *own[-1:], *[tap for tap in later if tap in others][:1]]
-        has_mlp = any(is_linear(part) for name, part in self._parts(path, but=attention))
-        mlps: list[Tap | None] = [*last_linear, *others[::-1]] if has_mlp else []
+        # An MLP is whatever else holds matrices: linear layers, or experts in one parameter.
+        holders = [name for name, part in self._parts(path, but=attention) if _has_matrix(part)]
+        holders = [name for name in holders if name in self.model.called - {path, attention}]
+        wholes = [tap for tap in others if any(_inside(f"{name}.", tap.path) for name in holders)]
+        # In half precision a small term hides in the rounding, so the likeliest must come first.
+        mlps: list[Tap | None] = [*wholes[::-1], *others[::-1]] if holders else []
         errors = {
             (attn, mlp): sum_error(after, [before, *(self.seen[t] for t in (attn, mlp) if t)])
             for attn in attns
             for mlp in [*mlps, None]
-            if attn != mlp
+            if attn != mlp and (mlp or all(_inside(f"{name}.", attn.path) for name in holders))
         }
-        best = min(errors, key=lambda pair: max(errors[pair], 0.1))  # less is all rounding
-        if errors[best] <= 1:
+        best = min(
+            errors, key=lambda pair: max(errors[pair], 0.1), default=None
+        )  # less is rounding
+        if best is not None and errors[best] <= 1:
             return Block(path, attention, *best, True)
-        # With no sum to go by, attention must at least end in a projection, which BERT's does not.
+        # With no sum to go by, attention must at least end in a projection.
         projected = own and torch.equal(self.seen[own[-1]], self.seen[attns[0]])
-        if not (projected or isinstance(self.modules[attention], nn.MultiheadAttention)):
+        if projected or isinstance(self.modules[attention], nn.MultiheadAttention):
+            written = attns[0]
+        elif self._projects(attns[-1], self.seen[attns[0]]):  # BERT's is the next submodule
+            written = attns[-1]
+        else:
             return None
         named = [tap for tap in others if tap.path == f"{path}.mlp"]
-        return Block(path, attention, attns[0], next(iter(named + last_linear), None), False)
+        mlp = next((tap for tap in named + last_linear if tap != written), None)
+        return Block(path, attention, written, mlp, False)
+
+    def _projects(self, tap: Tap, x: Tensor) -> bool:
+        """Return whether the submodule at a tap is a linear layer that was given `x`."""
+        layer = self.modules[tap.path]
+        if not isinstance(layer, nn.Linear) or layer.in_features != x.shape[-1]:
+            return False
+        with self.model.evaluating():
+            return close(layer.forward(x.to(layer.weight)), self.seen[tap])
 
     def block_around(self, attention: str) -> Block | None:
         """For a module of the user's own, in which the blocks are not known."""
@@ -176,6 +195,8 @@ class _Search:
         for index, block in blocks.items():
             attention = self.modules[block.attention]
             linears = [tap for tap in self._outputs(block.attention) if self._is_linear(tap)]
+            if self._is_linear(block.attn_out):
+                linears.append(block.attn_out)
             if isinstance(attention, nn.MultiheadAttention):
                 heads[index] = multihead_heads(index, attention.num_heads, block.attention)
             elif n_heads and linears:
@@ -248,6 +269,10 @@ def sum_error(total: Tensor, terms: Sequence[Tensor]) -> float:
     rest = total.float() - sum(term.float() for term in terms)
     error = (rest - rest[:, -1].mean(dim=0)).norm(dim=-1) / (total.float().norm(dim=-1) + 1e-30)
     return float(error.max().nan_to_num(torch.inf)) / max(1e-4, 8 * torch.finfo(total.dtype).eps)
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return is_linear(module) or any(weight.ndim > 1 for weight in module.parameters(recurse=False))
 
 
 def _inside(path: str, parent: str) -> bool:
