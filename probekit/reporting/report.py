@@ -22,6 +22,7 @@ from probekit.reporting.storage import STORED_FILE, stored_bytes
 
 REPORT_FILE = "report.html"
 _OTHER_QUESTION = "What else was found?"
+_PIXELS_AN_INCH = 115  # at which a figure's 10-point text is as large as the page's 16 pixels
 
 
 class Reportable(Protocol):
@@ -90,7 +91,7 @@ def _save_figures(folder: Path, key: str, result: Reportable) -> list[dict[str, 
             "caption": plot.caption,
             "question": plot.question,
             "png": base64.b64encode(png).decode(),
-            "width": round(figure.get_figwidth() * 100),
+            "width": round(figure.get_figwidth() * _PIXELS_AN_INCH),
         })  # fmt: skip
     return figures
 
