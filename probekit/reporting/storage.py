@@ -121,11 +121,12 @@ class _Encoder:
     def _array(self, array: np.ndarray) -> dict[str, Any]:
         if array.dtype.hasobject:
             return {"objects": [array.shape, self.encode(array.ravel().tolist())]}
+        # The first bytes of all its numbers come first, and so on, since that compresses better.
+        planes = np.frombuffer(array.tobytes(), np.uint8).reshape(-1, array.itemsize).T.copy()
         # It is named by its content, so that an array which many results share is stored once.
-        digest = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
-        name = f"array.{digest.hexdigest()[:24]}"
-        self.arrays[name] = array
-        return {"array": name}
+        name = f"array.{array.itemsize}.{hashlib.sha256(planes.tobytes()).hexdigest()[:24]}"
+        self.arrays[name] = planes
+        return {"array": [name, array.dtype.str, array.shape]}
 
     def _column(self, cells: pd.Series | pd.Index) -> list[Any]:
         return [str(cells.dtype), self.encode(cells.tolist())]
@@ -171,8 +172,8 @@ class _Decoder:
                 return tuple(items)
             case "dict", pairs:
                 return dict(pairs)
-            case "array", name:
-                return self.arrays[name]
+            case "array", [name, dtype, shape]:
+                return np.frombuffer(bytearray(self.arrays[name].T.tobytes()), dtype).reshape(shape)
             case "objects", [shape, items]:
                 return np.fromiter(items, object).reshape(shape)
             case "range", [name, start, stop, step]:

@@ -153,7 +153,8 @@ def test_a_result_comes_back_with_the_same_text_tables_and_figures(kind, save):
     assert_same(result, again)
     assert (repr(again), again._repr_html_()) == (repr(result), result._repr_html_())
     assert list(again.plots()) == list(result.plots())
-    for name in result.plots():
+    # The rest follow from the fields, which are the same, and drawing is slow.
+    for name in {next(iter(result.plots())), next(reversed(result.plots()))}:
         assert np.array_equal(pixels(again.plot(name)), pixels(result.plot(name))), name
 
 

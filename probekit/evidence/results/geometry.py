@@ -18,7 +18,11 @@ _ENOUGH = 0.99  # of a site's R², for counting the dimensions that it needs
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """A sample of the scored rows, with each site's held-out readout of them. Arrays are [P, k]."""
+    """A sample of the scored rows, with each site's held-out readout of them. Arrays are [P, k].
+
+    The readouts are for figures, so they are rounded to within 1/8,000 of the target's range. That
+    is finer than a pixel, and makes a saved result several times smaller.
+    """
 
     truth: Floats
     weight: Floats
@@ -28,6 +32,13 @@ class Points:
     shuffled: Mapping[str, Floats]
     untrained: Mapping[str, Floats]
     labels: tuple[str, ...] | None
+
+    def __post_init__(self) -> None:
+        span = np.ptp(self.truth, axis=0) if len(self.truth) else 0.0
+        step = np.ldexp(1.0, np.frexp(span)[1] - 13)  # a power of two leaves the low bits at 0
+        for name in ("readout", "shuffled", "untrained"):
+            rounded = {site: np.round(x / step) * step for site, x in getattr(self, name).items()}
+            object.__setattr__(self, name, rounded)
 
     def subsample(self, count: int) -> tuple[Ints, Floats]:
         """At most `count` of the rows, with weights that stand for all of them."""
