@@ -2,7 +2,7 @@
 from . import plots as plots
 from . import similarity as similarity
 from .analyses.compare.compare import compare as compare
-from .analyses.extract.checkpoints import extract_checkpoints as extract_checkpoints
+from .analyses.extract.extract import extract_checkpoints as extract_checkpoints
 from .analyses.extract.extract import extract as extract
 from .analyses.intervene.intervene import intervene as intervene
 from .analyses.localise.localise import localise as localise

@@ -1,5 +1,6 @@
 """Extraction, against exact filters whose process is known and the published checkpoints."""
 
+import os
 from itertools import product
 
 import numpy as np
@@ -65,9 +66,10 @@ def test_fifty_random_hmms_have_the_rank_of_their_hankel_matrix():
 
 
 @pytest.mark.parametrize("name", NAMED)
-def test_named_processes_from_a_context_of_eight(name):
+def test_named_processes_from_a_short_context(name):
     process = getattr(pk, name)()
-    result = pk.extract(ExactFilter(process, 8), process)
+    result = pk.extract(ExactFilter(process, 10 if name == "rrxor" else 8), process)
+    assert not result.may_have_more_states and "at least" not in result.summary
     assert (
         result.verdict == "found" and result.n_states == (hankel_values(process, 5) > 1e-10).sum()
     )
@@ -82,7 +84,28 @@ def test_named_processes_from_a_context_of_eight(name):
 def test_a_finding_gives_its_length_and_warns_if_that_is_short(length, warns):
     result = pk.extract(ExactFilter(pk.rrxor(), length))
     assert f"on words of up to {length} tokens" in result.summary.splitlines()[0]
+    assert result.verdict != "found" and result.may_have_more_states
     assert (result.n_states < 5) == any("More states may" in w for w in result.warnings) == warns
+
+
+class Urn(torch.nn.Module):
+    """A Pólya urn, which no finite HMM gives."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Embedding.from_pretrained(torch.eye(2))
+
+    def forward(self, tokens):
+        return (self.embed(tokens).cumsum(1) + 1).log()
+
+
+@pytest.mark.parametrize(
+    ("length", "failing"), [(8, "two_tables"), (12, "two_tables"), (24, "gap")]
+)
+def test_no_number_of_states_is_found_where_there_is_none(length, failing):
+    result = pk.extract(pk.wrap(Urn(), logits=True), length=length, max_rows=20_000)
+    assert result.verdict == "approximate"
+    assert [check.name for check in result.checks if check.passed is False] == [failing]
 
 
 def test_mess3_comes_back_in_its_own_basis():
@@ -242,8 +265,17 @@ def test_a_probe_says_when_no_parameters_fit(untrained):
 def test_states_appear_across_checkpoints(untrained):
     result = pk.extract_checkpoints({0: untrained, 50: ExactFilter(pk.mess3(), 7)})
     assert result.table["verdict"].tolist() == ["no_fit", "found"]
-    assert "only the last follows a process of 3 states" in result.summary
+    assert "the last shows 3 states" in result.summary
     assert result.singular_values.at[50, 4] < 1e-9 < result.singular_values.at[0, 4]
+
+
+@pytest.mark.parametrize("analysis", ["extract_checkpoints", "probe_checkpoints", "spectrum"])
+def test_a_damaged_early_checkpoint_is_refused_before_any_work(untrained, analysis, tmp_path):
+    for step in (1, 2):
+        untrained.save(tmp_path / f"step-{step}")
+    os.truncate(tmp_path / "step-1.safetensors", 3000)
+    with pytest.raises(pk.ProbekitError, match="step-1"):
+        getattr(pk, analysis).plan(tmp_path, pk.mess3())
 
 
 class NoHead(torch.nn.Module):
@@ -312,6 +344,7 @@ def test_the_papers_mess3(shared_data):
     model = pk.load(shared_data / "published" / "shai2024" / "mess3")
     result = pk.extract(model)
     assert result.n_states == 3 and result.eigenvalues == pytest.approx([1, 0.85, 0.85], abs=0.01)
+    assert result.verdict == "found" and "at least 3 states" in result.summary
     found = pk.extract(model, family="mess3").parameters
     assert found["x"] == pytest.approx(0.05, abs=0.005)
     assert found["alpha"] == pytest.approx(0.85, abs=0.01)

@@ -13,21 +13,24 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.optimize import minimize
 
-from probekit.analyses.extract.candidates import EXACT, LEAST_FLOOR, Candidate, Fitter
 from probekit.analyses.extract.words import Words
 from probekit.arrays import Floats
 from probekit.processes.hmm import HMM, stationary
 from probekit.processes.operators import OperatorProcess
 
+LEAST_FLOOR = 1e-12  # the least probability that an extracted process gives any token
 _NEARLY = 0.25  # the most negative probability, out of one state, that is put down to error
 _DIAGONAL = 0.05  # the most that a state-emitting HMM may have off the diagonal of A⁻¹ A_z
 _MAX_REFINED_COST = 2e7  # n L V S² for one step of refining
 _REFINING_STEPS = 60
 
 
-def as_hmm(fitter: Fitter, candidate: Candidate) -> Candidate | None:
-    """The same process as an HMM, if one is found that has at most twice the KL."""
-    process, words = candidate.process, fitter.words.cut(candidate.n_used)
+def as_hmms(process: OperatorProcess, words: Words, may_refine: bool) -> Iterator[list[HMM]]:
+    """Yield the process as an HMM, for each guess at its hidden states that nearly works.
+
+    Each list has the HMM with its negative probabilities clipped and, with `may_refine`, the same
+    after its predictions are fitted to `words` again.
+    """
     for corners in _corners(process, words):
         if np.linalg.cond(corners) > 1e8:
             continue
@@ -39,19 +42,13 @@ def as_hmm(fitter: Fitter, candidate: Candidate) -> Candidate | None:
         moves, start = moves[:, order][:, :, order], start[order]
         forms = [(moves, start)]
         cost = words.log_probs.size * process.n_states**2
-        if moves.min() < 0 and candidate.worse_kl > EXACT and cost < _MAX_REFINED_COST:
+        if may_refine and moves.min() < 0 and cost < _MAX_REFINED_COST:
             forms.append(_refined(moves, start, words))
-        found = min(
-            (fitter.scored(_hmm(*form, process.shift_invariant), candidate.rank) for form in forms),
-            key=lambda other: other.kl_short,
-        )
-        if fitter.fits(found) and found.worse_kl <= 2 * candidate.worse_kl + EXACT:
-            return found
-    return None
+        yield [_hmm(*form, process.shift_invariant) for form in forms]
 
 
 def _corners(process: OperatorProcess, words: Words) -> Iterator[Floats]:
-    """Guesses [S, S] at the belief that is certain of each hidden state."""
+    """Yield guesses [S, S] whose rows are the beliefs that are certain of each hidden state."""
     if (corners := _emitting_states(process)) is not None:
         yield corners
     beliefs = process.beliefs(words.tokens)
@@ -62,9 +59,10 @@ def _corners(process: OperatorProcess, words: Words) -> Iterator[Floats]:
 
 
 def _emitting_states(process: OperatorProcess) -> Floats | None:
-    """Where a token depends only on the state reached, A_z = A diag(P(z | state)).
+    """Return the hidden states of an HMM whose token depends only on the state reached.
 
-    The states are then the eigenvectors that every A⁻¹ A_z shares, and there is no other choice.
+    There A_z = A diag(P(z | state)), so the states are the eigenvectors that every A⁻¹ A_z shares.
+    The result is None if they share none.
     """
     step = process.transitions.sum(axis=0)
     if np.linalg.cond(step) > 1e6:
@@ -85,7 +83,7 @@ def _emitting_states(process: OperatorProcess) -> Floats | None:
 
 
 def _extreme_states(beliefs: Floats) -> Floats:
-    """Successive projection: each is the farthest from the span of those before it."""
+    """Pick S beliefs by successive projection: each is farthest from the earlier ones' span."""
     left, chosen = beliefs.copy(), []
     for _ in range(beliefs.shape[1]):
         chosen.append(np.square(left).sum(axis=1).argmax())
@@ -95,7 +93,7 @@ def _extreme_states(beliefs: Floats) -> Floats:
 
 
 def _hmm(moves: Floats, start: Floats, is_stationary: bool) -> HMM:
-    """Nothing is quite impossible, so that it can filter whatever the model can read."""
+    """Make an HMM in which no move is impossible, so that it can filter any sequence."""
     moves, start = moves.clip(min=LEAST_FLOOR), start.clip(min=LEAST_FLOOR)
     moves /= moves.sum(axis=(0, 2))[:, None]
     start /= start.sum()
@@ -105,7 +103,7 @@ def _hmm(moves: Floats, start: Floats, is_stationary: bool) -> HMM:
 
 
 def _refined(moves: Floats, start: Floats, words: Words) -> tuple[Floats, Floats]:
-    """Clipping moves every probability a little. This lowers KL again, keeping them positive."""
+    """Lower the KL that clipping added, while keeping every probability positive."""
     start = start.clip(min=LEAST_FLOOR) / start.clip(min=LEAST_FLOOR).sum()
 
     def moves_of(roots: Floats) -> Floats:
@@ -124,7 +122,7 @@ def _refined(moves: Floats, start: Floats, words: Words) -> tuple[Floats, Floats
 
 
 def _cross_entropy(moves: Floats, start: Floats, words: Words) -> tuple[float, Floats]:
-    """From the model's predictions to an HMM's, with its gradient [V, S, S] by a backward pass."""
+    """Return the cross-entropy from the model to an HMM, and its gradient [V, S, S]."""
     emission, tokens = moves.sum(axis=2).T, words.tokens
     beliefs, totals = [np.tile(start, (len(tokens), 1))], []
     for token in tokens.T:

@@ -16,12 +16,14 @@ _LEAST = 1e-16  # stands for 0 on a log axis
 
 
 def singular_values(values: ArrayLike, *, n_states: int | None, ax: Axes | None = None) -> Axes:
-    """Filled for the states that were kept, and open for the rest."""
+    """Draw the singular values, filled for the states that were kept and open for the rest."""
     ax, kept = axes_or_new(ax, size=(5.4, 3.5)), n_states or 0
     values = np.asarray(values)[: max(_MOST_VALUES, kept + 8)].clip(min=_LEAST)
     number = np.arange(1, len(values) + 1)
-    ax.plot(number[:kept], values[:kept], "o", color=PALETTE[0])
-    ax.plot(number[kept:], values[kept:], "o", color=GREY, markerfacecolor="none")
+    ax.plot(number[:kept], values[:kept], "o", color=PALETTE[0], label="kept as a state")
+    ax.plot(number[kept:], values[kept:], "o", color=GREY, markerfacecolor="none", label="left out")
+    if kept:
+        ax.legend(frameon=False)
     ax.set(yscale="log", xlabel="Number", ylabel="Singular value")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(alpha=0.25)
@@ -36,7 +38,7 @@ def kl_by_size(
     n_states: int | None,
     ax: Axes | None = None,
 ) -> Axes:
-    """KL against the number of states, with the most that counts as a fit."""
+    """Draw KL against the number of states, with the most that counts as a fit."""
     lines = {name: np.asarray(values).clip(min=_LEAST) for name, values in curves.items()}
     ax = position_curves(sizes, lines, ylabel="KL (nats)", log=True, ax=ax)
     ax.axhline(threshold, color=GREY, linestyle=":", label="a fit lies below")
@@ -48,7 +50,7 @@ def kl_by_size(
 
 
 def eigenvalues(spectra: Mapping[str, ArrayLike], *, ax: Axes | None = None) -> Axes:
-    """One or two sets of eigenvalues in the complex plane, with the unit circle."""
+    """Draw one or two sets of eigenvalues in the complex plane, with the unit circle."""
     ax = axes_or_new(ax, size=(5.0, 3.8))
     ax.add_patch(Circle((0, 0), 1, fill=False, edgecolor=GREY, linewidth=0.7))
     for (name, values), marker, colour in zip(spectra.items(), "ox", PALETTE, strict=False):
@@ -66,7 +68,7 @@ def eigenvalues(spectra: Mapping[str, ArrayLike], *, ax: Axes | None = None) -> 
 def across_training(
     steps: ArrayLike, values: ArrayLike, *, n_states: int | None, ax: Axes | None = None
 ) -> Axes:
-    """Singular values [steps, k] from the second on. Those past `n_states` are grey."""
+    """Draw singular values [steps, k] from the second on, in grey past `n_states`."""
     columns = np.asarray(values, dtype=float).T
     lines = {f"σ{number}": column for number, column in enumerate(columns, 1) if number > 1}
     ax = training_curves(steps, lines, ylabel="Singular value", xlabel="Checkpoint", ax=ax)

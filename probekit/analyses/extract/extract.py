@@ -1,25 +1,33 @@
-"""`extract`: the process that a model's predictions follow."""
+"""`extract`: the process that a model's predictions follow, at one checkpoint or at each."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from probekit.analyses.extract.hankel import MAX_STATES
-from probekit.analyses.extract.result import ExtractionResult
+from probekit.analyses.extract.result import ExtractionCheckpointsResult, ExtractionResult
 from probekit.analyses.extract.search import search
-from probekit.analyses.extract.summary import Setting, family_result, spectral_result
+from probekit.analyses.extract.summary import (
+    Setting,
+    checkpoints_result,
+    family_result,
+    spectral_result,
+)
 from probekit.analyses.extract.words import first_token, words_of_model
 from probekit.errors import ProbekitError, require_int
+from probekit.evidence.checkpoints import Checkpoints
 from probekit.evidence.dataset import require_process
-from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.family_fit import fit_family
 from probekit.evidence.setup import ready_model
 from probekit.models.causality import check_causal
 from probekit.models.model import Model
-from probekit.processes.families import family_named
+from probekit.plans import Plan, planned
+from probekit.processes.families import Family, family_named
 from probekit.processes.process import Process
 from probekit.progress import progress_bar
 from probekit.seeds import Draws, generator
@@ -28,11 +36,12 @@ MAX_SYMBOLS = 64
 MIN_LENGTH, MAX_LENGTH = 5, 64
 MIN_ROWS, MAX_ROWS = 1000, 2_000_000
 _LARGE_NETWORK = 10_000_000  # parameters
-_DEFAULTS = {"small": (32, 400_000), "large": (12, 4000)}  # the most length, and max_rows
-_WORDS = (100, 1024)  # the fewest and the most to test on
+_DEFAULTS = {"small": (32, 400_000), "large": (12, 4000)}  # the longest length, and max_rows
+_WORDS = (100, 1024)  # the fewest and the most words to test on
 _LEAST_ROUNDING = 1e-10
 
 
+@planned
 def extract(
     model: Any,
     process: Process | None = None,
@@ -44,7 +53,7 @@ def extract(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> ExtractionResult:
+) -> Plan[ExtractionResult]:
     """Find the process that a model's next-token predictions follow, from its logits alone.
 
     Args:
@@ -73,22 +82,79 @@ def extract(
     model = model if members is None else model.for_process(members.make())
     n_symbols, rounding = _checked_outputs(model)
     length, max_rows = _budget(model, length, max_rows)
-    rng = generator(seed, Draws.MODELS_WORDS)
-    trial = rng.integers(n_symbols, size=(4, length))
-    check_causal(model, trial, ())
-    end_of_checks()
+    check_causal(
+        model, generator(seed, Draws.MODELS_WORDS).integers(n_symbols, size=(4, length)), ()
+    )
+    setting = Setting(
+        model, process, first_token(model, n_symbols, process), length, max_rows, seed
+    )
+    return Plan(_run, setting, members, n_states, rounding, progress)
 
+
+def _run(
+    setting: Setting,
+    family: Family | None,
+    n_states: int | None,
+    rounding: float,
+    progress: bool,
+) -> ExtractionResult:
+    model, first, max_rows = setting.model, setting.first, setting.max_rows
+    rng = generator(setting.seed, Draws.MODELS_WORDS)
     with progress_bar(2, "Extracting", progress) as bar:
-        first = first_token(model, n_symbols, process)
-        count = int(np.clip(max_rows // (2 * length), *_WORDS))
-        words = words_of_model(model, first.chances, length, count, rng)
+        count = int(np.clip(max_rows // (2 * setting.length), *_WORDS))
+        words = words_of_model(model, first.chances, setting.length, count, rng)
         bar.update()
-        setting = Setting(model, process, first, length, max_rows, seed)
-        if members is not None:
-            fit = fit_family(members, words.tokens, words.weights, words.log_probs)
-            return family_result(setting, members, fit, words)
+        if family is not None:
+            fit = fit_family(family, words.tokens, words.weights, words.log_probs)
+            return family_result(setting, family, fit, words)
         found = search(model, words, first, n_states, max_rows, rounding, rng)
         return spectral_result(setting, found, is_given=n_states is not None)
+
+
+@planned
+def extract_checkpoints(
+    checkpoints: Any,
+    process: Process | None = None,
+    *,
+    length: int | None = None,
+    max_rows: int | None = None,
+    config: Any = None,
+    bos: int | str | None = None,
+    token_ids: Sequence[int | str] | None = None,
+    causal: bool = True,
+    seed: int = 0,
+    device: str | None = None,
+    progress: bool = True,
+) -> Plan[ExtractionCheckpointsResult]:
+    """Extract the process of every checkpoint, to see its states appear.
+
+    Args:
+        checkpoints: A folder of checkpoints, taken in numeric order; a run folder; the result of
+            `train`; or a mapping from step to model.
+        config: For a folder, as in `load`; so are `bos`, `token_ids` and `causal`.
+
+    The other arguments are those of `extract`.
+    """
+    series = Checkpoints.opened(
+        checkpoints, same_sites=False, config=config, bos=bos, token_ids=token_ids, causal=causal
+    )
+    plan = partial(
+        extract.plan, process=process, length=length, max_rows=max_rows, seed=seed, device=device,
+        progress=False,
+    )  # fmt: skip
+    return Plan(_run_each, series, plan(series.last), plan, process is not None, progress)
+
+
+def _run_each(
+    series: Checkpoints,
+    last: Plan[ExtractionResult],
+    plan: Callable[[Any], Plan[ExtractionResult]],
+    has_given_process: bool,
+    progress: bool,
+) -> ExtractionCheckpointsResult:
+    label = "Extracting from checkpoints"
+    results = series.analysed(last.run, lambda model: plan(model).run(), label, progress)
+    return checkpoints_result(results, has_given_process)
 
 
 def _refuse_group(process: Process | None) -> None:
@@ -100,7 +166,7 @@ def _refuse_group(process: Process | None) -> None:
 
 
 def _checked_outputs(model: Model) -> tuple[int, float]:
-    """How many symbols it predicts, and the precision of its logits."""
+    """Return how many symbols the model predicts, and the precision of its logits."""
     logits = model.run([[0, 0]]).logits
     if logits is None:
         raise ProbekitError(
@@ -129,6 +195,7 @@ def _checked_outputs(model: Model) -> tuple[int, float]:
 
 
 def _budget(model: Model, length: int | None, max_rows: int | None) -> tuple[int, int]:
+    """Return the length and max_rows, with defaults that follow the model's size."""
     size = sum(parameter.numel() for parameter in model.network.parameters())
     longest, rows = _DEFAULTS["large" if size > _LARGE_NETWORK else "small"]
     if length is None:

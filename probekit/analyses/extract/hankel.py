@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from probekit.analyses.extract.words import (
     FORBIDDEN,
@@ -50,7 +51,7 @@ class Futures:
 
     @classmethod
     def commonest(cls, words: Words, count: int, depth: int) -> Futures:
-        """The tree that branches at the `count` commonest words, with leaves up to `depth` long."""
+        """Branch at the `count` commonest words, with leaves up to `depth` tokens long."""
         mass: Counter[Word] = Counter()
         for word, weight in zip(words.tokens.tolist(), words.weights.tolist(), strict=True):
             for start in range(1, words.length - depth + 2):
@@ -64,8 +65,16 @@ class Futures:
     def depth(self) -> int:
         return 1 + max(map(len, self.branches))
 
+    def shortened(self) -> sparse.csr_array:
+        """Return the 0-1 matrix [F, F'] that sums these futures into ones a token shorter."""
+        children = ((*b, token) for b in sorted(self.branches) for token in range(self.n_symbols))
+        leaves = [child for child in children if child not in self.branches]
+        cut = [leaf[:-1] if leaf[:-1] in self._ends else leaf for leaf in leaves]
+        column = {word: number for number, word in enumerate(dict.fromkeys(cut))}
+        return sparse.csr_array((np.ones(len(cut)), (range(len(cut)), [column[w] for w in cut])))
+
     def after(self, model: Model, pasts: Ints) -> Floats:
-        """P(future | past) [n, F], for pasts of one length [n, l]."""
+        """Return P(future | past) [n, F], for pasts of one length [n, l]."""
         following = self._predictions(model, pasts)
         reached: dict[Word, Floats] = {(): np.ones(len(pasts))}
         columns = []
@@ -98,14 +107,14 @@ class Futures:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class TableIndex:
     """Which pasts and futures the table has.
 
     Attributes:
-        pasts: Those of one token, of two, and so on.
-        weights: [P], in that order. Longer pasts tell more states apart, and count for more.
-        n_used: Up to how many tokens a word's predictions may be in the table.
-        is_tested: The words [n] whose later predictions are certainly not.
+        pasts: An array of the pasts of one token, one of those of two tokens, and so on.
+        weights: The weight of each past [P]. Longer ones tell more states apart, and weigh more.
+        n_used: The most tokens after which the table may hold a prediction.
+        is_tested: Whether each word's [n] later predictions are kept out of it, to test on.
         is_thinned: Whether a larger budget would give more pasts or futures.
     """
 
@@ -119,8 +128,8 @@ class Layout:
     @classmethod
     def within(
         cls, words: Words, max_rows: int, rng: np.random.Generator, whole_length: bool = False
-    ) -> Layout:
-        """About `max_rows` predictions, which leave the words' last positions to test on.
+    ) -> TableIndex:
+        """Choose a table of about `max_rows` predictions, leaving the last positions to test on.
 
         With `whole_length` the table uses those too, and leaves some of the longest pasts instead.
         """
@@ -164,14 +173,16 @@ class Hankel:
 
     Attributes:
         singular_values: The canonical correlations between past and future. The first is 1.
+        smaller_values: The same for a table whose pasts and futures are a token shorter.
         covariance: E[x' x] over the pasts' states x, which is the identity up to rounding. [S, S]
         shifted: E[x' P(z | past) x_z], with x_z the state after one more token z. [V, S, S]
         after_first: The state after each first token, or 0 where it cannot come first. [V, S]
         rounding: Singular values below this are taken for 0.
     """
 
-    layout: Layout
+    index: TableIndex
     singular_values: Floats
+    smaller_values: Floats
     covariance: Floats
     shifted: Floats
     after_first: Floats
@@ -182,28 +193,25 @@ class Hankel:
         return len(self.covariance)
 
     def operators(self, rank: int) -> Floats:
-        """The A_z [V, S, S] that best give x A_z = P(z | past) x_z."""
+        """Return the A_z [V, S, S] that best give x A_z = P(z | past) x_z, by least squares."""
         covariance, shifted = self.covariance[None, :rank, :rank], self.shifted[:, :rank, :rank]
         return np.linalg.solve(covariance, shifted).astype(float)
 
-    def gap(self, rank: int) -> float:
-        """How many times the next singular value this one is. 1 if the table has no next."""
-        if rank >= len(self.singular_values):
+    def gap(self, rank: int, smaller: bool = False) -> float:
+        """Return this singular value over the next one, or 1 if the table has no next."""
+        values = self.smaller_values if smaller else self.singular_values
+        if rank >= len(values):
             return 1.0
-        last, following = self.singular_values[rank - 1 : rank + 1]
-        return float(last / max(following, self.rounding))
+        return float(values[rank - 1] / max(values[rank], self.rounding))
 
 
-def factored(model: Model, layout: Layout, rounding: float) -> Hankel:
-    futures, weights = layout.futures, layout.weights
-    table = np.vstack([futures.after(model, pasts) for pasts in layout.pasts])
-    mean = weights @ table
-    scale = np.divide(1, np.sqrt(mean), out=np.zeros(len(mean)), where=mean > _RARE_FUTURE)
-    # Centring takes out the first singular value, whose vector is then the constant even where
-    # a periodic process has other singular values of 1.
-    whitened = np.sqrt(weights)[:, None] * (table - mean) * scale
-    _, sizes, right = np.linalg.svd(whitened, full_matrices=False)
-    sizes = sizes[: min(len(weights), int(np.count_nonzero(scale))) - 1]
+def factored(model: Model, index: TableIndex, rounding: float) -> Hankel:
+    """Fill in the table from the model's predictions, and factor it."""
+    futures, weights = index.futures, index.weights
+    table = np.vstack([futures.after(model, pasts) for pasts in index.pasts])
+    mean, scale, sizes, right = _canonical(table, weights)
+    shorter = slice(len(table) - len(index.pasts[-1]))
+    smaller = _canonical(table[shorter] @ futures.shortened(), weights[shorter])[2]
     kept = min(int((sizes > rounding).sum()), MAX_STATES - 1)
     to_variates = scale[:, None] * right[:kept].T / sizes[:kept]
 
@@ -212,19 +220,37 @@ def factored(model: Model, layout: Layout, rounding: float) -> Hankel:
 
     states = states_of(table)
     stepped = np.concatenate(
-        [_stepped(model, futures, pasts, states_of, kept + 1) for pasts in layout.pasts]
+        [_stepped(model, futures, pasts, states_of, kept + 1) for pasts in index.pasts]
     )
     after_first = np.zeros((futures.n_symbols, kept + 1))
-    after_first[layout.pasts[0][:, 0]] = states[: len(layout.pasts[0])]
+    after_first[index.pasts[0][:, 0]] = states[: len(index.pasts[0])]
     weighted = states.T * weights
     shifted = weighted @ stepped.swapaxes(0, 1)
-    return Hankel(layout, np.r_[1, sizes], weighted @ states, shifted, after_first, rounding)
+    return Hankel(
+        index, np.r_[1, sizes], np.r_[1, smaller], weighted @ states, shifted, after_first, rounding
+    )
+
+
+def _canonical(table: Floats, weights: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """Decompose sqrt(p(u)) (P(v | u) - p(v)) / sqrt(p(v)), for pasts u and futures v.
+
+    Returns p(v), 1 / sqrt(p(v)), the canonical correlations after the first, and their right
+    singular vectors.
+    """
+    weights = weights / weights.sum()
+    mean = weights @ table
+    scale = np.divide(1, np.sqrt(mean), out=np.zeros(len(mean)), where=mean > _RARE_FUTURE)
+    # Centring takes out the first singular value, whose vector is then the constant even where
+    # a periodic process has other singular values of 1.
+    whitened = np.sqrt(weights)[:, None] * (table - mean) * scale
+    _, sizes, right = np.linalg.svd(whitened, full_matrices=False)
+    return mean, scale, sizes[: min(len(weights), int(np.count_nonzero(scale))) - 1], right
 
 
 def _stepped(
     model: Model, futures: Futures, pasts: Ints, states_of: Callable[[Floats], Floats], width: int
 ) -> Floats:
-    """P(z | past) times the state after z. [n, V, S]"""
+    """Return P(z | past) times the state after z, for each past and token z. [n, V, S]"""
     chances = np.exp(predictions(model, pasts)[:, 0])
     stepped = np.zeros((*chances.shape, width))
     possible = np.argwhere(chances > FORBIDDEN)

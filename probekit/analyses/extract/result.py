@@ -1,4 +1,4 @@
-"""What `extract` returns."""
+"""What `extract` and `extract_checkpoints` return."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from probekit.analyses.extract import drawing
 from probekit.arrays import Floats
 from probekit.evidence.results.summary import basis_of
 from probekit.plots import beliefs
-from probekit.plots.curves import position_curves
+from probekit.plots.curves import position_curves, training_curves
 from probekit.plots.style import panels
 from probekit.processes.operators import OperatorProcess
 from probekit.processes.process import Process
@@ -27,6 +27,9 @@ PROCESS_FILE = "extracted.json"
 _DRAWN_STATES = 100_000
 _LISTED_EIGENVALUES = 6
 _SHOWN_LINES = 8
+_PAST_THE_STATES = 3  # how many more singular values to show than the last checkpoint has states
+_WITHOUT_STATES = 8  # how many singular values to show if it has no number of states
+_SHOWN_COLUMNS = 6
 _HOW_MANY = "How many states are there?"
 
 
@@ -35,8 +38,10 @@ class ExtractionResult(Result):
     """The process that a model's predictions follow. `table` has a line for each number of states.
 
     Attributes:
-        verdict: `"found"`; `"approximate"` where the process fits, but no gap in the singular
-            values marks its number of states; or `"no_fit"`.
+        verdict: `"found"`; `"approximate"` where the process fits, but the singular values of
+            two tables do not both mark its number of states; or `"no_fit"`.
+        may_have_more_states: Whether faint states or a short context could hide more than
+            `n_states`. It is False only where the fit is exact, on words of 8 tokens or more.
         process: An `HMM` where one was found, else a `GeneralisedProcess`. None with `"no_fit"`,
             unless `n_states` was given.
         singular_values: The canonical correlations between past and future. None for a family.
@@ -48,7 +53,7 @@ class ExtractionResult(Result):
         kl_without_context: The KL of the best constant prediction.
         tolerated_kl: The most that counts as a fit.
         kl_from_process: KL from the process that was given to the extracted one.
-        comparison: Those two side by side.
+        comparison: The states and eigenvalues of those two processes, side by side.
     """
 
     key = "extract"
@@ -57,6 +62,7 @@ class ExtractionResult(Result):
 
     verdict: str
     process: Process | None
+    may_have_more_states: bool
     singular_values: Floats | None = None
     parameters: Mapping[str, float] | None = None
     kl: float
@@ -69,12 +75,12 @@ class ExtractionResult(Result):
 
     @property
     def n_states(self) -> int | None:
-        """None where `process` is."""
+        """The number of states, or None if no process was found."""
         return None if self.process is None else self.process.n_states
 
     @property
     def eigenvalues(self) -> np.ndarray | None:
-        """Of the summed operators: 1, then the rest by modulus. No basis changes them."""
+        """The eigenvalues of the summed operators, which no change of basis alters."""
         return eigenvalues_of(self.process)
 
     def shown_table(self) -> pd.DataFrame:
@@ -106,7 +112,8 @@ class ExtractionResult(Result):
                 question=_HOW_MANY,
             )
             plots["singular_values"] = Plot(
-                "The canonical correlations between past and future. A process of S states has S.",
+                "The canonical correlations between past and future. A process of S states has at "
+                "most S that are not 0.",
                 partial(drawing.singular_values, self.singular_values, n_states=self.n_states),
                 question=_HOW_MANY,
             )
@@ -139,6 +146,7 @@ class ExtractionResult(Result):
         kept = (
             "verdict", "n_states", "parameters", "kl", "kl_without_context", "tolerated_kl",
             "kl_from_process", "kl_by_position", "singular_values", "comparison",
+            "may_have_more_states",
         )  # fmt: skip
         values = self.eigenvalues
         pairs = None if values is None else np.column_stack([values.real, values.imag])
@@ -186,7 +194,7 @@ class ExtractionResult(Result):
 
 
 def eigenvalues_of(process: Process | None) -> np.ndarray | None:
-    """Of the summed operators, where it has any. 1 comes first, then the rest by modulus."""
+    """Return the eigenvalues of a process's summed operators: 1, then the rest by modulus."""
     if not isinstance(process, OperatorProcess):
         return None
     values = np.linalg.eigvals(process.transitions.sum(axis=0))
@@ -195,9 +203,59 @@ def eigenvalues_of(process: Process | None) -> np.ndarray | None:
 
 
 def listed(eigenvalues: np.ndarray | None) -> str:
-    """The first few as text, with a conjugate pair as one."""
+    """Write the first few eigenvalues as text, with a conjugate pair as one."""
     if eigenvalues is None:
         return "n/a"
     values = [v for v in eigenvalues.round(3) + 0.0 if v.imag >= 0]  # adding 0 turns -0 into 0
     texts = [f"{v.real:g} ± {v.imag:g}i" if v.imag else f"{v.real:g}" for v in values]
     return ", ".join(texts[:_LISTED_EIGENVALUES]) + " and more" * (len(texts) > _LISTED_EIGENVALUES)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ExtractionCheckpointsResult(Result):
+    """Extraction across training. `table` has the verdict, the states and the KL, by step.
+
+    Attributes:
+        singular_values: A line for each step, and a column for each value, from 1.
+        results: The whole `ExtractionResult` of each checkpoint, by step.
+    """
+
+    key = "extract_checkpoints"
+    title = "The model's process across training"
+
+    singular_values: pd.DataFrame
+    results: Mapping[int, ExtractionResult]
+
+    def shown_table(self) -> pd.DataFrame:
+        values = self._leading().iloc[:, 1:].iloc[:, -_SHOWN_COLUMNS:].add_prefix("σ")
+        return pd.concat([self.table[["verdict", "n_states", "kl"]], values], axis=1)
+
+    def plots(self) -> dict[str, Plot]:
+        values, table = self._leading(), self.table
+        lines = {"closest process": table["kl"], "no context": table["kl_without_context"]}
+        return {
+            "singular_values": Plot(
+                "The canonical correlations between past and future, across training. A state "
+                "appears as a value that rises clear of the rest. The first is always 1.",
+                partial(drawing.across_training, values.index, values, n_states=self._n_states),
+            ),
+            "kl": Plot(
+                "KL from each checkpoint to its own process, and to a constant prediction.",
+                partial(
+                    training_curves, table.index, lines, ylabel="KL (nats)",
+                    xlabel="Checkpoint",
+                ),
+                question="When does a small process fit?",
+            ),
+        }  # fmt: skip
+
+    def record(self) -> dict[str, Any]:
+        return {"steps": self.table, "singular_values": self.singular_values}
+
+    @property
+    def _n_states(self) -> int | None:
+        return self.results[max(self.results)].n_states
+
+    def _leading(self) -> pd.DataFrame:
+        count = self._n_states + _PAST_THE_STATES if self._n_states else _WITHOUT_STATES
+        return self.singular_values.iloc[:, :count]

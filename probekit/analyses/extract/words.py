@@ -47,6 +47,7 @@ class Words:
 
     @cached_property
     def without_context(self) -> float:
+        """The KL from the model's predictions to the best constant one."""
         return context_information(self.weights, self.log_probs)
 
     def cut(self, length: int) -> Words:
@@ -54,7 +55,7 @@ class Words:
         return Words(tokens, self.weights, self.log_probs[:, :length])
 
     def kl_to(self, chances: Floats) -> Floats:
-        """KL [n, L] from these predictions to positive ones [n, L, V]."""
+        """Return the KL [n, L] from these predictions to other, positive ones [n, L, V]."""
         ratio = np.where(self.chances > 0, self.log_probs, 0) - np.log(chances)
         return np.einsum("nlv,nlv->nl", self.chances, ratio).clip(min=0)
 
@@ -105,7 +106,7 @@ def words_of_process(process: Process, length: int, count: int, rng: np.random.G
 
 
 def thinned(weights: Floats, count: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
-    """At most `count` of the items, with weights whose expectation is the same.
+    """Choose at most `count` items, and give them new weights with the same expectation.
 
     Heavy items are kept as they are, and the light ones are sampled in strata.
     """
@@ -123,7 +124,7 @@ def thinned(weights: Floats, count: int, rng: np.random.Generator) -> tuple[Ints
 
 
 def predictions(model: Model, words: Ints, last: int = 1) -> Floats:
-    """Log probabilities [n, last, V] at the last positions of words [n, l]."""
+    """Return the log probabilities [n, last, V] at the last positions of words [n, l]."""
     size = max(1, model.batch_cells // words.shape[1])
     batches = (words[start : start + size] for start in range(0, len(words), size))
     with np.errstate(invalid="ignore"):  # after a forbidden word, an exact filter gives NaN
@@ -145,7 +146,7 @@ class FirstToken:
 
 
 def first_token(model: Model, n_symbols: int, process: Process | None) -> FirstToken:
-    """The model's prediction after its BOS token, else how often it would write each token."""
+    """Return the model's prediction after its BOS token, or else how often it writes each token."""
     # `train` never scores the prediction at a BOS token.
     logits = model.first_logits() if model.training_objective is None else None
     if logits is not None:
@@ -170,6 +171,6 @@ def first_token(model: Model, n_symbols: int, process: Process | None) -> FirstT
 
 
 def distinct_rows(words: Ints) -> tuple[Ints, Ints]:
-    """The distinct words in dictionary order, and which of them each word is."""
+    """Return the distinct words in dictionary order, and the index of each word among them."""
     distinct, same = np.unique(words, axis=0, return_inverse=True)
     return distinct, same.ravel()
