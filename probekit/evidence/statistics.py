@@ -47,7 +47,11 @@ class Gain:
 
 
 def gain_over(
-    loss: Floats, families: Sequence[Sequence[Floats]], baseline: Floats, n_sites: int = 1
+    loss: Floats,
+    families: Sequence[Sequence[Floats]],
+    baseline: Floats,
+    n_sites: int = 1,
+    least_spread: float = 0.0,
 ) -> Gain:
     """Test a loss against each family of untrained networks, and return the hardest of the tests.
 
@@ -57,8 +61,9 @@ def gain_over(
         baseline: The loss of a readout that sees nothing. It stands in for any draw that does
             worse, so that a control which overfits does not lower the bar.
         n_sites: How many sites get this test.
+        least_spread: The least deviation of the log of the loss between draws that is believed.
     """
-    spread = ASSUMED_SPREAD if has_one_draw(families) else 0.0
+    spread = ASSUMED_SPREAD if has_one_draw(families) else least_spread
     gains = [gain_over_draws(loss, draws, baseline, n_sites, spread) for draws in families]
     least_sure = max(gains, key=lambda gain: gain.uncorrected_p_value)
     return Gain(
@@ -74,14 +79,14 @@ def gain_over(
 def gain_over_draws(
     loss: Floats, draws: Sequence[Floats], baseline: Floats, n_sites: int = 1, spread: float = 0.0
 ) -> Gain:
-    """Test a loss against one control. `spread` is the deviation assumed for a lone draw."""
+    """Test a loss against one control. `spread` is the least deviation between its draws."""
     draws = [min(draw, baseline, key=np.sum) for draw in draws]
     logs, left_out = _log_totals(np.column_stack([loss, *draws]), baseline)
     advantage = logs[1:].mean() - logs[0]
     over_groups = _jackknife_variance(left_out[:, 1:].mean(axis=1) - left_out[:, 0]) + 1e-18
     # Were the model untrained, it would be one more draw: hence 1 + 1/k, not 1/k.
     k = len(draws)
-    over_draws = (1 + 1 / k) * (logs[1:].var(ddof=1) if k > 1 else spread**2)
+    over_draws = (1 + 1 / k) * max(logs[1:].var(ddof=1) if k > 1 else 0.0, spread**2)
     # The Welch-Satterthwaite degrees of freedom of the sum of those two variances.
     freedom = (over_groups + over_draws) ** 2 / (
         over_groups**2 / _freedom(baseline) + (over_draws**2 / (k - 1) if k > 1 else 0)
@@ -112,6 +117,15 @@ def ratio_interval(loss: Floats, baseline: Floats) -> tuple[float, float]:
     margin = stdtrit(_freedom(baseline), 0.975) * error
     low, high = np.exp(np.minimum(logs[0] - logs[1] + np.array([-margin, margin]), 50))
     return float(low), float(high)
+
+
+def signed_ratio_interval(values: Floats, baseline: Floats) -> tuple[float, float]:
+    """Return the 95% interval of one total over another, where the first may be negative."""
+    values, baseline = (x[(values != 0) | (baseline > 0)] for x in (values, baseline))
+    rest = (baseline.sum() - baseline).clip(min=_EXACT * baseline.sum())
+    error = np.sqrt(_jackknife_variance((values.sum() - values) / rest))
+    ratio, margin = values.sum() / baseline.sum(), stdtrit(_freedom(baseline), 0.975) * error
+    return float(ratio - margin), float(ratio + margin)
 
 
 def r2_interval(loss: Floats, baseline: Floats) -> tuple[float, float]:

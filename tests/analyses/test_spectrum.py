@@ -139,6 +139,13 @@ def test_draws_that_tie_in_d95_are_no_proof():
     assert not result.checks[0].passed
 
 
+def test_factors_in_planes_of_their_own_beat_untrained_networks():
+    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(24, 24)))[0]
+    table = factors_at_an_angle(90).network.embed.weight.detach().numpy() @ axes
+    result = pk.spectrum(table_model(table - table.mean(0)), PAIR, length=3, progress=False)
+    assert result.checks[-1].name == "overlap" and result.checks[-1].passed
+
+
 def test_a_constant_site_has_no_dimensions_and_passes_nothing():
     result = pk.spectrum(table_model(np.full((9, 4), 0.3)), PAIR, length=3, **QUICK)
     assert result.table.at["embed", "d95"] == 0

@@ -15,7 +15,7 @@ from probekit.plots.style import GREY, axes_or_new, legend_beside, literal, seri
 def explained_variance(
     curves: Mapping[str, ArrayLike], *, level: float, ax: Axes | None = None
 ) -> Axes:
-    """The share of the variance in the first 1, 2, ... components, for each curve."""
+    """Draw the share of the variance in the first 1, 2, ... components, for each curve."""
     ax = axes_or_new(ax, (7.4, 3.8))
     for index, (name, values) in enumerate(curves.items()):
         shares = np.asarray(values, float)
@@ -43,7 +43,7 @@ def by_site(
     xlabel: str,
     ax: Axes | None = None,
 ) -> Axes:
-    """A line for each site. The first of `values` is filled, and `levels` hold at every site."""
+    """Draw each of `values` at each site, and each of `levels` as a line through all sites."""
     ax, line = axes_or_new(ax, (6.4, max(2.4, 1.2 + 0.3 * len(sites)))), np.arange(len(sites))
     for index, (name, found) in enumerate(values.items()):
         style: dict[str, Any] = series(index) | {"linestyle": "", "markersize": 7}
@@ -68,7 +68,7 @@ def by_step(
     ylabel: str,
     ax: Axes | None = None,
 ) -> Axes:
-    """One figure against training, with named horizontal lines."""
+    """Draw one figure against training, with named horizontal lines."""
     ax = training_curves(steps, {name: values}, ylabel=ylabel, xlabel="Checkpoint", ax=ax)
     ax.set_yscale("linear")
     for index, (label, level) in enumerate(levels.items(), 1):

@@ -1,8 +1,8 @@
-"""What `spectrum` returns."""
+"""What `spectrum` returns, with its tests against untrained networks and its words."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,14 +13,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.analyses.spectrum import drawing
-from probekit.analyses.spectrum.summary import GLOSSARY
-from probekit.analyses.spectrum.variance import LEVEL, SiteSpectrum
+from probekit.analyses.spectrum.measuring import LEVEL, SiteSpectrum
 from probekit.arrays import Floats
+from probekit.evidence.statistics import gain_over
+from probekit.evidence.verdict import LEARNED_P
 from probekit.models.components import site_among
 from probekit.plots import clouds_3d
 from probekit.plots.explorer import Frame, View3D, page_data, shown_rows
 from probekit.plots.projection_3d import principal_axes_3d, reach
+from probekit.reporting.checks import Check, summary_of
 from probekit.reporting.result import Plot, Result
+from probekit.reporting.tables import format_cell
 
 _SHOWN = {
     "d95": "d95", "untrained_d95": "untrained d95", "d95_within_position": "within position",
@@ -29,6 +32,11 @@ _SHOWN = {
 }  # fmt: skip
 _MAX_RECORDED = 256  # components in results.json
 _WHERE, _WHEN = "How does it change from site to site?", "How does it change in training?"
+Families = Mapping[str, Sequence[Mapping[str, float]]]  # each untrained draw's line of the table
+# A few draws often agree by chance, above all on a count, and a t test then gives p-values that are
+# far too small. So the log of a figure is taken to vary by at least this much between draws, and a
+# count by at least half a dimension.
+_LEAST_SPREAD, _LEAST_COUNT_SPREAD = 0.05, 0.5
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -42,7 +50,7 @@ class Spectrum(Result):
         belief_explained: The same for the `"belief"`, and for a product's `"factors"` side by side.
             It has no columns without a process.
         belief_d95: The belief's own d95, which for a product is the joint belief's.
-        factored_d95: For a product, that of its factors' beliefs side by side.
+        factored_d95: For a product, the d95 of its factors' beliefs side by side.
         overlaps: For a product, the vary-one overlap of each pair of factors at each site, beside
             that of untrained networks and of two random subspaces.
         by_step: For several checkpoints, each one's figures by step and site.
@@ -76,8 +84,8 @@ class Spectrum(Result):
     def plots(self) -> dict[str, Plot]:
         plots = {
             "variance": Plot(
-                f"The share of the variance in the leading components of {self.site}. Each curve "
-                "reaches 95% at its d95.",
+                f"The share of the variance in the leading components of {self.site}. d95 is "
+                "where a curve reaches 95%. The untrained curve is a mean over draws.",
                 self._draw_variance,
             ),
             "sites": Plot(
@@ -204,3 +212,124 @@ class Spectrum(Result):
             question="What do the activations look like?",
             **clouds_3d.page_guides(*principal_axes_3d()),
         )
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A column that stands beside its untrained level. Those with a `claim` are tested.
+
+    Attributes:
+        is_share: Whether more is better, up to 1. Otherwise less is better, down to 0.
+        is_count: Whether it is a number of dimensions.
+    """
+
+    column: str
+    claim: str = ""
+    label: str = ""
+    is_share: bool = False
+    is_count: bool = False
+
+    def shortfalls(self, lines: Sequence[Mapping[str, float]]) -> Floats:
+        """Return how far each network is from the best possible figure."""
+        values = np.array([line[self.column] for line in lines], float)
+        return (1 - values).clip(min=0) if self.is_share else values
+
+    def best_family(self, families: Families) -> str | None:
+        means = {name: self.shortfalls(draws).mean() for name, draws in families.items()}
+        return min((n for n in means if np.isfinite(means[n])), key=means.__getitem__, default=None)
+
+    def untrained_level(self, families: Families) -> float:
+        best = self.best_family(families)
+        return np.nan if best is None else float(np.mean([d[self.column] for d in families[best]]))
+
+    def check(self, line: Mapping[str, float], families: Families, n_tests: int) -> Check:
+        """Test a network's line against every family, as one of `n_tests` tests."""
+        own, level = self.shortfalls([line]), self.untrained_level(families)
+        shown = f"{self.label} {_number(line[self.column])}"
+        if line["d95"] == 0 or np.isnan(own[0]):
+            return Check(self.column, self.claim, None, "too few directions vary here")
+        if np.isnan(level):
+            return Check(self.column, self.claim, None, f"{shown}, without untrained networks")
+        draws = [x for x in map(self.shortfalls, families.values()) if np.isfinite(x).all()]
+        spread, worst = _LEAST_SPREAD, np.ones(1)
+        if self.is_count:
+            spread = max(spread, _LEAST_COUNT_SPREAD / max(level, 1))
+            worst = np.concatenate(draws).max(keepdims=True)
+        p_value = gain_over(own, [list(x[:, None]) for x in draws], worst, n_tests, spread).p_value
+        p_shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
+        figures = f"{shown} against {_number(level)}, {p_shown}"
+        return Check(self.column, self.claim, p_value < LEARNED_P, figures)
+
+
+D95 = Measure("d95", "Takes fewer dimensions than untrained networks", "d95", is_count=True)
+OVERLAP = Measure("overlap", "The factors overlap less than in untrained networks", "overlap")
+MEASURES = (
+    D95,
+    Measure("d95_within_position", is_count=True),
+    Measure(
+        "belief_share",
+        "The belief explains more of it than of untrained networks",
+        "a share of",
+        is_share=True,
+    ),
+    Measure("factored_share", is_share=True),
+    OVERLAP,
+)
+
+
+def summary(
+    site: str,
+    line: Mapping[str, float],
+    checks: Sequence[Check],
+    of_beliefs: Mapping[str, int],
+    by_step: pd.DataFrame | None,
+) -> str:
+    """Word the finding. `of_beliefs` has the d95 of the `"belief"`, and of any `"factors"`."""
+    count = int(line["d95"])
+    finding = (
+        f"At {site}, {count} of {line['width']:.0f} dimensions hold{'s' * (count == 1)} 95% of the "
+        f"variance (untrained {_number(line['untrained_d95'])})"
+    )
+    if not count:
+        finding = f"At {site}, the activations do not vary"
+    if "factors" in of_beliefs:
+        finding += (
+            f"; the joint belief takes {of_beliefs['belief']}, and the factors side by side "
+            f"{of_beliefs['factors']}"
+        )
+    elif of_beliefs:
+        finding += f"; the belief takes {of_beliefs['belief']}"
+    remarks = []
+    if line["position_share"] >= 0.05:
+        remarks.append(
+            f"Position alone explains {line['position_share']:.0%} of the variance. Centred at "
+            f"each position, d95 is {line['d95_within_position']:.0f} (untrained "
+            f"{_number(line['untrained_d95_within_position'])})."
+        )
+    if by_step is not None:
+        steps, counts = by_step.index, by_step["d95"]
+        remarks.append(
+            f"From checkpoint {steps[0]:,} to {steps[-1]:,}, d95 goes from {counts.iloc[0]} to "
+            f"{counts.iloc[-1]}."
+        )
+    return summary_of(f"{finding}.", checks, remarks)
+
+
+def _number(value: float) -> str:
+    """Format a figure, with one decimal for a count or a mean of counts."""
+    return f"{round(value, 1):g}" if value >= 1 or value == 0 else format_cell(value)
+
+
+GLOSSARY = """\
+d95: the fewest principal components that hold 95% of a site's variance, with each prefix weighted \
+by its probability. It counts what is large, and a small direction can still hold the belief.
+d95_within_position: the same after centring at each position, which removes a positional embedding.
+position_share: the share of the variance that this centring removes.
+belief_share: the share of the variance that a linear function of the belief explains. \
+factored_share: the same for a product's factors side by side.
+overlap: ‖Q_i' Q_j‖²/k, where Q_i holds the k leading directions that move when factor i alone is \
+resampled; the mean over pairs. It is 0 for orthogonal subspaces, and 1 for the same one.
+untrained: the mean over the draws of the family of untrained networks that does best.
+The tests are at one site, the last of those read. Each is the probe's test against every family \
+of untrained networks, on d95, on the unexplained variance or on the overlap. p is multiplied by \
+the number of tests, and passes under 0.01."""
