@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from probekit.errors import ProbekitError
-from probekit.models.checkpoints.loading import as_model, load
+from probekit.models.checkpoints.loading import as_model, load_quietly
 from probekit.models.checkpoints.series import checkpoint_openers
 from probekit.progress import progress_bar
 
@@ -39,7 +39,8 @@ class Checkpoints:
             same_sites: Whether to refuse checkpoints whose sites differ from the last one's.
             loading: The options of `load`, for a folder.
         """
-        earlier = dict(sorted(checkpoint_openers(source, partial(load, **loading)).items()))
+        open_file = partial(load_quietly, **loading)  # the result states what was assumed
+        earlier = dict(sorted(checkpoint_openers(source, open_file).items()))
         last_step, open_last = earlier.popitem()
         last = as_model(open_last())
         for step, open_one in earlier.items():

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, require_int
 from probekit.files import PathLike, as_path
 from probekit.models.checkpoints.folders import checkpoint_files
+from probekit.models.model import Model
 
 
 def is_series(path: PathLike | None) -> bool:
-    """Whether it is a folder of several checkpoints, and not one file or one model's shards."""
+    """Return whether a path is a folder of one run's checkpoints, and not a single model."""
     if path is None:
         return False
     try:
@@ -24,10 +26,11 @@ def is_series(path: PathLike | None) -> bool:
 def checkpoint_openers(
     checkpoints: Any, open_file: Callable[..., Any]
 ) -> dict[int, Callable[[], Any]]:
-    """By step, a function that gives the model, so that only one need be in memory."""
+    """Return for each step a function that opens its model, so that one at a time is in memory."""
     openers: dict[int, Callable[[], Any]]
     if isinstance(checkpoints, str | os.PathLike):
-        openers = {step: partial(open_file, path) for step, path in checkpoint_files(checkpoints)}
+        open_alike = _of_one_architecture(open_file)
+        openers = {step: partial(open_alike, path) for step, path in checkpoint_files(checkpoints)}
     else:
         models = getattr(checkpoints, "checkpoints", checkpoints)
         models = dict(enumerate(models)) if isinstance(models, list | tuple) else models
@@ -41,3 +44,23 @@ def checkpoint_openers(
             "mapping from step to model."
         )
     return openers
+
+
+def _of_one_architecture(open_file: Callable[[Path], Model]) -> Callable[[Path], Model]:
+    """Return `open_file`, made to refuse a model of another architecture than its first."""
+    first: list[tuple[Path, Any]] = []
+
+    def open_alike(path: Path) -> Model:
+        model = open_file(path)
+        shapes = {name: x.shape for name, x in model.network.named_parameters()}
+        architecture = shapes, model.architecture() if model.kind else type(model.network)
+        if not first:
+            first.append((path, architecture))
+        elif architecture != first[0][1]:
+            raise ProbekitError(
+                f"{path} and {first[0][0].name} have different architectures, so they are not "
+                "steps of one run. Keep one run in a folder, or name one file."
+            )
+        return model
+
+    return open_alike
