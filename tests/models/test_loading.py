@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import sys
+import warnings
 import zipfile
 from collections import defaultdict
 from dataclasses import dataclass
@@ -545,3 +546,20 @@ def test_a_name_is_looked_up_without_token_ids_only_when_it_says_so(monkeypatch)
         pk.load("owner/name")
     pk.load("hf://owner/name")
     assert asked == ["owner/name"]
+
+
+def test_a_folder_of_two_architectures_gives_no_curve(tmp_path):
+    for step, act_fn in enumerate(["relu", "gelu"]):
+        model = pk.transformer(pk.mess3(), n_layers=1, d_model=8, act_fn=act_fn)
+        model.save(tmp_path / f"step-{step}")
+    with pytest.raises(pk.ProbekitError, match="different architectures"):
+        pk.probe_checkpoints(tmp_path, pk.mess3())
+
+
+def test_what_was_assumed_of_a_folder_is_said_once(tmp_path):
+    for step in (1, 2):
+        torch.save(WEIGHTS, tmp_path / f"{step}.pt")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", pk.ProbekitWarning)
+        result = pk.probe_checkpoints(tmp_path, pk.mess3(), length=5, untrained_draws=2)
+    assert repr(result).count("activation function") == 1

@@ -145,6 +145,7 @@ def probe_checkpoints(
     bos: int | None = None,
     token_ids: Sequence[int] | None = None,
     causal: bool = True,
+    dtype: Any = None,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
@@ -154,7 +155,7 @@ def probe_checkpoints(
     Args:
         checkpoints: A folder of checkpoints, taken in numeric order; a run folder; the result of
             `train`; or a mapping from step to model.
-        config: For a folder, as in `load`; so are `bos`, `token_ids` and `causal`.
+        config: For a folder, as in `load`; so are `bos`, `token_ids`, `causal` and `dtype`.
 
     The other arguments are those of `probe`, with fewer rows by default.
     """
@@ -163,8 +164,9 @@ def probe_checkpoints(
         protocol=protocol, seed=seed,
     )  # fmt: skip
     series = Checkpoints.opened(
-        checkpoints, same_sites=True, config=config, bos=bos, token_ids=token_ids, causal=causal
-    )
+        checkpoints, same_sites=True, config=config, bos=bos, token_ids=token_ids, causal=causal,
+        dtype=dtype,
+    )  # fmt: skip
     ready = partial(
         set_up, sites=sites, concat=None, length=length, data=data, max_rows=max_rows,
         untrained=untrained, untrained_draws=untrained_draws, max_memory_gb=max_memory_gb,

@@ -39,7 +39,7 @@ def recurrent(
     nonlinearity: str | None = None,
     **options: Any,
 ) -> Recurrent:
-    """A fresh recurrent model for `process`.
+    """Build an untrained recurrent model for `process`.
 
     It is an embedding, blocks x + layer(LayerNorm(x)) with GELU between them, and a linear readout.
 
@@ -77,6 +77,8 @@ def recurrent(
 
 @dataclass(frozen=True)
 class Blueprint:
+    """The architecture of a recurrent model: its layer, its sizes and the layer's options."""
+
     layer: type[RecurrentLayer]
     d_vocab: int
     d_vocab_out: int
@@ -95,6 +97,8 @@ class Blueprint:
 
 
 class Stack(nn.Module):
+    """The weights of a recurrent model: an embedding, a norm and a layer a block, and a head."""
+
     def __init__(self, plan: Blueprint) -> None:
         super().__init__()
         blocks = range(plan.n_layers)
@@ -114,7 +118,7 @@ class Stack(nn.Module):
 
 
 class Recurrent(Model):
-    """Sites are `blocks.N.hook_resid_post` and `blocks.N.state`, the state as real numbers."""
+    """A recurrent model, whose sites are `blocks.N.hook_resid_post` and `blocks.N.state`."""
 
     kind = "recurrent"
     network: Any  # a Stack
@@ -175,6 +179,7 @@ class _Walk:
         self.carries: list[Carry | None] = [None] * len(model.state_sites)
 
     def advance(self, ids: Tensor) -> Tensor:
+        """Return the logits [l, n, outputs] for the next chunk of ids [l, n]."""
         network = self.model.network
         x, embeddings = network.embed(ids), network.embed.weight
         for index, layer in enumerate(network.layers):
@@ -195,7 +200,7 @@ class _Walk:
         return network.head(x)
 
     def _spans(self, site: str, length: int, offset: int = 0) -> list[tuple[Edit, int, int]]:
-        """The edits that touch `length` positions from `offset` on, each with its part of them."""
+        """Return the edits to `length` positions from `offset`, each with its start and stop."""
         first = self.position + offset
         spans = [
             (edit, max(edit.start - first, 0), length if edit.stop is None else edit.stop - first)
@@ -222,6 +227,7 @@ def _joined(chunks: list[Tensor]) -> Tensor:
 
 
 def _check_size(plan: Blueprint) -> None:
+    """Refuse a model with too many parameters, before they are allocated."""
     if plan.n_layers * max(plan.d_model, plan.d_state) ** 3 < MAX_PARAMETERS // 100:
         return  # no layer grows faster than the cube, and the meta device is slow to start
     with torch.device("meta"):

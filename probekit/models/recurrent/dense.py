@@ -15,7 +15,7 @@ from probekit.models.recurrent.layer import Inputs, RecurrentLayer
 
 
 def _pairwise(first: Callable[..., Tensor], second: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Coordinates i and i + N/2 are a pair, which becomes (first(a, b), second(a, b))."""
+    """Return the map that takes coordinates a = i and b = i + N/2 to first(a, b), second(a, b)."""
 
     def phi(h: Tensor) -> Tensor:
         a, b = h.chunk(2, dim=-1)

@@ -12,7 +12,7 @@ from probekit.models.recurrent.mamba import CausalConvolution, log_uniform_steps
 
 
 def _turn(angle: Tensor) -> Tensor:
-    """exp(i angle). torch.polar is several times slower on the CPU."""
+    """Return exp(i angle). torch.polar is several times slower on the CPU."""
     return torch.complex(angle.cos(), angle.sin())
 
 
@@ -62,7 +62,7 @@ class S4D(RecurrentLayer):
 
 
 class SimpleAUSSM(RecurrentLayer):
-    """`AUSSM` with dt = 1, from Chung et al. (2026).
+    """The adaptive unitary SSM with a fixed step, dt = 1, from Chung et al. (2026).
 
         v = conv(Ux), u = SiLU(v), theta = Wv / sqrt(D) + c
         h = exp(i theta) h + B u
@@ -138,7 +138,7 @@ class AUSSM(SimpleAUSSM):
 
 
 def _from_polar(stored: Tensor) -> Tensor:
-    """The real and imaginary parts [2, ...] of softplus(stored[0]) exp(i stored[1])."""
+    """Return the real and imaginary parts [2, ...] of softplus(stored[0]) exp(i stored[1])."""
     modulus, phase = stored
     return F.softplus(modulus) * torch.stack([phase.cos(), phase.sin()])
 
@@ -187,7 +187,10 @@ def _perceptron(d_in: int, d_out: int) -> nn.Module:
 
 
 class Rotation(RecurrentLayer):
-    """h = exp(i (direction(x) angle(x) + drift)) h, from h = 1. The exact trackers use it."""
+    """The layer of the exact trackers, which turns a point on the unit circle.
+
+    h = exp(i (direction(x) angle(x) + drift)) h, from h = 1
+    """
 
     affine, default_d_state = True, 1
     out: nn.Linear

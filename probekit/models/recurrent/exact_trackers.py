@@ -23,7 +23,7 @@ _TURN, _FLIP, _COS, _SIN, _SIGN = range(5)
 
 
 def exact_tracker(group: Group, *, drift: float = 0.0) -> Recurrent:
-    """An affine recurrent model, in float64, that tracks a cyclic or dihedral group exactly.
+    """Build an affine recurrent model, in float64, that tracks a cyclic or dihedral group exactly.
 
     Args:
         group: Cyclic, such as C2 or C6, or dihedral, such as S3 or D4.
@@ -66,7 +66,7 @@ def _set_layers(layers: list[Any], drift: float) -> None:
 
 
 def _as_rotations_and_reflections(group: Group) -> Ints:
-    """The index of r^a s^b at [b, a]: one row for a cyclic group, two for a dihedral one."""
+    """Return the index of r^a s^b at [b, a]: one row if the group is cyclic, two if dihedral."""
     table = group.table
     cycles = (_powers(group, element) for element in range(group.n_states))
     powers = max(cycles, key=len)

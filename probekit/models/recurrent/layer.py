@@ -18,14 +18,14 @@ Inputs = tuple[Tensor, ...]
 
 
 class Carry(NamedTuple):
-    """What a layer needs in order to go on from where it stopped."""
+    """What a layer needs in order to continue a sequence: its state and its latest inputs."""
 
     state: Tensor
     recent: Tensor  # its last `lookback` inputs
 
 
 class RecurrentLayer(nn.Module):
-    """For a layer of your own: subclass this, write `step`, and pass the class to `recurrent`.
+    """A recurrent layer. For your own, subclass this, write `step`, and pass it to `recurrent`.
 
     By default the state is a vector of `d_state` zeros, `step` gets the layer's input as it is, and
     the output is a linear map of the state. Override `initial`, `prepare`, `read` or `output` to
@@ -47,27 +47,27 @@ class RecurrentLayer(nn.Module):
         self.out: nn.Module = nn.Linear(d_state, d_model)
 
     def step(self, h: Tensor, *inputs: Any, **_: Any) -> Tensor:
-        """The next state, from the state h [n, ...] and one position of each `prepare`d tensor."""
+        """Return the next state, from h [n, ...] and one position of each tensor from `prepare`."""
         raise ProbekitError(f"{type(self).__name__} needs a method step(self, h, x).")
 
     def initial(self, x: Tensor) -> Tensor:
-        """The state before any token, real or complex, for the inputs x [l, n, D]."""
+        """Return the state before any token, real or complex, for the inputs x [l, n, D]."""
         return x.new_zeros(x.shape[1], self.d_state)
 
     def prepare(self, x: Tensor) -> Inputs:
-        """All that depends on the inputs x [l, n, D] alone, computed for every position at once."""
+        """Return the inputs of `step` for every position at once, from the inputs x [l, n, D]."""
         return (x,)
 
     def read(self, h: Tensor, *inputs: Any, **_: Any) -> Tensor:
-        """What `output` needs of one position's state, given the same inputs as `step`."""
+        """Return what `output` needs of one position's state, given the inputs of `step`."""
         return h
 
     def output(self, reads: Tensor, x: Tensor, inputs: Inputs) -> Tensor:
-        """The layer's outputs [l, n, D], from the `reads` of every position."""
+        """Return the layer's outputs [l, n, D], from what `read` gave at every position."""
         return self.out(reads)
 
     def _sweep(self, h: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Every position's read, and the last state. A layer may have a faster way."""
+        """Return `read` at every position, and the last state. Override it with a faster way."""
         return self._loop(h, inputs, None)
 
     def _loop(
@@ -87,7 +87,7 @@ class RecurrentLayer(nn.Module):
         visit: Callable[[int, Tensor], Tensor] | None = None,
         inputs: Inputs | None = None,
     ) -> tuple[Tensor, Carry]:
-        """The outputs [l, n, D] for the inputs x [l, n, D], and what is needed to go on.
+        """Return the outputs [l, n, D] for the inputs x [l, n, D], and the carry to continue from.
 
         `visit(t, state)` sees each new state and returns the one to go on with. `inputs` is what
         `prepare` would give, where the caller has it already.
@@ -104,12 +104,12 @@ class RecurrentLayer(nn.Module):
 
 
 def flat_state(h: Tensor) -> Tensor:
-    """A state as real numbers [n, d], with the parts of a complex number side by side."""
+    """Return a state as real numbers [n, d], with the parts of a complex number side by side."""
     return (torch.view_as_real(h) if h.is_complex() else h).flatten(1)
 
 
 def state_like(h: Tensor, flat: Tensor) -> Tensor:
-    """The inverse of `flat_state`."""
+    """Return a state that `flat_state` flattened in the shape and type of h."""
     if h.is_complex():
         return torch.view_as_complex(flat.reshape(*h.shape, 2).contiguous())
     return flat.reshape(h.shape)

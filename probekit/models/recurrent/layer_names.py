@@ -37,6 +37,7 @@ _CUSTOM = "custom:"
 
 
 def layer_class(layer: object) -> type[RecurrentLayer]:
+    """Return the class of a layer that is given by its name or as a class."""
     if isinstance(layer, type) and issubclass(layer, RecurrentLayer):
         return layer
     if not isinstance(layer, str):
@@ -49,16 +50,18 @@ def layer_class(layer: object) -> type[RecurrentLayer]:
 
 
 def saved_name(layer: type[RecurrentLayer]) -> str:
+    """Return the name by which a checkpoint records a layer."""
     built_in = (name for name, known in _SAVED_AS.items() if known is layer)
     return next(built_in, _CUSTOM + layer.__name__)
 
 
 def shown_name(layer: type[RecurrentLayer]) -> str:
+    """Return the name by which messages and reports refer to a layer."""
     return saved_name(layer).removeprefix(_CUSTOM).removesuffix(TODAYS_FORM)
 
 
 def saved_class(name: str) -> type[RecurrentLayer]:
-    """A user's layer is found among the classes already defined: a checkpoint imports nothing."""
+    """Return the layer that a checkpoint names. A user's must be defined: nothing is imported."""
     if not name.startswith(_CUSTOM):
         require_choice("layer", name, _SAVED_AS)
         return _SAVED_AS[name]
@@ -78,6 +81,7 @@ def _subclasses(parent: type[RecurrentLayer]) -> Iterator[type[RecurrentLayer]]:
 
 
 def check_options(layer: type[RecurrentLayer], options: Mapping[str, Any]) -> None:
+    """Refuse an option that the layer does not take, or a switch that is not true or false."""
     own = list(inspect.signature(layer).parameters.values())[2:]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
         return

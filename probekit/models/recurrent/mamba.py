@@ -14,7 +14,7 @@ from probekit.models.recurrent.layer import Inputs, RecurrentLayer
 
 
 class CausalConvolution(nn.Module):
-    """Each channel of x [l, n, channels] as a weighted sum of its last four values."""
+    """Replaces each channel of x [l, n, channels] by a weighted sum of its last four values."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -30,12 +30,12 @@ class CausalConvolution(nn.Module):
 
 
 def log_uniform_steps(size: int) -> Tensor:
-    """Step sizes dt from 0.001 to 0.1."""
+    """Draw step sizes dt from 0.001 to 0.1, uniformly in their logarithm."""
     return torch.empty(size).uniform_(math.log(1e-3), math.log(1e-1)).exp()
 
 
 def step_bias(size: int) -> Tensor:
-    """The bias whose softplus is such a step size."""
+    """Draw biases whose softplus is a step size from `log_uniform_steps`."""
     return log_uniform_steps(size).expm1().log()
 
 
@@ -196,7 +196,7 @@ class Mamba3(RecurrentLayer):
         return self.out((reads + self.D * u).flatten(-2) * F.silu(z))
 
     def _sweep(self, h: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The recurrence unrolled into masked attention, which never forms the states between."""
+        """Run the recurrence as masked attention, which forms no state but the last."""
         log_alpha, angle, old_share, new_share, old_u, old_B, u, B, C, _ = (
             tensor.movedim(0, 2) for tensor in inputs
         )  # [n, H, l, ...]
