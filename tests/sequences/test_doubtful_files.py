@@ -32,6 +32,7 @@ def read(tmp_path, name, content, **options):
         ("s.csv", "-1,0,1\n1,1,0", "starts", {"symbols": "01"}, "0 1/1 1 0"),
         ("s.txt", "a|b|a\nb|b", r"separator='\|'", {"separator": "|"}, "a b a/b b"),
         ("s.txt", "a - b - a\nb - b", "separator='-'", {"separator": "-"}, "a b a/b b"),
+        ("s.json", '["a-b-a", "b-b"]', "separator='-'", {"separator": "-"}, "a b a/b b"),
         ("s.txt", "3-1\n2-2", "unit='character'", {"unit": "character"}, "3 - 1/2 - 2"),
         ("s.dat", "0 1\n1 1", "format=", {"format": "text"}, "0 1/1 1"),
         ("s.txt", ">a\nACAC\n>b\nCCAA", "'fasta'", {"format": "fasta"}, "A C A C/C C A A"),

@@ -45,6 +45,7 @@ LAYOUTS = {
     "pandas-bare.csv": lambda rows: frame(rows).to_csv(index=False),
     "lists.json": json.dumps,
     "object.json": lambda rows: json.dumps({"n": 12, "sequences": rows}, indent=1),
+    "nested.json": lambda rows: json.dumps({"n": 12, "runs": [{"k": 1, "x": r} for r in rows]}),
     "strings.json": lambda rows: json.dumps([" ".join(row) for row in rows]),
     "lists.jsonl": lambda rows: "\n\n".join(map(json.dumps, rows)),
     "objects.jsonl": lambda rows: "\n".join(json.dumps({"id": 1, "tokens": r}) for r in rows),

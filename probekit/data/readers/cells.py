@@ -44,6 +44,13 @@ class Cells:
         return cls(np.asarray(codes), np.asarray(lengths), list(map(name_of, code)), first_line)
 
     @classmethod
+    def of_column(cls, entries: Sequence[Any], first_line: int | None = None) -> Self:
+        """Make a row of each entry, without the spaces round it. A blank one gives an empty row."""
+        cells = replace(cls.of_rows([entries], first_line), lengths=np.ones(len(entries), np.int32))
+        cells = cells.renamed(str.strip)
+        return cells.keep(~cells.among([""]))
+
+    @classmethod
     def of_characters(cls, strings: Sequence[str], first_line: int | None = None) -> Self:
         points = code_points("".join(strings))
         used = np.flatnonzero(occurrences(points, int(points.max(initial=0)) + 1))

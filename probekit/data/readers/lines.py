@@ -64,6 +64,8 @@ def split_lines(
     """Return a row of words for each line. A line may be a list as Python or NumPy prints it."""
     if separator is None and _are_lists(lines):
         return _of_lists(lines, first_line)
+    if separator is None and not any(re.search(r'[\s,;"]', line) for line in set(lines)):
+        return Cells.of_column(lines, first_line)  # much quicker, for a token on each line
     mark = usual_separator(lines, format) if separator is None else separator.strip(" ") or " "
     cells = Cells.of_rows(split_cells(lines, mark, first_line or 1), first_line).renamed(str.strip)
     if format != "text" and separator is None and cells.lengths.max(initial=0) == 1:

@@ -23,17 +23,23 @@ _MARK = re.compile(r"->|[|:/_>→]|(?<=\w)-|^-$")  # what people put between tok
 _OR_SYMBOLS = "list the alphabet with symbols="
 
 
-def check_plausible(cells: Cells, options: Options, format: str, has_header: bool) -> None:
-    """Refuse rows of tokens that look misread, and give notice of what is only unusual."""
-    for doubt in _doubts(cells, options, format, has_header):
+def check_plausible(
+    cells: Cells, options: Options, format: str, has_header: bool, was_split: bool
+) -> None:
+    """Refuse rows of tokens that look misread, and give notice of what is only unusual.
+
+    `was_split` says that the tokens were cut out of strings, and not stored one by one.
+    """
+    if doubt := next(_doubts(cells, options, format, has_header, was_split), None):
         raise ProbekitError(doubt)
     _notify_of_oddities(cells, options)
 
 
-def _doubts(cells: Cells, options: Options, format: str, has_header: bool) -> Iterator[str]:
+def _doubts(
+    cells: Cells, options: Options, format: str, has_header: bool, was_split: bool
+) -> Iterator[str]:
     head = cells.head(2000, _HEAD_CELLS)
-    rows, are_lines = list(head.values()), cells.first_line is not None
-    are_bare_lines = are_lines and not has_header
+    rows, are_bare_lines = list(head.values()), cells.first_line is not None and not has_header
     may_be_long = options.skip_rows != 0 and options.column is None and not cells.are_characters
     if are_bare_lines and options.format is None:
         yield from _another_format(cells, rows)
@@ -51,7 +57,7 @@ def _doubts(cells: Cells, options: Options, format: str, has_header: bool) -> It
         yield f"The token {broken[0][:30]!r} takes several lines. Check the quotes round it."
     if options.alphabet is not None:  # anything outside it is refused by name
         return
-    if options.separator is None and options.unit in ("auto", "word") and are_lines:
+    if options.separator is None and options.unit in ("auto", "word") and was_split:
         yield from _wrong_separator(cells, rows, options.unit)
     if not cells.are_characters:
         yield from _strays(cells)

@@ -17,7 +17,6 @@ from probekit.data.readers.options import Options
 from probekit.data.readers.padding import EXTENTS, within_extents, without_fillers
 from probekit.data.readers.plausibility import check_plausible
 from probekit.data.readers.tables import (
-    HEADER_LINES,
     LINE_FORMATS,
     Table,
     as_names,
@@ -25,6 +24,7 @@ from probekit.data.readers.tables import (
     format_of,
     read_table,
 )
+from probekit.data.readers.wide_tables import below_positions
 from probekit.data.tokens import Sequences, cut, is_token_number, names, translate
 from probekit.errors import ProbekitError, notify, require_choice, require_int
 from probekit.files import PathLike, as_path
@@ -39,9 +39,6 @@ _USUAL_COLUMNS = (
     *("token", "tokens", "sequence", "sequences", "seq", "seqs", "text", "texts", "word", "form"),
     *("symbol", "symbols", "obs", "observation", "observations"),
 )
-_ID_COLUMN = re.compile(r"|#|index|idx|name|row|Unnamed: 0|(.*[_ ])?id", re.I)
-_POSITION_COLUMN = re.compile(r"([^0-9]{0,30})([0-9]{1,9})")
-_SEQUENCE_STEM = re.compile(r"(seq(uence)?|subj(ect)?|participant|chain|run|walk)[_ .]?", re.I)
 
 
 def read_sequences(
@@ -122,7 +119,7 @@ def _read(path: Path, options: Options) -> Sequences:
     cells, is_token_a_row = _tokens(table, entries, options)
     has_header = column is not None
     if table.first_line is not None and options.skip_rows is None and not cells.are_characters:
-        cells, has_header = _below_positions(cells)
+        cells, has_header = below_positions(cells)
     extents = {k: table.columns[k] for k in EXTENTS if k in table.columns and k != column}
     if extents and not (table.is_text or options.group):
         if is_token_a_row:  # one flat list, which the lengths or the mask then cut
@@ -147,7 +144,8 @@ def _read(path: Path, options: Options) -> Sequences:
         cells = without_fillers(cells, options.alphabet)
     # Lines are checked as they stood, unless padding has since been taken from them.
     is_whole_file = is_token_a_row and len(cells.codes) == len(rows.codes)
-    check_plausible(rows if is_whole_file else cells, options, table.format, has_header)
+    was_split = isinstance(entries, list) and isinstance(entries[0], str) and not options.group
+    check_plausible(rows if is_whole_file else cells, options, table.format, has_header, was_split)
     return _numbered(cells, options.alphabet, as_numbers)
 
 
@@ -179,8 +177,8 @@ def _token_column(table: Table, column: str | None) -> str | None:
     columns = [name for name in table.columns if table.is_text or name != "symbols"]
     found = [name for name in columns if name.casefold() in (*_USUAL_COLUMNS, "data")]
     if not found and table.format in ("json", "jsonl"):  # the only key that holds lists
-        first = {k: table.columns[k][0] if table.has_rows else table.columns[k] for k in columns}
-        found = [name for name in columns if isinstance(first[name], list)]
+        found = [name for name in columns if isinstance(table.columns[name], list)]
+        found = [k for k in found if not table.has_rows or list in map(type, table.columns[k])]
     if len(found) != 1:
         listed = ", ".join(map(repr, list(table.columns)[:10]))
         raise ProbekitError(f"Say which holds the sequences with column=. Found: {listed}.")
@@ -216,8 +214,9 @@ def _tokens(table: Table, entries: Any, options: Options) -> tuple[Cells, bool]:
         if n_empty := entries.count([]):
             notify(f"Left out {n_empty:,} empty sequences.")
         return Cells.of_rows(entries), False
-    cells = Cells.of_rows([entries]).renamed(str.strip if table.is_text else str)
-    return replace(cells, lengths=np.ones(len(entries), np.int32)), True
+    if table.is_text:
+        return Cells.of_column(entries), True
+    return replace(Cells.of_rows([entries]), lengths=np.ones(len(entries), np.int32)), True
 
 
 def _of_array(array: np.ndarray) -> Cells:
@@ -260,7 +259,7 @@ def _of_strings(table: Table, strings: list[str], options: Options) -> Cells:
             raise ProbekitError("This table has several columns. Name one with column=.")
         strings = cells.column(0).tolist()
     if options.unit == "line":
-        return Cells.of_rows(([s] if s else [] for s in map(str.strip, strings)), first_line)
+        return Cells.of_column(strings, first_line)
     is_blank = str.isspace if table.is_text else lambda string: False
     return Cells.of_characters(["" if is_blank(s) else s for s in strings], first_line)
 
@@ -298,46 +297,6 @@ def _in_capitals(cells: Cells, alphabet: Collection[str] | None) -> Cells:
         notify("Read small letters as capitals. To keep them apart, list both in symbols=.")
         return cells.renamed(str.upper)
     return cells
-
-
-def _below_positions(cells: Cells) -> tuple[Cells, bool]:
-    """Leave out a header that numbers the positions, as t0, t1, ..., and any column of ids.
-
-    Also returns whether there was such a header.
-    """
-    head = cells.head(2000, 200)
-    for count, (at, header) in enumerate(list(head.items())[:HEADER_LINES]):
-        has_ids = _ID_COLUMN.fullmatch(header[0]) is not None
-        if not _number_positions(header[has_ids:]) or cells.lengths[at:].max() > cells.lengths[at]:
-            continue
-        below = [plain_number(cell) for k, row in head.items() if k > at for cell in row[has_ids:]]
-        unused = set(header[has_ids:]) - set(below)
-        is_named = not is_number(header[-1]) and len(unused) == len(header) - has_ids
-        is_plain = len(unused) > 1 and len(below) >= 10 * len(set(below))
-        if not (has_ids or is_named or (is_plain and (count == 0 or cells.lengths[at] > 3))):
-            continue
-        ids = cells.column(0)[at + 1 :][cells.lengths[at + 1 :] > 0]
-        if has_ids and len(set(ids)) < len(ids):
-            raise ProbekitError(
-                f"The column {header[0]!r} repeats, as if a sequence took several rows. Name the "
-                f"column of tokens with column=, and pass group={header[0]!r}."
-            )
-        is_token = np.arange(len(cells.codes)) >= cells.starts[at] + cells.lengths[at]
-        is_token[cells.starts[cells.lengths > 0]] &= not has_ids
-        line = (cells.first_line or 1) + at
-        notify(f"Skipped up to line {line} as a header. If that is data, pass skip_rows=0.")
-        return cells.keep(is_token), True
-    return cells, False
-
-
-def _number_positions(header: list[str]) -> bool:
-    """Return whether the names are one word with numbers that count up from 0 or 1."""
-    found = [match for name in header if (match := _POSITION_COLUMN.fullmatch(name))]
-    if len(found) < max(len(header), 2) or len({match[1] for match in found}) > 1:
-        return False
-    numbers = [int(match[2]) for match in found]
-    counts_up = numbers[0] < 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    return counts_up and not _SEQUENCE_STEM.fullmatch(found[0][1])
 
 
 def _in_sequences(
