@@ -33,7 +33,10 @@ _WHY_LEFT_OUT = {
 def split_labelled(
     rows: Rows, labelled: np.ndarray, group: Ints | None, seed: int
 ) -> tuple[np.ndarray, Rows]:
-    """Which of the `labelled` [R] rows can be used, and those in folds. `group` is [R] too."""
+    """Return which of the `labelled` rows can be used, and those rows dealt into folds.
+
+    `labelled` and the user's `group` have an entry for each row.
+    """
     kept, group, split = _grouped(rows, labelled, group, seed)
     reason = _WHY_LEFT_OUT[split]
     names, numbers = np.unique(group[kept], return_inverse=True)
@@ -52,7 +55,7 @@ def split_labelled(
 
 
 def every_labelled(rows: Rows, labelled: np.ndarray, group: Ints | None, seed: int) -> Rows:
-    """As `split_labelled`, but a row that cannot be held out stays, and only trains."""
+    """Deal all labelled rows into folds. One that cannot be held out is only trained on."""
     kept, group, split = _grouped(rows, labelled, group, seed)
     numbers = np.full(len(rows), TRAIN_ONLY)
     numbers[kept] = np.unique(group[kept], return_inverse=True)[1]
@@ -62,7 +65,7 @@ def every_labelled(rows: Rows, labelled: np.ndarray, group: Ints | None, seed: i
 def _grouped(
     rows: Rows, labelled: np.ndarray, group: Ints | None, seed: int
 ) -> tuple[np.ndarray, Ints, str]:
-    """Which labelled rows can be held out, each row's group, and the name of the split."""
+    """Return which labelled rows can be held out, each row's group, and the name of the split."""
     if group is not None:
         return labelled & _owns_its_prefix(rows, labelled, group, seed), group, "groups"
     group, split = _default_groups(rows)
@@ -70,7 +73,7 @@ def _grouped(
 
 
 def _default_groups(rows: Rows) -> tuple[Ints, str]:
-    """Sequences that begin alike are a group. Rows before they part belong to none."""
+    """Group the sequences that begin alike. A row from before they part is in no group."""
     if not rows.is_causal:  # a shared beginning no longer means shared activations
         return prefix_ids(rows.tokens, rows.offsets)[rows.last_seen], "groups"
     is_first = prefix_ids(rows.tokens, rows.offsets)[rows.cell] == rows.cell
@@ -97,7 +100,7 @@ def _cure(rows: Rows) -> str:
 
 
 def _owns_its_prefix(rows: Rows, labelled: np.ndarray, group: Ints, seed: int) -> np.ndarray:
-    """A prefix that several groups have is kept in one of them, chosen at random."""
+    """Give each shared prefix to one of its groups at random, and return which rows are kept."""
     if rows.length == 1:  # a row's own token is not its whole prefix
         return np.full(len(rows), True)
     prefix = prefix_ids(rows.tokens, rows.offsets)[rows.last_seen]

@@ -42,7 +42,7 @@ class RowBatch:
     position: Ints  # [m]
 
     def pick(self, values: Any) -> Any:
-        """The rows [m, ...] of an array or tensor [b, l, ...]."""
+        """Take this batch's rows [m, ...] from an array or tensor [b, l, ...]."""
         return values[self.sequence, self.position]
 
 
@@ -80,7 +80,7 @@ class Rows:
 
     @property
     def cell(self) -> Ints:
-        """Where each row's last token stands in `tokens`."""
+        """The index in `tokens` of each row's last token."""
         return self.offsets[self.sequence] + self.position
 
     @property
@@ -89,21 +89,22 @@ class Rows:
         return self.cell if self.is_causal else self.offsets[self.sequence + 1] - 1
 
     def prefix(self, row: int) -> Ints:
+        """Return the tokens of a row's sequence, up to and including its own."""
         start = self.offsets[self.sequence[row]]
         return self.tokens[start : start + self.position[row] + 1]
 
     def prefixes(self, rows: Ints) -> Ints:
-        """Of some rows at one position. [m, l]"""
+        """Return the prefixes [m, l] of some rows that are all at one position."""
         starts = self.offsets[self.sequence[rows], None]
         return self.tokens[starts + np.arange(self.position[rows[0]] + 1)]
 
     def draw(self, allowed: np.ndarray, count: int, rng: np.random.Generator) -> Ints:
-        """Some of the `allowed` [R] rows, by their weight and with repeats."""
+        """Draw `count` of the `allowed` [R] rows, by their weight and with replacement."""
         weight = self.weight[allowed]
         return rng.choice(np.flatnonzero(allowed), count, p=weight / weight.sum())
 
     def recent(self, rows: slice, count: int) -> Ints:
-        """The last `count` tokens of each row, the latest first, and -1 before the start."""
+        """Return the last `count` tokens of each row, the latest first, and -1 before the start."""
         back = self.position[rows, None] - np.arange(count)
         cells = self.offsets[self.sequence[rows], None] + np.maximum(back, 0)
         ids = self.tokens[cells]
@@ -111,11 +112,12 @@ class Rows:
         return np.where(back >= 0, symbols, -1)
 
     def with_own_vocabulary(self) -> Rows:
-        """Ten tokens get the controls of ten symbols, however large their ids are."""
+        """Count only the ids that occur as symbols, so that large ids do not make wide controls."""
         vocabulary = np.unique(self.tokens)
         return replace(self, vocabulary=vocabulary, n_symbols=len(vocabulary))
 
     def batches(self, max_cells: int = 16_384) -> Iterator[RowBatch]:
+        """Yield the sequences in batches of one length, each of at most `max_cells` tokens."""
         lengths = np.diff(self.offsets)
         start = 0
         while start < len(lengths):
@@ -130,11 +132,12 @@ class Rows:
             start = stop
 
     def gather(self, function: Callable[[Ints], Any]) -> np.ndarray:
-        """`function(tokens [b, l]) -> [b, l, k]` at every row. [R, k]"""
+        """Return `function(tokens [b, l]) -> [b, l, k]` at every row, as [R, k]."""
         parts = [batch.pick(to_numpy(function(batch.tokens.copy()))) for batch in self.batches()]
         return np.concatenate(parts)
 
     def where(self, kept: np.ndarray) -> Rows:
+        """Return only the `kept` [R] rows, with weights that sum to 1 again."""
         per_row = ("sequence", "position", "beliefs", "group", "fold")
         weight = self.weight[kept] / self.weight[kept].sum()
         fields = {name: getattr(self, name)[kept] for name in per_row}
@@ -163,7 +166,7 @@ class Rows:
 def distinct_prefixes(
     sequences: Sequence[Ints] | Ints, n_symbols: int, counts: Floats | None = None
 ) -> Rows:
-    """A row for each distinct prefix, weighted by the `counts` of the sequences that have it."""
+    """Make a row for each distinct prefix, weighted by the `counts` of its sequences."""
     order, lengths, shared = dictionary_order(sequences)
     counts = np.ones(len(order)) if counts is None else counts[order]
 
@@ -188,7 +191,7 @@ def distinct_prefixes(
 
 
 def every_position(sequences: Sequence[Ints] | Ints, n_symbols: int) -> Rows:
-    """A row for each token, repeats and all, for targets that the prefix alone does not fix."""
+    """Make a row for each token, repeats and all, for targets that the prefix does not fix."""
     lengths = np.array([len(sequence) for sequence in sequences])
     origin = np.argsort(lengths, kind="stable")
     sequence, position, _ = piece_bounds(lengths[origin], 1)
@@ -228,7 +231,10 @@ class Pieces:
 def pieces_within(
     sequences: Sequence[Ints], length: int, max_rows: int, seed: int, *, merged: bool
 ) -> Pieces:
-    """`merged` says that a repeated prefix will be one row, so that more pieces fit the budget."""
+    """Cut sequences into pieces of `length`, and keep a random part if they pass `max_rows`.
+
+    `merged` says that a repeated prefix will be one row, so that more pieces fit the budget.
+    """
     lengths = np.array([len(sequence) for sequence in sequences])
     source, start, size = piece_bounds(lengths, length)
 

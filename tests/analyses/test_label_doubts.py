@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import sparse
 
 import probekit as pk
@@ -115,6 +116,7 @@ def test_activations_in_a_series_or_an_array_of_objects():
     ("x", "message"),
     [
         (sparse.csr_array(NOISE[:, 0]), "toarray"),
+        (torch.tensor(NOISE[:, 0]).to_sparse(), "to_dense"),
         (pd.DataFrame(NOISE[:, 0]).assign(word="the"), "column of text"),
     ],
 )

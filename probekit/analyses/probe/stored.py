@@ -85,8 +85,11 @@ def _of_numbers(site: str, x: Any) -> Any:
     x = x.to_numpy() if hasattr(x, "to_numpy") else x
     if isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1:
         x = list(x)  # an array for each sequence or row
-    if any(map(sparse.issparse, x[:1] if isinstance(x, list | tuple) else [x])):
-        raise ProbekitError(f"The activations at {site} are sparse. Pass their .toarray().")
+    first = x[0] if isinstance(x, list | tuple) and x else x
+    if sparse.issparse(first) or "sparse" in str(getattr(first, "layout", "")):
+        raise ProbekitError(
+            f"The activations at {site} are sparse. Pass their .toarray(), or in torch .to_dense()."
+        )
     if not isinstance(x, np.ndarray) or x.dtype.kind not in "OUS":
         return x
     try:
