@@ -23,12 +23,12 @@ KINDS = {
     "belief_graph": "probekit.processes.enumeration:BeliefGraph",
     # extract
     "extract": "probekit.analyses.extract.result:ExtractionResult",
-    "extract_checkpoints": "probekit.analyses.extract.checkpoints:ExtractionCheckpointsResult",
+    "extract_checkpoints": "probekit.analyses.extract.result:ExtractionCheckpointsResult",
     # localise
     "localise": "probekit.analyses.localise.result:LocalisationResult",
     # spectrum
     "spectrum": "probekit.analyses.spectrum.result:Spectrum",
-    "site_spectrum": "probekit.analyses.spectrum.variance:SiteSpectrum",
+    "site_spectrum": "probekit.analyses.spectrum.measuring:SiteSpectrum",
     # track
     "track": "probekit.analyses.track.result:Tracking",
     # Interventions
