@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from probekit.plots.figure import PlotFigure
-from probekit.plots.width import grid
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 _OURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -44,12 +43,8 @@ PALETTE = _Palette()
 def panels(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.4, 3.5), **options: Any
 ) -> tuple[PlotFigure, list[Axes]]:
-    """A figure and its axes, row by row. `size` is that of one panel, in inches.
-
-    In a figure drawn to a width, a row may wrap.
-    """
-    rows, columns, figsize = grid(rows, columns, size)
-    figure = PlotFigure(figsize=figsize, layout="constrained")
+    """A figure and its axes, row by row. `size` is that of one panel, in inches."""
+    figure = PlotFigure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = list(np.ravel(figure.subplots(rows, columns, squeeze=False, **options)))
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)

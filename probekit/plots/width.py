@@ -6,7 +6,6 @@ underneath, and long labels break into lines.
 
 import re
 from collections.abc import Callable
-from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
 
@@ -22,36 +21,40 @@ from probekit.errors import require_number
 _WIDEST_PAGE = 7.5  # inches of text. A figure within that is for a paper
 _PAPER = {"font.size": 8.0, "lines.linewidth": 1.1, "axes.linewidth": 0.6}
 _NARROWEST, _LOWEST = 0.55, 0.64  # shares of its usual width and height that a panel can do with
-_width: ContextVar[float | None] = ContextVar("width", default=None)
 
 
 def drawn_to_width(draw: Callable[[], Figure], inches: float) -> Figure:
+    """Draw a figure in a paper's sizes of text and line, and lay it out again at this width."""
     inches = require_number("width, in inches,", inches, 2, 30)
     unset: Any = {k: v for k, v in _PAPER.items() if mpl.rcParams[k] == mpl.rcParamsDefault[k]}  # type: ignore[index]
-    token = _width.set(inches)
-    try:
-        with mpl.rc_context(unset if inches <= _WIDEST_PAGE else {}):
-            figure = draw()
-            figure.set_figwidth(inches)
-            _fit(figure)
-    finally:
-        _width.reset(token)
+    with mpl.rc_context(unset if inches <= _WIDEST_PAGE else {}):
+        figure = draw()
+        _wrap_panels(figure, inches)
+        _fit(figure)
     return figure
 
 
-def grid(
-    rows: int, columns: int, size: tuple[float, float]
-) -> tuple[int, int, tuple[float, float]]:
-    """The rows, columns and size of a figure of such panels, at the width that is being drawn."""
-    width = _width.get()
-    if width is None:
-        return rows, columns, (size[0] * columns, size[1] * rows)
-    fitting = max(1, int(width / (_NARROWEST * size[0])))
+def _wrap_panels(figure: Figure, width: float) -> None:
+    """Resize the figure, and break each row of panels into as many rows as the width needs."""
+    places = {ax: place for ax in figure.axes if (place := ax.get_subplotspec()) is not None}
+    rows, columns, *_ = next(iter(places.values())).get_geometry()
+    usual_width, usual_height = figure.get_size_inches() / (columns, rows)  # of one panel
+    fitting = max(1, int(width / (_NARROWEST * usual_width)))
     # Only a divisor keeps the rows whole.
     across = max(n for n in range(1, min(columns, fitting) + 1) if columns % n == 0)
     down = rows * columns // across
-    scale = _LOWEST if across < columns else max(width / across / size[0], _LOWEST)
-    return down, across, (width, down * size[1] * scale)
+    scale = _LOWEST if across < columns else max(width / across / usual_width, _LOWEST)
+    figure.set_size_inches(width, down * usual_height * scale)
+    if across == columns:
+        return
+    grid, ylabel = figure.add_gridspec(down, across), ""
+    for ax, place in places.items():
+        ylabel = ax.get_ylabel() if place.is_first_col() else ylabel
+        ax.set_subplotspec(grid[place.num1])
+        # A panel that leaned on the y axis of the first in its row may now begin a row itself.
+        if place.num1 % across == 0 and not ax.yaxis.get_tick_params().get("labelleft", True):
+            ax.tick_params(labelleft=True)
+            ax.set_ylabel(ylabel)
 
 
 def _fit(figure: Figure) -> None:
