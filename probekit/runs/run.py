@@ -88,7 +88,8 @@ def results_of(run: Run, settings: dict[str, Any] | None = None) -> dict[str, Re
     order = [*_analyses(run.task), "fit_hmm", "train"]
     results = {section: run.results[section] for section in order if section in run.results}
     section, first = next(iter(results.items()))
-    warnings, settings = (*first.warnings, *run.notes), {**first.settings, **(settings or {})}
+    warnings = tuple(dict.fromkeys([*first.warnings, *run.notes]))
+    settings = {**first.settings, **(settings or {})}
     return results | {section: replace(first, warnings=warnings, settings=settings)}
 
 

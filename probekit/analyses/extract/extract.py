@@ -122,6 +122,7 @@ def extract_checkpoints(
     bos: int | str | None = None,
     token_ids: Sequence[int | str] | None = None,
     causal: bool = True,
+    dtype: Any = None,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
@@ -131,13 +132,14 @@ def extract_checkpoints(
     Args:
         checkpoints: A folder of checkpoints, taken in numeric order; a run folder; the result of
             `train`; or a mapping from step to model.
-        config: For a folder, as in `load`; so are `bos`, `token_ids` and `causal`.
+        config: For a folder, as in `load`; so are `bos`, `token_ids`, `causal` and `dtype`.
 
     The other arguments are those of `extract`.
     """
     series = Checkpoints.opened(
-        checkpoints, same_sites=False, config=config, bos=bos, token_ids=token_ids, causal=causal
-    )
+        checkpoints, same_sites=False, config=config, bos=bos, token_ids=token_ids, causal=causal,
+        dtype=dtype,
+    )  # fmt: skip
     plan = partial(
         extract.plan, process=process, length=length, max_rows=max_rows, seed=seed, device=device,
         progress=False,

@@ -29,7 +29,7 @@ from probekit.evidence.setup import Setup, set_up
 from probekit.evidence.sources import split_concat
 from probekit.evidence.untrained import UNTRAINED_DRAWS, for_each_untrained
 from probekit.linear.moments import MAX_WIDTH
-from probekit.models.checkpoints.loading import load
+from probekit.models.checkpoints.loading import load_quietly
 from probekit.models.checkpoints.series import is_series
 from probekit.models.model import Model
 from probekit.plans import Plan, planned
@@ -61,6 +61,7 @@ def spectrum(
     bos: int | str | None = None,
     token_ids: Sequence[int | str] | None = None,
     causal: bool = True,
+    dtype: Any = None,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
@@ -76,7 +77,7 @@ def spectrum(
         sites: Where to read. Each block's output by default. The tests are at the last.
         directions: For a product, how many of each factor's leading directions are compared. By
             default, the smaller d95 of the two factors' own beliefs.
-        config: For a path, as in `load`; so are `bos`, `token_ids` and `causal`.
+        config: For a path, as in `load`; so are `bos`, `token_ids`, `causal` and `dtype`.
 
     The other arguments are those of `probe`, with fewer rows by default.
     """
@@ -84,7 +85,7 @@ def spectrum(
         raise ProbekitError("There are no sequences to read. Pass a process, or yours as data=.")
     if split_concat(sites)[1]:
         raise ProbekitError("A spectrum is of one site at a time. Leave 'concat' out of sites.")
-    series = _opened(model, config=config, bos=bos, token_ids=token_ids, causal=causal)
+    series = _opened(model, config=config, bos=bos, token_ids=token_ids, causal=causal, dtype=dtype)
     ready = partial(
         set_up, sites=sites, length=length, data=data, max_rows=max_rows, untrained=untrained,
         untrained_draws=untrained_draws, max_memory_gb=max_memory_gb, device=device,
@@ -98,15 +99,15 @@ def spectrum(
 def _opened(model: Any, **loading: Any) -> Checkpoints:
     """Open the checkpoints of a training, or a lone model as the only one."""
     is_path = isinstance(model, str | os.PathLike)
-    if not is_path and loading != {"config": None, "bos": None, "token_ids": None, "causal": True}:
+    if not is_path and loading != dict.fromkeys(loading) | {"causal": True}:
         raise ProbekitError(
-            "config, bos, token_ids and causal say how to open a path. For a model, pass them to "
-            "load() or wrap()."
+            "config, bos, token_ids, causal and dtype say how to open a path. For a model, pass "
+            "them to load() or wrap()."
         )
     by_step = isinstance(model, Mapping) and all(isinstance(key, Integral) for key in model)
     if by_step or isinstance(model, History | list | tuple) or (is_path and is_series(model)):
         return Checkpoints.opened(model, same_sites=True, **loading)
-    return Checkpoints(0, load(model, **loading) if is_path else model, {})
+    return Checkpoints(0, load_quietly(model, **loading) if is_path else model, {})
 
 
 @sharing_cores()

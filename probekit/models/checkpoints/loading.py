@@ -21,6 +21,7 @@ from probekit.models.checkpoints.hooked import load_hooked
 from probekit.models.checkpoints.hugging_face import is_hugging_face, load_hugging_face
 from probekit.models.checkpoints.restore import load_model
 from probekit.models.model import Model
+from probekit.models.torch_state import isolated
 from probekit.models.wrapping.wrap import configured, wrap
 
 _HUB = "hf://"  # says that a name is to be looked up at Hugging Face
@@ -84,7 +85,8 @@ def load_quietly(
         require_choice("dtype", name := str(dtype).removeprefix("torch."), _DTYPES)
         dtype = getattr(torch, name)
     try:
-        model = _open(source, config, dtype, may_be_hub_name=token_ids is not None)
+        with isolated():
+            model = _open(source, config, dtype, may_be_hub_name=token_ids is not None)
     except OSError as error:
         raise ProbekitError(
             f"Could not read {source}: {error.strerror or error}. Check the path."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import probekit
 from probekit.errors import ProbekitError, require_choice
-from probekit.models.checkpoints.loading import build_from_file, load
+from probekit.models.checkpoints.loading import build_from_file, load, load_quietly
 from probekit.models.fingerprint import fingerprint
 from probekit.models.recurrent import layer_names, recurrent
 from probekit.models.torch_state import seeded
@@ -59,6 +59,7 @@ def build(run: Run, options: Options, seed: int, section: str) -> Model:
     options = dict(options)
     if options["kind"] in ("load", "python"):
         model = from_outside(options, seed)
+        run.notes += model.assumptions
         if run.folder is not None and section not in run.models_seen:
             run.models_seen[section] = {"seed": seed, "outputs": fingerprint(model)}
         return model
@@ -75,6 +76,6 @@ def from_outside(options: Options, seed: int) -> Model:
     """Open a checkpoint or a Hugging Face model, or run the user's code that builds one."""
     options = dict(options)
     if options.pop("kind") == "load":
-        return load(options.pop("path", None) or options.pop("name"), **options)
+        return load_quietly(options.pop("path", None) or options.pop("name"), **options)
     with seeded(seed):  # training resumes only from the same initial weights
         return build_from_file(f"{options.pop('path')}:{options.pop('function')}", **options)
