@@ -1,6 +1,6 @@
 """How often is the verdict wrong? Probes models whose truth is known.
 
-python -m benchmarks.calibration [--seeds 2] [--negative-seeds 5] [--cases cases.csv]
+python -m benchmarks.calibration [beliefs] [labels] [--seeds 5] [--cases cases.csv]
 """
 
 import argparse
@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.linear_model import LinearRegression
+from sklearn.tree import DecisionTreeRegressor
 from tqdm import tqdm
 
 import probekit as pk
+from benchmarks import known_labels
 from benchmarks.known_networks import (
     Distractors,
     Filter,
@@ -20,7 +22,6 @@ from benchmarks.known_networks import (
     RecentTokens,
     WindowFilter,
     as_model,
-    lagged,
     widest_order,
 )
 
@@ -29,7 +30,7 @@ FAMILIES = ("transformer", "gru", "lstm", "tanh", "linear", "negative_mamba")
 NOISES = (0.01, 0.03)  # in each coordinate, where the belief has unit scale
 FIGURES = [
     "r2", "untrained_r2", "history_r2", "gain", "p_value", "window", "window_gain",
-    "window_p_value", "next_token_gain", "next_token_p_value", "memory",
+    "window_p_value", "history_gain", "next_token_gain", "next_token_p_value", "memory",
 ]  # fmt: skip
 
 # Each with its length, and another process over the same symbols to be mistaken for it.
@@ -59,7 +60,7 @@ def trained_on_independent_tokens(family, process, length, seed):
 
 
 def cases(name, seed):
-    """What each case is, and a function that makes its model. `expected` is its own verdict."""
+    """Yield what each case is, and a function that makes its model. `expected` is its own verdict."""
     (process, length, other), noise = PROCESSES[name], NOISES[seed % 2]
     rng, widest = np.random.default_rng(seed), widest_order(process)
 
@@ -82,50 +83,40 @@ def cases(name, seed):
         yield negative("linear in the last tokens", known(RecentTokens, process.n_symbols, n_lags))
     yield negative("distractors alone", known(Distractors, process.n_symbols, noise))
     for level in NOISES:
-        yield case("positive", f"filter, noise {level}", "held", known(Filter, process, level))
+        yield case("exact filter", f"filter, noise {level}", "held", known(Filter, process, level))
 
     make = known(NgramTable, process, length)
     yield case("impostor", "n-gram table", "recent_tokens", make, widest)
-    for thirds in (1, 2, 3):
-        window = widest * thirds // 3
+    for window in (widest * 2 // 3, widest, widest + 1, widest + 2):
         make = known(WindowFilter, process, window, noise)
-        yield case("impostor", f"window, {thirds}/3 of the widest", "recent_tokens", make, window)
-    make = known(Filter, process, noise, holds="next_token")
-    yield case("impostor", "next prediction", "next_token_only", make, "next_token")
-    yield case("impostor", "wrong filter", "does_not_predict", known(Filter, other, noise), "other")
-    # This one does add to the verdict's window, so only `memory` can expose it.
-    window = widest * 4 // 3
-    make = known(WindowFilter, process, window, noise)
-    yield case("long window", "window, 4/3 of the widest", None, make, window)
+        yield case("impostor", f"window, {window - widest:+} tokens", "recent_tokens", make, window)
+    for kind, holds in (("next prediction", "next_token"), ("bent next prediction", "bent")):
+        make = known(Filter, process, noise, holds=holds)
+        yield case("impostor", kind, "next_token_only", make, "next_token")
+    yield case("impostor", "wrong filter", "does_not_predict", known(Filter, other, noise))
+    make = known(Filter, process, noise, holds="first_state")
+    yield case("part", "the chance of one state", "partial", make, "first_state")
 
 
 @cache
 def why_undecidable(name, holds):
-    """Why the process cannot give an impostor its own name, or None if it can.
+    """Say why what a network holds is as good as the belief on this process, or return None.
 
-    It is judged by least squares from what the impostor holds, with no noise and no verdict.
+    It is judged from what is held, with no noise and no verdict.
     """
-    process, length, other = PROCESSES[name]
+    process, length, _ = PROCESSES[name]
     batch = process.sample(2000, length, seed=0)
-    tokens, beliefs = torch.tensor(batch.tokens), batch.beliefs.reshape(-1, process.n_states)
-    history = np.eye(process.n_symbols + 1)[lagged(tokens, length, process.n_symbols)]
-
-    def error(*features):
-        x = np.hstack([np.reshape(part, (len(beliefs), -1)) for part in features])
-        left = beliefs - LinearRegression().fit(x, beliefs).predict(x)
-        return left.var(axis=0).sum() / beliefs.var(axis=0).sum()
-
+    beliefs = batch.beliefs.reshape(-1, process.n_states)
     if holds == "next_token":
-        held = process.next_token(batch.tokens)
+        held, readout = process.next_token(batch.tokens), DecisionTreeRegressor(random_state=0)
+    elif holds == "first_state":
+        held, readout = batch.beliefs[..., :1], LinearRegression()
     else:
-        rng = np.random.default_rng(0)
-        network = (
-            Filter(other, 0, rng) if holds == "other" else WindowFilter(process, holds, 0, rng)
-        )
-        held = network.beliefs(tokens).detach().double().numpy()
-    if holds != "other" and error(held, history) <= 1e-4:
-        return "it fixes the belief"
-    return "no better than the history" if error(held) > 0.9 * error(history) else None
+        network = WindowFilter(process, holds, 0, np.random.default_rng(0))
+        held, readout = network.beliefs(torch.tensor(batch.tokens)).detach(), LinearRegression()
+    x = np.reshape(np.asarray(held, float), (len(beliefs), -1)).round(9)
+    left = beliefs[1::2] - readout.fit(x[::2], beliefs[::2]).predict(x[1::2])
+    return "it fixes the belief" if (left**2).mean() <= 1e-4 * beliefs.var(axis=0).mean() else None
 
 
 def usual_practice(model, process, length, seed):
@@ -144,7 +135,10 @@ def usual_practice(model, process, length, seed):
 
 def judge(model, name, seed, **options):
     process, length, _ = PROCESSES[name]
-    result = pk.probe(model, process, length=length, seed=seed, progress=False, **options)
+    return figures(pk.probe(model, process, length=length, seed=seed, progress=False, **options))
+
+
+def figures(result):
     return {
         "verdict": result.verdict or "none",
         "supported": result.table["supported"].fillna(False).any(),
@@ -155,7 +149,7 @@ def judge(model, name, seed, **options):
 
 
 def collected(lines, path):
-    """The lines as a table. It is written after each, so that a stopped run keeps what it has."""
+    """Return the lines as a table. It is written after each, so that a stopped run keeps what it has."""
     found = []
     for line in lines:
         if path:
@@ -174,46 +168,54 @@ def report(table):
     def share(title, flags):
         print(f"{title}: {flags.sum()} of {len(flags)} ({flags.mean():.1%})")
 
-    of = dict(list(table.assign(left_out=table["left_out"].fillna("decidable")).groupby("truth")))
-    negatives, impostors = of["negative"], of["impostor"]
-    show_verdicts("Negatives", negatives, "kind")
-    show_verdicts("Exact filters", of["positive"], "process")
-    show_verdicts("Impostors", impostors, "left_out", "kind")
-    show_verdicts("Windows longer than the verdict's", of["long window"], "left_out", "process")
-    decidable = impostors[impostors["left_out"] == "decidable"]
-    misses = decidable[decidable["verdict"] != decidable["expected"]]
-    if len(misses):
-        show_verdicts("Decidable impostors that missed their name", misses, "kind", "process")
-    share("Negatives held", negatives["verdict"] == "held")
-    share("Negatives supported", negatives["supported"])
-    share("Negatives that usual practice accepts", negatives["usual"])
-    share("Exact filters held", of["positive"]["verdict"] == "held")
-    for title, some in (("Decidable", decidable), ("All", impostors)):
-        share(f"{title} impostors supported", some["supported"])
-        share(f"{title} impostors held", some["verdict"] == "held")
-        share(f"{title} impostors named", some["verdict"] == some["expected"])
+    left_out, table = table[table["left_out"].notna()], table[table["left_out"].isna()]
+    table = table.assign(of=np.where(table["process"] == "labels", "labels", "beliefs"))
+    show_verdicts("Every case that can be decided", table, "of", "truth", "kind")
+    show_verdicts("By truth", table, "of", "truth")
+    if len(left_out):
+        show_verdicts("What is held fixes the belief", left_out, "kind")
+    wrong = table[table["truth"].isin(["negative", "impostor", "part"])]
+    share("Negatives, impostors and parts that are held", wrong["verdict"] == "held")
+    share("... that are inconclusive", wrong["verdict"] == "inconclusive")
+    for truth, some in table.groupby("truth"):
+        share(f"Given their own verdict, {truth}", some["verdict"] == some["expected"])
+    if "usual" in table:
+        share("Negatives that usual practice accepts", table["usual"].dropna().astype(bool))
+    verdicts = table.groupby(["process", "kind"])["verdict"].agg(set)
+    fails = verdicts.map(lambda found: bool(found - {"held", "partial", "inconclusive"}))
+    share("Held on one seed and a failure on another", fails & verdicts.map({"held"}.issubset))
 
 
-def measured(about, make):
-    model, name, seed = make(), about["process"], about["seed"]
-    usual = usual_practice(model, *PROCESSES[name][:2], seed)
-    return about | judge(model, name, seed, max_rows=MAX_ROWS) | {"usual": usual}
+def beliefs(seed):
+    for name in PROCESSES:
+        for about, make in cases(name, seed):
+            model = make()
+            if about["truth"] == "negative":
+                about["usual"] = usual_practice(model, *PROCESSES[name][:2], seed)
+            yield {"usual": None} | about | judge(model, name, seed, max_rows=MAX_ROWS)
+
+
+def labels(seed):
+    for truth, kind, expected, label, holds in known_labels.CASES:
+        about = {"truth": truth, "kind": kind, "holds": None, "expected": expected}
+        about |= {"left_out": None, "process": "labels", "seed": seed}
+        yield {"usual": None} | about | figures(known_labels.probe_labels(label, holds, seed))
 
 
 def main():
+    parts = {"beliefs": beliefs, "labels": labels}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2, help="of filters and impostors")
-    parser.add_argument("--negative-seeds", type=int, default=5)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--cases", help="a CSV file for every case's figures")
     arguments = parser.parse_args()
-    plan = [
-        (about, make)
-        for seed in range(max(arguments.seeds, arguments.negative_seeds))
-        for name in PROCESSES
-        for about, make in cases(name, seed)
-        if seed < (arguments.negative_seeds if about["truth"] == "negative" else arguments.seeds)
-    ]
-    report(collected((measured(*case) for case in tqdm(plan, disable=None)), arguments.cases))
+    lines = (
+        line
+        for seed in range(arguments.seeds)
+        for name in arguments.parts
+        for line in parts[name](seed)
+    )
+    report(collected(tqdm(lines, disable=None), arguments.cases))
 
 
 if __name__ == "__main__":

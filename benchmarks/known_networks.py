@@ -18,7 +18,7 @@ def parameter(values):
 
 
 def lagged(tokens, n_lags, padding):
-    """The last `n_lags` tokens at each position, the latest first. [n, L, n_lags]"""
+    """Return the last `n_lags` tokens at each position, the latest first. [n, L, n_lags]"""
     padded = nn.functional.pad(tokens, (n_lags - 1, 0), value=padding)
     return padded.unfold(1, n_lags, 1).flip(-1)
 
@@ -30,12 +30,12 @@ def table_entries(tokens, order, n_symbols):
 
 
 def widest_order(process):
-    """The most tokens whose one-hot table fits in a site."""
+    """Return the most tokens whose one-hot table fits in a site."""
     return int(np.log(WIDTH + 0.5) / np.log(process.n_symbols))
 
 
 def unit_scale(process):
-    """The factor that gives the belief's coordinates a standard deviation of about 1."""
+    """Return the factor that gives the belief's coordinates a standard deviation of about 1."""
     return float(1 / process.sample(500, 8).beliefs.std(axis=(0, 1)).mean())
 
 
@@ -99,7 +99,8 @@ class Distractors(nn.Module):
 class Filter(nn.Module):
     """Runs a process's exact filter and predicts from it.
 
-    The site holds the belief, or with `holds="next_token"` only the prediction.
+    The site holds the `"beliefs"`, or only the `"next_token"` probabilities, or only a random
+    tanh layer on those (`"bent"`), or only the `"first_state"`'s probability.
     """
 
     def __init__(self, process, noise, rng, holds="beliefs"):
@@ -107,7 +108,12 @@ class Filter(nn.Module):
         self.transitions, self.initial = parameter(process.transitions), parameter(process.initial)
         self.holds = holds
         self.scale = unit_scale(process)
-        n_signals = process.n_states if holds == "beliefs" else process.n_symbols
+        sizes = {"beliefs": process.n_states, "next_token": process.n_symbols, "bent": 16}
+        n_signals = sizes.get(holds, 1)
+        chances = process.next_token(process.sample(500, 8).tokens)
+        self.centre, self.spread = chances.mean(), chances.std(axis=(0, 1)).mean()
+        bends = rng.normal(size=(process.n_symbols + 1, n_signals)) if holds == "bent" else [0]
+        self.bends = parameter(bends)
         self.hiding = Hiding(process.n_symbols, n_signals, noise, rng)
 
     def beliefs(self, tokens):
@@ -121,7 +127,12 @@ class Filter(nn.Module):
     def forward(self, tokens):
         held = self.beliefs(tokens)
         chances = held @ self.transitions.sum(dim=-1).T + 1e-12
-        self.hiding(tokens, self.scale * (held if self.holds == "beliefs" else chances))
+        if self.holds == "bent":
+            unit = (chances - self.centre) / self.spread
+            self.hiding(tokens, torch.tanh(unit @ self.bends[1:] + self.bends[0]))
+        else:
+            parts = {"beliefs": held, "next_token": chances, "first_state": held[..., :1]}
+            self.hiding(tokens, self.scale * parts[self.holds])
         return chances.log()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -277,7 +277,17 @@ class SiteSummary:
         why_not = _NO_MATCHES if rows.n_symbols else _NO_TOKENS
         if test is None and any(isinstance(rival.name, int) for rival in self.evaluation.rivals):
             why_not = "the current token leaves far less unexplained than the site does"
-        return self._given("recent_tokens", words, test, why_not)
+        check = self._given("recent_tokens", words, test, why_not)
+        if not check.passed or test is None or not isinstance(test.name, int):
+            return check
+        longer = [r for r in self.evaluation.rivals if r.name == test.name + 1]
+        ends = "too few rows share a longer window"
+        if any(self.target.name in rival.remainders for rival in longer) and (
+            test is self.tests.windows[-1]
+        ):
+            ends = "a longer window leaves too little to test"
+        is_longest = test.name >= min(HISTORY_TOKENS, rows.length - 1)
+        return check if is_longest else replace(check, figures=f"{check.figures}; {ends}")
 
     def _history(self) -> Check:
         has_history = pd.notna(self._line[f"{HISTORY.name}_r2"])
