@@ -107,16 +107,19 @@ def why_undecidable(name, holds):
     process, length, _ = PROCESSES[name]
     batch = process.sample(2000, length, seed=0)
     beliefs = batch.beliefs.reshape(-1, process.n_states)
+    readouts = [LinearRegression()]
     if holds == "next_token":
-        held, readout = process.next_token(batch.tokens), DecisionTreeRegressor(random_state=0)
+        held = process.next_token(batch.tokens)
+        readouts.append(DecisionTreeRegressor(random_state=0))  # for any function of it
     elif holds == "first_state":
-        held, readout = batch.beliefs[..., :1], LinearRegression()
+        held = batch.beliefs[..., :1]
     else:
         network = WindowFilter(process, holds, 0, np.random.default_rng(0))
-        held, readout = network.beliefs(torch.tensor(batch.tokens)).detach(), LinearRegression()
+        held = network.beliefs(torch.tensor(batch.tokens)).detach()
     x = np.reshape(np.asarray(held, float), (len(beliefs), -1)).round(9)
-    left = beliefs[1::2] - readout.fit(x[::2], beliefs[::2]).predict(x[1::2])
-    return "it fixes the belief" if (left**2).mean() <= 1e-4 * beliefs.var(axis=0).mean() else None
+    fits = (readout.fit(x[::2], beliefs[::2]) for readout in readouts)
+    error = min(((beliefs[1::2] - fit.predict(x[1::2])) ** 2).mean() for fit in fits)
+    return "it fixes the belief" if error <= 1e-4 * beliefs.var(axis=0).mean() else None
 
 
 def usual_practice(model, process, length, seed):

@@ -195,7 +195,9 @@ def make_targets(
                 f"{name!r} holds whole numbers stored as floats, so it was read as a quantity. If "
                 "they number classes, pass classes=True."
             )
-        targets += _of_labels(name, given, as_classes(name, marked is None and given.are_classes(name)), note)
+        targets += _of_labels(
+            name, given, as_classes(name, marked is None and given.are_classes(name)), note
+        )
     if repeated := [name for name, n in Counter(t.name for t in targets).items() if n > 1]:
         raise ProbekitError(f"Two targets are called {repeated[0]!r}. Rename one.")
     return targets

@@ -45,6 +45,7 @@ _NAMED_AFTER = {
 
 LEARNED_P = 0.01  # against untrained networks; against a rival, `SIGNIFICANCE` is enough
 WHOLE_R2, WHOLE_GAIN = 0.9, 0.5  # lower bounds for `held`: of R², and of the gain given the history
+SOLID_GAIN = 0.1  # `held` needs this given every rival, since a slight gain can pass by chance
 _LARGE_GAIN = 0.5  # is never called `not_learned`, however unsure
 # As shares of the gain over nothing, a gain given a rival must be above the first to count. It is
 # negligible if surely under the second, or under the third and as likely as not to be chance.
@@ -136,7 +137,13 @@ class SiteTests:
             # Where only the width of the interval stands in the way, "part" would be false.
             is_all_there = self.beyond_history.value >= WHOLE_R2
             return Verdict("inconclusive" if is_all_there else "partial", "beyond_history")
-        return Verdict("held", "every_test")
+        return Verdict("partial", "slight") if self.slight else Verdict("held", "every_test")
+
+    @property
+    def slight(self) -> RivalTest | None:
+        """The first rival that the site adds to, but too slightly for `held`."""
+        passed = (test for test in self.rivals if test.outcome is Outcome.ADDS)
+        return next((test for test in passed if test.gain and test.gain.value < SOLID_GAIN), None)
 
     @property
     def supported(self) -> bool | None:

@@ -27,6 +27,7 @@ from probekit.evidence.sources import GIVEN
 from probekit.evidence.statistics import Gain, has_one_draw
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import (
+    SOLID_GAIN,
     WHOLE_GAIN,
     WHOLE_R2,
     Outcome,
@@ -172,7 +173,15 @@ class SiteSummary:
             if value == "inconclusive":
                 return f"{passes}, and may hold all of the target, but {self._too_few(gain)}."
             return f"{passes}, but it reads {_beyond_history(gain)}."
-        return f"{passes}."
+        return f"{passes}, but it reads {self._slight()}." if reason == "slight" else f"{passes}."
+
+    def _slight(self) -> str:
+        test = self.tests.slight
+        assert test is not None and test.gain is not None
+        return (
+            f"only {_percent(test.gain.value)} of what is left by untrained networks and "
+            f"{self._rival_words(test)} (held needs {SOLID_GAIN:.0%})"
+        )
 
     def _against_rival(self, test: RivalTest) -> str:
         rival, start = self._rival_words(test), "Training made it more readable, but"
@@ -324,6 +333,8 @@ class SiteSummary:
         figures = self._share()
         if passed and gain is not None:
             passed, figures = gain.low >= WHOLE_GAIN, f"{figures}, and {_beyond_history(gain)}"
+        if passed and self.tests.slight:
+            passed, figures = False, self._slight()
         return Check("whole", f"Reads nearly all of the {self._noun}", bool(passed), figures)
 
 

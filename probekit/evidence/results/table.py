@@ -15,6 +15,7 @@ from probekit.evidence.statistics import Gain, r2_interval
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import (
     LEARNED_P,
+    SOLID_GAIN,
     WHOLE_GAIN,
     WHOLE_R2,
     SiteTests,
@@ -126,6 +127,6 @@ once all that the position, the last `window` tokens, a linear function of the t
 next prediction explains is removed from both the site and the target.
 memory: the site adds to this many recent tokens, and to every smaller number.
 verdict: not_learned or does_not_predict; else the name of the first rival that the site does not \
-add to; else inconclusive if a test is undecided; else held if R² is surely over {WHOLE_R2} and \
-history_gain over {WHOLE_GAIN}, and partial if not.
+add to; else inconclusive if a test is undecided; else held if R² is surely over {WHOLE_R2}, \
+history_gain surely over {WHOLE_GAIN} and no gain under {SOLID_GAIN}, and partial if not.
 n/a: a control or test could not be run, or leaves nothing to explain."""
