@@ -114,8 +114,8 @@ def cloud(
 
 
 def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Figure:
-    """Several readouts of the same rows, by title."""
-    figure, axes = panels(1, len(clouds), size=(2.8, 3.0))
+    """Draw several readouts of the same rows, by title, up to five abreast."""
+    figure, axes = panels_in_rows(len(clouds), 5, (2.8, 3.0))
     figure.set_layout_engine("compressed")  # leaves room for titles round axes of fixed aspect
     for ax, (title, values) in zip(axes, clouds.items(), strict=True):
         cloud(values, projection, title=title, ax=ax)
@@ -123,3 +123,14 @@ def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Fig
             ax.set_ylabel("")
             ax.tick_params(labelleft=False)
     return figure
+
+
+def panels_in_rows(
+    count: int, abreast: int, size: tuple[float, float]
+) -> tuple[Figure, list[Axes]]:
+    """Return a figure of `count` panels, in rows of at most `abreast`, and its axes."""
+    rows = -(-count // abreast)
+    figure, axes = panels(rows, -(-count // rows), size=size)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]

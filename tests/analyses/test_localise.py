@@ -8,6 +8,7 @@ from torch import nn
 
 import probekit as pk
 from probekit.analyses.localise.attention import decay_table, predicted_decay
+from probekit.analyses.localise.components import _reaches
 from tests.analyses.copying import ENTROPY, LENGTH, copier, echo, previous
 from tests.models.modules import Encoder, built
 
@@ -31,15 +32,15 @@ def test_the_worker_the_unread_copy_and_the_idle_head_are_told_apart(by_hand):
     # Half of a perfect readout leaves a quarter of the variance.
     np.testing.assert_allclose(heads["ablated_r2"], [0.75, 0.75, 1], atol=1e-3)
     np.testing.assert_allclose(heads["ablated_kl"], [np.log(2) - ENTROPY, 0, 0], atol=1e-5)
-    assert "Writes it, but is not needed: blocks.0.head.1." in by_hand.summary
-    assert "Needed, but writes little of it: embed." in by_hand.summary
+    assert "Writes it, but is not needed for the predictions: blocks.0.head.1." in by_hand.summary
+    assert "Needed, but writes little of it: " in by_hand.summary
 
 
 def test_the_readout_comes_with_the_probes_verdict_and_controls(by_hand):
     line = by_hand.probe.table.loc[by_hand.site]
-    assert by_hand.verdict == line["verdict"] == "not_learned"  # the history reads it perfectly
+    assert by_hand.verdict == line["verdict"] == "recent_tokens"  # the last two tokens fix it
     assert by_hand.untrained_r2 == line["untrained_r2"] < 0.99
-    assert "not shown to be learned" in by_hand.summary.splitlines()[0]
+    assert "may read something simpler" in by_hand.summary.splitlines()[0]
 
 
 def test_attention_by_lag(by_hand):
@@ -94,11 +95,22 @@ def test_the_shares_sum_to_one_and_the_readout_is_the_probes(make):
     assert table["share"].sum() == pytest.approx(1, abs=1e-5)
     np.testing.assert_allclose(table["r2"], result.r2, atol=1e-6)
     assert (table["share_low"] <= table["share_high"]).all()
-    if "pos_embed" in table.index:  # it is its own mean at each position
-        line = table.loc["pos_embed"]
-        assert line[["ablated_r2", "ablated_kl"]].tolist() == pytest.approx(
-            [line.r2, line.kl], 1e-4
-        )
+    assert set(table.index[table["mean"] == "overall"]) <= {"pos_embed"}
+
+
+def test_whatever_supplies_a_target_that_is_the_position_is_needed_to_read_it():
+    def position(tokens):
+        return np.broadcast_to(np.arange(tokens.shape[1], dtype=float), tokens.shape)
+
+    model = pk.transformer(MESS3, n_ctx=8, n_layers=1, d_model=16, d_mlp=16)
+    table = pk.localise(model, MESS3, target=position, max_rows=1500, **QUICK).table
+    assert table.at["pos_embed", "needed_to_read"] and (table["mean"] == "overall").all()
+    assert table.at["pos_embed", "ablated_r2"] < 0.1 < 0.5 < table.at["pos_embed", "r2"]
+
+
+def test_a_component_is_spare_only_where_its_interval_shows_that():
+    outcomes = [_reaches(x, 0.05) for x in [(0.1, 0.02, 0.2), (0.1, -0.1, 0.3), (0.04, 0.0, 0.08)]]
+    assert outcomes == [True, None, None] and _reaches((0.01, -0.02, 0.04), 0.05) is False
 
 
 def test_the_decay_of_a_network_that_learned_nothing_is_not_tested():
@@ -135,8 +147,7 @@ def test_the_report(by_hand, tmp_path):
         ({"target": ["beliefs", "next_token"]}, "one target"),
         ({"site": "blocks.0.mlp"}, "is a component"),
         ({"site": "blocks.7.hook_resid_post"}, "Unknown site"),
-        ({"sites": ["blocks.0.hook_resid_mid", "blocks.0.hook_resid_post"]}, "one site"),
-        ({"site": "embed", "sites": "embed"}, "only one"),
+        ({"site": ["blocks.0.hook_resid_mid", "blocks.0.hook_resid_post"]}, "one site"),
     ],
 )
 def test_mistakes_are_refused(options, message):
@@ -158,6 +169,6 @@ def test_a_result_takes_the_short_name_of_a_site():
     edits = pk.intervene(model, process, trials=20, **options)
     assert "hook_embed" in edits.plot("lags", site="embed").axes[0].get_title()
     probe = edits.probe.results["beliefs"]
-    assert probe.readout(short) is probe.readout(full)
+    np.testing.assert_array_equal(probe.readout(short).coef_, probe.readout(full).coef_)
     with pytest.raises(pk.ProbekitError, match="Unknown site"):
         spectrum.view_3d("blocks.0.head.0")

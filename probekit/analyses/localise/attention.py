@@ -19,7 +19,7 @@ _RATES = np.arange(1, 2001) / 1000
 
 
 def attention_by_lag(model: Model, rows: Rows, seed: int) -> pd.DataFrame:
-    """The mean attention of each head (across) to the token each lag back (down).
+    """Tabulate the mean attention of each head (across) to the token each lag back (down).
 
     Every lag is averaged over the same late queries, so even attention is a flat line. None reaches
     the first token, which takes whatever a head has to spare.
@@ -42,7 +42,7 @@ def attention_by_lag(model: Model, rows: Rows, seed: int) -> pd.DataFrame:
 
 
 def predicted_decay(process: Process | None) -> float | None:
-    """The factor by which a token's effect on the belief falls at each step, if there is just one.
+    """Return the factor by which a token's effect on the belief falls at each step, if just one.
 
     That is so where all the eigenvalues of the transitions but 1 are the same, as on Mess3. The
     first layer's attention should then fall by it too (Piotrowski et al. 2025).
@@ -58,7 +58,7 @@ def predicted_decay(process: Process | None) -> float | None:
 
 
 def decay_table(attention: pd.DataFrame, predicted: float | None) -> pd.DataFrame:
-    """For each head, the geometric decay that fits best from lag 1 on, and three misfits.
+    """Fit a geometric decay to each head from lag 1 on, and give its misfit beside two others.
 
     Lag 0 is left out, since the embedding already gives that token to the stream.
     """
@@ -74,7 +74,7 @@ def decay_table(attention: pd.DataFrame, predicted: float | None) -> pd.DataFram
 
 
 def _misfits(curve: Floats, rates: Floats) -> Floats:
-    """The error of each rate's curve at its best scale, as a share of the attention's own norm."""
+    """Return the error of each rate's curve at its best scale, relative to the attention's norm."""
     shapes = rates[:, None] ** np.arange(len(curve))
     cosines = shapes @ curve / np.linalg.norm(shapes, axis=1) / (np.linalg.norm(curve) or np.nan)
     return np.sqrt((1 - cosines**2).clip(min=0))

@@ -1,4 +1,4 @@
-"""Each component's share of a readout, and what replacing it by its mean does.
+"""Each component's share of a readout, what replacing it by its mean does, and the table of both.
 
 Dimensions: m rows of a batch, G groups, L positions, d features, k coordinates or classes.
 """
@@ -7,26 +7,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from scipy.special import entr, softmax
 
 from probekit.arrays import Floats, like, to_numpy
-from probekit.data.rows import RowBatch, Rows
-from probekit.divergence import kl_from_ideal, log_probabilities
+from probekit.data.rows import Rows
 from probekit.evidence.dataset import Dataset
 from probekit.evidence.readouts.features import Features
 from probekit.evidence.setup import activations_at
+from probekit.evidence.statistics import r2_interval, ratio_interval, signed_ratio_interval
 from probekit.linear.cross_validation import members_by_fold
 from probekit.linear.ridge import AffineMap
 from probekit.models.edit import Edit
 from probekit.models.model import Model
 
 _MAX_LOGITS = 2**24  # held at once
+_LEAST_LOG = -1e4  # stands for the log of 0, so that 0 log 0 is 0
+_ALL_POSITION = 0.99  # the share of its variance that makes a component little but position
+_LEAST_SEQUENCES = 5  # with fewer at a position, their mean is too like each of them
+Estimate = tuple[float, float, float]  # a figure, and the ends of its 95% interval
+_UNKNOWN = (np.nan, np.nan, np.nan)
+
+LEAST_SHARE = 0.05  # of the readout, of its R², or of what the context tells about the output
+_LEAST_LOSS = 1e-3  # in R² or nats, however little there is to lose
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,39 +47,69 @@ class HeldOutReadout:
     by_fold: Sequence[AffineMap]
 
     def __call__(self, x: Any, part: slice) -> Floats:
-        """The values, or for classes the logits, of activations [m, d] at some rows. [m, k]"""
+        """Read activations [m, d] at some rows as the target's values, or its logits. [m, k]"""
         found = np.empty((len(x), len(self.by_fold[0].intercept)))
         for fold, members in members_by_fold(np.maximum(self.dataset.rows.fold[part], 0)):
             found[members] = self.by_fold[fold].predict(x[members])
         return found
 
     def change(self, x: Any, origin: Floats, part: slice) -> Floats:
-        """What moving the activations from `origin` [d] to x adds to the readout. [m, k]"""
+        """Return what moving the activations from `origin` [d] to x adds to the readout. [m, k]"""
         x = to_numpy(x)
         added = self(x, part) - self(np.broadcast_to(origin, x.shape), part)
         # Adding the same to every logit changes nothing.
         return added - added.mean(axis=1, keepdims=True) * self.dataset.targets[0].is_classes
 
 
-def means_by_position(model: Model, rows: Rows, features: Features) -> dict[str, Floats]:
-    """The mean [L, d] at each site, for `rows` that cover every position."""
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """What an ablation puts in a component's place: a vector for each position. [L, d]"""
+
+    values: Floats
+    is_by_position: bool
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return like(x, self.values[: x.shape[1]])
+
+
+def ablation_means(
+    model: Model, rows: Rows, features: Features, keep_position: bool
+) -> dict[str, Mean]:
+    """Return the mean that replaces each site, over `rows` that cover every position.
+
+    The mean at each position disturbs a model least. But it keeps whatever the position fixes, and
+    so cannot show that to be needed. The mean over all positions is used without `keep_position`,
+    for a site that is little but position, and at a position that few sequences reach.
+    """
     mass = np.bincount(rows.position, rows.weight)
     means = {site: np.zeros((len(mass), width)) for site, width in features.widths.items()}
+    squares = dict.fromkeys(means, 0.0)
     for part, found in activations_at(model, rows, features).batches(list(means)):
         position = rows.position[part]
         cells = rows.weight[part] / mass[position], position, np.arange(len(position) + 1)
         averaging = sparse.csc_array(cells, (len(mass), len(position)))
         for site, x in found.items():
-            means[site] += averaging @ to_numpy(x).astype(float)
-    return means
+            x = to_numpy(x).astype(float)
+            means[site] += averaging @ x
+            squares[site] += rows.weight[part] @ np.einsum("md,md->m", x, x)
+    is_rare = (np.rint(mass * rows.n_tokens) < _LEAST_SEQUENCES) & (rows.source != "enumerated")
+    chosen = {}
+    for site, by_position in means.items():
+        overall = mass @ by_position
+        between = mass @ np.square(by_position - overall).sum(axis=1)
+        is_position = between > _ALL_POSITION * (squares[site] - overall @ overall)
+        is_kept = keep_position and not is_position and not is_rare.all()
+        by_position[is_rare | (not is_kept)] = overall
+        chosen[site] = Mean(by_position, is_kept)
+    return chosen
 
 
 def covariances(
     model: Model, readout: HeldOutReadout, sites: Sequence[str]
 ) -> tuple[dict[str, Floats], Floats]:
-    """Of each site's part of the readout with the whole, and of the whole with itself. [G]
+    """Return each site's covariance with the readout, and the readout's variance, by group.
 
-    The readout is linear, so where the sites sum to the stream, so do these.
+    The readout is linear, so if the sites sum to the stream, the covariances sum to the variance.
     """
     dataset = readout.dataset
     targets = dataset.target_sets[0]
@@ -97,9 +135,9 @@ class Ablations:
     """Weighted sums over the scored rows of each group [G], by the site ablated or None.
 
     Attributes:
-        loss: Of the readout, which is not fitted again.
-        kl: From the ideal observer, or without a process from the unedited model. It is NaN
-            without logits.
+        loss: The loss of the readout, which is not fitted again.
+        kl: The KL from the ideal observer, or without a process from the unedited model. It is
+            NaN without logits.
         context_kl: The mean KL of the best constant prediction.
     """
 
@@ -111,10 +149,10 @@ class Ablations:
 def ablate(
     model: Model,
     readout: HeldOutReadout,
-    means: Mapping[str, Floats],
+    means: Mapping[str, Mean],
     on_rows: Callable[[int], Any],
 ) -> Ablations:
-    """Replace each site of `means` in turn by its mean at each position, all along the sequence."""
+    """Replace each site of `means` in turn by its mean, all along the sequence, and score that."""
     dataset = readout.dataset
     rows, process, targets = dataset.rows, dataset.process, dataset.target_sets[0]
     target = dataset.targets[0]
@@ -127,36 +165,99 @@ def ablate(
     share = targets.scored_weight / targets.scored_weight.sum()
     mean_prediction, entropy = np.zeros(n_outputs), 0.0
 
-    for batch in rows.batches(min(model.batch_cells, _MAX_LOGITS // n_outputs)):
+    for batch in rows.batches(min(model.cells_per_batch(rows.length), _MAX_LOGITS // n_outputs)):
         part, reference = batch.rows, None
         for site, score in scores.items():
-            edits = [] if site is None else [Edit(site, partial(_mean, means[site]))]
-            logits, x = _run(model, batch, readout.site, edits)
-            found = readout(x, part)
+            edits = [] if site is None else [Edit(site, means[site])]
+            logits, activations = model.run(batch.tokens, readout.site, edits)
+            found = readout(batch.pick(activations[readout.site]), part)
             if target.is_classes:  # floored, so that one confident mistake has a finite loss
                 found = softmax(found, axis=1).clip(min=1 / (len(rows) * target.width))
             targets.record(score, target, part, found)
             if logits is None:
                 continue
+            logits = batch.pick(logits)
             if reference is None:  # the unedited run comes first
-                reference = (
-                    np.exp(log_probabilities(logits))
-                    if process is None
-                    else process.ideal_from(rows.beliefs[part]).clip(min=0)
-                )
-                mean_prediction += share[part] @ reference
-                entropy += share[part] @ entr(reference).sum(axis=1)
-            kl[site] += targets.sum_by_group(part, kl_from_ideal(reference, logits))
+                if process is None:
+                    reference = logits.cpu().double().softmax(dim=1)
+                    floor = _cross_entropy(reference, logits)
+                else:
+                    reference = torch.tensor(process.ideal_from(rows.beliefs[part]).clip(min=0))
+                    floor = entr(reference.numpy()).sum(axis=1)
+                mean_prediction += share[part] @ reference.numpy()
+                entropy += share[part] @ floor
+            # KL is the cross-entropy less the reference's own entropy.
+            excess = (_cross_entropy(reference, logits) - floor).clip(min=0)
+            kl[site] += targets.sum_by_group(part, excess)
         on_rows(part.stop - part.start)
     losses = {site: score.by_group for site, score in scores.items()}
     return Ablations(losses, kl, float(entr(mean_prediction).sum() - entropy))
 
 
-def _run(model: Model, batch: RowBatch, site: str, edits: list[Edit]) -> tuple[Any, Any]:
-    """The logits and the activations at the batch's rows."""
-    logits, found = model.run(batch.tokens, site, edits)
-    return None if logits is None else batch.pick(logits), batch.pick(found[site])
+def _cross_entropy(chances: torch.Tensor, logits: torch.Tensor) -> Floats:
+    """Return -Σ p log q for each row. NumPy is several times slower on a whole vocabulary."""
+    log_q = logits.cpu().double().log_softmax(dim=1).clamp_(min=_LEAST_LOG)
+    return -log_q.mul_(chances).sum(dim=1).numpy()
 
 
-def _mean(by_position: Floats, x: torch.Tensor) -> torch.Tensor:
-    return like(x, by_position[: x.shape[1]])
+def component_table(
+    dataset: Dataset,
+    components: Mapping[str, str],
+    shares: tuple[Mapping[str, Floats], Floats] | None,
+    means: Mapping[str, Mean],
+    ablations: Ablations,
+    untrained_r2: float,
+) -> pd.DataFrame:
+    """Tabulate the components. `shares` is from `covariances`, or None if the site is no sum."""
+    targets, loss, kl = dataset.target_sets[0], ablations.loss, ablations.kl
+    baseline = dataset.baseline(dataset.targets[0].name).by_group
+    weight = targets.sum_by_group(slice(None), np.ones(len(targets.rows)))
+    r2 = 1 - loss[None].sum() / baseline.sum()
+    lines: dict[str, dict[str, Any]] = {}
+    for name, site in components.items():
+        share = _UNKNOWN if shares is None else _ratio(shares[0][site], shares[1])
+        ablated_r2 = 1 - loss[site].sum() / baseline.sum(), *r2_interval(loss[site], baseline)
+        to_read = _reaches(_ratio(loss[site] - loss[None], baseline), least_loss(r2))
+        to_predict = _reaches(_ratio(kl[site] - kl[None], weight), least_loss(ablations.context_kl))
+        lines[name] = {
+            **_columns("share", share),
+            **_columns("ablated_r2", ablated_r2),
+            **_columns("ablated_kl", _ratio(kl[site], weight, ratio_interval)),
+            "mean": "by position" if means[site].is_by_position else "overall",
+            "r2": r2,
+            "untrained_r2": untrained_r2,
+            "kl": kl[None].sum() / weight.sum(),
+            "writes": _reaches(share, LEAST_SHARE),
+            "needed_to_read": to_read,
+            "needed_to_predict": to_predict,
+        }
+    table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("component")
+    table = table.astype(dict.fromkeys(table.columns[-3:], "boolean"))
+    return table.assign(needed=table["needed_to_read"] & table["needed_to_predict"])
+
+
+def _ratio(
+    above: Floats,
+    below: Floats,
+    interval: Callable[[Floats, Floats], tuple[float, float]] = signed_ratio_interval,
+) -> Estimate:
+    if np.isnan(above).any() or not below.any():
+        return _UNKNOWN
+    return above.sum() / below.sum(), *interval(above, below)
+
+
+def _reaches(estimate: Estimate, least: float) -> bool | None:
+    """Return whether a figure reaches `least`, or None if its interval leaves that open."""
+    value, low, high = estimate
+    if value >= least and low > 0:
+        return True
+    return False if high < least else None
+
+
+def _columns(name: str, estimate: Estimate) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
+
+
+def least_loss(whole: float) -> float:
+    """Return how much of `whole` an ablation must cost, for its component to be needed."""
+    return max(LEAST_SHARE * whole, _LEAST_LOSS)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import ArrayLike
 
-from probekit.plots.beliefs import cloud
-from probekit.plots.projection import Projection
+from probekit.plots.beliefs import panels_in_rows
 from probekit.plots.style import GREY, PALETTE, literal, panels, series
 
 if TYPE_CHECKING:
@@ -21,10 +17,11 @@ if TYPE_CHECKING:
 
 _MAX_COMPONENTS, _MAX_BLOCKS = 40, 12
 _LOWEST_R2, _LOWEST_KL = -1.0, 1e-6  # anything lower is drawn here
+_FACES = {"writes, or is needed": PALETTE[0], "under the threshold": "white", "undecided": "silver"}
 
 
 def component_effects(table: pd.DataFrame, reference: str) -> Figure:
-    """A line for each component of a localisation's table, or for those that matter most."""
+    """Draw a line for each component of a localisation's table, or for those that matter most."""
     size = table["share"].abs().fillna(0) + (table["r2"] - table["ablated_r2"]).abs()
     shown = table[size.rank(ascending=False, method="first") <= _MAX_COMPONENTS]
     figure, (writes, reads, predicts) = panels(
@@ -42,6 +39,8 @@ def component_effects(table: pd.DataFrame, reference: str) -> Figure:
     if shown["ablated_kl"].max() > 30 * kl:
         predicts.set_xscale("log")
         predicts.tick_params(axis="x", which="minor", labelbottom=False)
+    for label, face in _FACES.items():
+        writes.plot([], [], "o", color=PALETTE[0], markerfacecolor=face, label=label)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     writes.set(title="What it writes", xlabel="Share of the readout")
     floor = f" (cut off at {_LOWEST_R2:g})" * bool(shown["ablated_r2"].min() < _LOWEST_R2)
@@ -55,32 +54,25 @@ def component_effects(table: pd.DataFrame, reference: str) -> Figure:
 
 
 def _marks(ax: Axes, table: pd.DataFrame, column: str, test: str, lowest: float) -> None:
+    """Draw a column with its intervals, each marker filled by the outcome of `test`."""
     value, low, high = (table[column + end].clip(lower=lowest) for end in ("", "_low", "_high"))
-    line, passes = np.arange(len(table)), table[test].fillna(False).to_numpy(bool)
+    line = np.arange(len(table))
+    outcomes = table[test].fillna(False), ~table[test].fillna(True), table[test].isna()
     ax.hlines(line, low, high, color=PALETTE[0], linewidth=1.5)
-    for chosen, face in ((passes, PALETTE[0]), (~passes, "white")):
+    for outcome, face in zip(outcomes, _FACES.values(), strict=True):
+        chosen = outcome.to_numpy(bool)
         ax.plot(value[chosen], line[chosen], "o", color=PALETTE[0], markerfacecolor=face, zorder=3)
     ax.grid(alpha=0.25)
 
 
-def steps(clouds: Mapping[str, ArrayLike], projection: Projection) -> Figure:
-    """Readouts of the same rows, by title, up to five abreast."""
-    figure, axes = _grid(len(clouds), 5, (2.7, 2.9))
-    figure.set_layout_engine("compressed")  # leaves room for titles round axes of fixed aspect
-    for index, (ax, (title, values)) in enumerate(zip(axes, clouds.items(), strict=True)):
-        cloud(values, projection, title=title, ax=ax)
-        if index:
-            ax.set(xlabel="", ylabel="")
-            ax.tick_params(labelleft=False, labelbottom=False)
-    return figure
-
-
 def attention_by_lag(attention: pd.DataFrame, theory: tuple[str, float] | None = None) -> Figure:
-    """A panel for each of the first blocks. `theory` is a head, and a decay to scale to it."""
+    """Draw a panel for each early block. `theory` is a head, and a decay to scale to it."""
     blocks: dict[str, list[str]] = {}
     for head in attention.columns:
         blocks.setdefault(head.partition(".head.")[0], []).append(head)
-    figure, axes = _grid(min(len(blocks), _MAX_BLOCKS), 4, (4.4 if len(blocks) < 3 else 3.2, 3.0))
+    figure, axes = panels_in_rows(
+        min(len(blocks), _MAX_BLOCKS), 4, (4.4 if len(blocks) < 3 else 3.2, 3.0)
+    )
     for ax, (block, heads) in zip(axes, blocks.items(), strict=False):
         for index, head in enumerate(heads):
             ax.plot(attention[head], label=f"head {index}", **series(index))
@@ -101,11 +93,3 @@ def attention_by_lag(attention: pd.DataFrame, theory: tuple[str, float] | None =
         ncols=3 * min(len(axes), 3), fontsize="small",
     )  # fmt: skip
     return figure
-
-
-def _grid(count: int, abreast: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
-    rows = math.ceil(count / abreast)
-    figure, axes = panels(rows, math.ceil(count / rows), size=size)
-    for spare in axes[count:]:
-        spare.remove()
-    return figure, axes[:count]

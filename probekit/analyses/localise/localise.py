@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,33 +9,35 @@ import pandas as pd
 
 from probekit.analyses.localise.attention import attention_by_lag, decay_table, predicted_decay
 from probekit.analyses.localise.components import (
+    LEAST_SHARE,
     HeldOutReadout,
     ablate,
+    ablation_means,
+    component_table,
     covariances,
-    means_by_position,
 )
-from probekit.analyses.localise.result import LocalisationResult
-from probekit.analyses.localise.summary import Summary
-from probekit.analyses.localise.table import component_table
+from probekit.analyses.localise.result import LocalisationResult, Summary
 from probekit.data.rows import Rows, every_position
 from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Dataset, Request
-from probekit.evidence.dry_run import end_of_checks
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.readouts.features import Features
 from probekit.evidence.results.assembly import target_result
-from probekit.evidence.setup import ready_model, set_up
+from probekit.evidence.setup import Setup, ready_model, set_up
 from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.models.components import stream_up_to
 from probekit.models.model import Model
+from probekit.plans import Plan, planned
 from probekit.processes.process import Process
 from probekit.progress import progress_bar
 
 _MAX_STEPS = 9  # sites of the stream that are probed
-_SUM_TOLERANCE = 0.01
+_SUM_TOLERANCE = 0.01  # how far from 1 the shares may sum without a warning
+_ROWS, _ROWS_IF_LARGE, _LARGE_NETWORK = 20_000, 5000, 10_000_000
 
 
+@planned
 def localise(
     model: Any,
     process: Process | None = None,
@@ -47,16 +48,16 @@ def localise(
     groups: Any = None,
     mask: Any = None,
     site: str | None = None,
-    sites: str | Sequence[str] | None = None,
     length: int | None = None,
     data: Any = None,
-    max_rows: int = 20_000,
+    max_rows: int | None = None,
     untrained: Any = None,
     untrained_draws: int = UNTRAINED_DRAWS,
+    max_memory_gb: float | None = None,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-) -> LocalisationResult:
+) -> Plan[LocalisationResult]:
     """Split a probe's readout among the heads, MLPs and embeddings, and ablate each in turn.
 
     A component may write a target that nothing reads, or be needed without writing it, so the two
@@ -73,53 +74,61 @@ def localise(
         groups: A name for each sequence of `data`. A group is held out whole.
         mask: True at the positions of `data` to score. A component is ablated at all of them.
         site: Where in the residual stream to take the readout. By default, after the last block.
-        sites: Another name for `site`, as in the other analyses. It names one site.
         length: The longest prefix, with the default of `probe`.
         data: Your own sequences, in place of the process's.
-        max_rows: Every prefix is used if there are no more than this; otherwise a sample.
+        max_rows: Every prefix is used if there are no more than this; otherwise a sample. By
+            default 20,000, or 5,000 past ten million parameters.
         untrained: Untrained models of your own, as a further control for the probe.
         untrained_draws: How many untrained networks to make for the probe, of each kind.
+        max_memory_gb: The budget for activations and covariances, as in `probe`.
         seed: Sets the sample, the folds and the controls.
         device: Where to run the model; CUDA where present.
         progress: Whether to show a bar.
     """
-    if site is not None and sites is not None:
-        raise ProbekitError("sites is another name for site. Give only one of them.")
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
         seed=seed,
     )  # fmt: skip
     ready = ready_model(model, process, device)
-    site = _checked_site(ready, site if sites is None else sites)
+    site = _checked_site(ready, site)
     components, not_a_sum = _components(ready, site)
+    if max_rows is None:
+        max_rows = _ROWS_IF_LARGE if ready.n_parameters > _LARGE_NETWORK else _ROWS
     setup = set_up(
         ready, request, sites=_steps(ready, site), length=length, data=data, max_rows=max_rows,
-        untrained=untrained, untrained_draws=untrained_draws, device=device,
+        untrained=untrained, untrained_draws=untrained_draws, max_memory_gb=max_memory_gb,
+        device=device,
     )  # fmt: skip
     dataset = setup.dataset
     if len(dataset.targets) != 1:
         names = ", ".join(repr(own.name) for own in dataset.targets[:8]) or "none"
         raise ProbekitError(f"localise takes one target, but got {names}. Call it once for each.")
-    end_of_checks()
+    return Plan(_run, setup, site, components, not_a_sum, progress)
 
-    scorer, (own,) = Scorer(dataset), dataset.targets
-    evaluation = evaluate(scorer, setup.source, progress)
+
+def _run(
+    setup: Setup, site: str, components: dict[str, str], not_a_sum: str | None, progress: bool
+) -> LocalisationResult:
+    model, dataset = setup.model, setup.dataset
+    process, seed, (own,) = dataset.process, dataset.seed, dataset.targets
+    evaluation = evaluate(Scorer(dataset), setup.source, progress)
     probe, width = target_result(evaluation, own), setup.source.features.widths[site]
     probed: Any = probe.table.loc[site]
     readout = HeldOutReadout(dataset, site, width, evaluation.model[own.name][site].by_fold)
 
     parts, everywhere = list(components.values()), _at_every_position(dataset)
-    shares = None if not_a_sum else covariances(ready, readout, parts)
-    found = ready.activations(dataset.rows.prefix(0), parts)
+    shares = None if not_a_sum else covariances(model, readout, parts)
+    found = model.activations(dataset.rows.prefix(0), parts)
     widths = Features({name: x.shape[-1] for name, x in found.items()})
-    means = means_by_position(ready, everywhere, widths)
+    is_positional = probed["position_r2"] >= LEAST_SHARE
+    means = ablation_means(model, everywhere, widths, keep_position=not is_positional)
     with progress_bar(len(dataset.rows), "Ablating", progress) as bar:
-        ablations = ablate(ready, readout, means, bar.update)
-    table = component_table(scorer, components, shares, ablations, probed["untrained_r2"])
+        ablations = ablate(model, readout, means, bar.update)
+    table = component_table(dataset, components, shares, means, ablations, probed["untrained_r2"])
 
-    notes = [not_a_sum, ready.missing_components, _unaccounted(table)]
+    notes = [not_a_sum, model.missing_components, _unaccounted(table)]
     try:
-        attention = attention_by_lag(ready, everywhere, seed)
+        attention = attention_by_lag(model, everywhere, seed)
     except ProbekitError as error:
         attention, notes = pd.DataFrame(), [*notes, str(error)]
     predicted = predicted_decay(process)
@@ -128,13 +137,12 @@ def localise(
         target=own.name, site=site, probed=probed, table=table, context_kl=ablations.context_kl,
         has_process=process is not None, decay=decay, predicted_decay=predicted,
     )  # fmt: skip
-    settings = {name: value for name, value in probe.settings.items() if name != "ngram_order"}
     return LocalisationResult(
         summary=words.text(),
         checks=words.checks(),
         table=table,
         warnings=(*filter(None, notes), *probe.warnings),
-        settings=settings
+        settings=dict(probe.settings)
         | {"reference": "unedited model" if process is None else "ideal observer"},
         site=site,
         verdict=None if pd.isna(probed["verdict"]) else str(probed["verdict"]),
@@ -148,7 +156,7 @@ def localise(
     )
 
 
-def _checked_site(model: Model, site: str | Sequence[str] | None) -> str:
+def _checked_site(model: Model, site: str | None) -> str:
     if not model.components:
         raise ProbekitError(
             f"{model.missing_components} localise is for transformers. To see which sites of "
@@ -156,8 +164,6 @@ def _checked_site(model: Model, site: str | Sequence[str] | None) -> str:
         )
     if site is None:
         return (stream_up_to(model.sites) or model.default_sites)[-1]
-    if isinstance(site, list | tuple) and len(site) == 1:
-        (site,) = site
     if not isinstance(site, str):
         raise ProbekitError(
             f"localise takes the name of one site, got {site!r}. Call it once for each."
@@ -172,7 +178,7 @@ def _checked_site(model: Model, site: str | Sequence[str] | None) -> str:
 
 
 def _components(model: Model, site: str) -> tuple[dict[str, str], str | None]:
-    """Those to ablate, and the reason if they do not add up to the site."""
+    """Return the components to ablate, and the reason if they do not add up to the site."""
     try:
         return model.components_before(site), None
     except ProbekitError as error:
@@ -180,7 +186,7 @@ def _components(model: Model, site: str) -> tuple[dict[str, str], str | None]:
 
 
 def _steps(model: Model, site: str) -> list[str]:
-    """Evenly spaced sites of the stream, from the embeddings to `site`."""
+    """Return evenly spaced sites of the stream, from the embeddings to `site`."""
     stream = list(dict.fromkeys([*stream_up_to(model.sites, site), site]))
     # A block's input is the output of the one before.
     stream = [s for n, s in enumerate(stream) if n == 0 or s == site or not s.endswith("_pre")]
@@ -189,7 +195,7 @@ def _steps(model: Model, site: str) -> list[str]:
 
 
 def _at_every_position(dataset: Dataset) -> Rows:
-    """The same sequences, with the positions that have no label or lie between blocks too."""
+    """Return the same sequences with a row at every position, labelled or not."""
     rows = dataset.rows
     if dataset.request.is_by_position or rows.split == "blocks":
         return every_position(np.split(rows.tokens, rows.offsets[1:-1]), rows.n_symbols)
@@ -197,6 +203,7 @@ def _at_every_position(dataset: Dataset) -> Rows:
 
 
 def _unaccounted(table: pd.DataFrame) -> str | None:
+    """Return a warning if the shares do not sum to 1."""
     total = table["share"].sum(skipna=False)
     if not abs(total - 1) > _SUM_TOLERANCE:
         return None
