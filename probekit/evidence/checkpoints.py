@@ -55,21 +55,21 @@ class Checkpoints:
     def analysed(
         self,
         analyse_last: Callable[[], Found],
-        analyse: Callable[[Any], Found],
+        analyse: Callable[[Any, Found], Found],
         label: str,
         progress: bool,
     ) -> dict[int, Found]:
         """Return what is found at each step, in rising order.
 
         `analyse_last` finishes the work that was planned on the last model, and `analyse` does the
-        same from the start for an earlier one.
+        same from the start for an earlier one, given also what was found at the last.
         """
         found = {}
         with progress_bar(len(self.earlier) + 1, label, progress) as bar:
             found[self.last_step] = analyse_last()
             bar.update()
             for step, open_one in self.earlier.items():
-                found[step] = analyse(open_one())
+                found[step] = analyse(open_one(), found[self.last_step])
                 bar.update()
         return dict(sorted(found.items()))
 

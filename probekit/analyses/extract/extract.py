@@ -155,7 +155,7 @@ def _run_each(
     progress: bool,
 ) -> ExtractionCheckpointsResult:
     label = "Extracting from checkpoints"
-    results = series.analysed(last.run, lambda model: plan(model).run(), label, progress)
+    results = series.analysed(last.run, lambda model, _: plan(model).run(), label, progress)
     return checkpoints_result(results, has_given_process)
 
 

@@ -24,7 +24,7 @@ from probekit.processes.process import Process
 from probekit.reporting.result import Plot, Result
 
 PROCESS_FILE = "extracted.json"
-_DRAWN_STATES = 100_000
+_DRAWN_VALUES = 300_000  # coordinates of beliefs in a figure
 _LISTED_EIGENVALUES = 6
 _SHOWN_LINES = 8
 _PAST_THE_STATES = 3  # how many more singular values to show than the last checkpoint has states
@@ -71,7 +71,9 @@ class ExtractionResult(Result):
     tolerated_kl: float
     kl_from_process: float | None
     comparison: pd.DataFrame | None
-    _given: Process | None
+    _given_eigenvalues: np.ndarray | None = None
+    _given_beliefs: Floats | None = None  # along some of the given process's words
+    _given_states: tuple[str, ...] = ()
 
     @property
     def n_states(self) -> int | None:
@@ -124,7 +126,7 @@ class ExtractionResult(Result):
                 self._draw_eigenvalues,
                 question="How do the states move?",
             )
-            if self._given is not None:
+            if self._given_beliefs is not None:
                 plots["comparison"] = Plot(
                     "The states of the two processes, each in its own basis.",
                     self._draw_comparison,
@@ -161,21 +163,18 @@ class ExtractionResult(Result):
 
     def _draw_states(self, ax: Axes | None = None) -> Axes:
         assert self.process is not None
-        return self._states_of(self.process, "Extracted", ax)
+        states = drawn_beliefs(self.process, self.settings["length"], self.settings["seed"])
+        title = f"Extracted\n{self.n_states} states"
+        return beliefs.simplex(states, labels=self.process.states, title=title, ax=ax)
 
     def _draw_comparison(self) -> Figure:
-        assert self.process is not None and self._given is not None
+        assert self._given_beliefs is not None
         figure, (left, right) = panels(1, 2, size=(4.0, 3.9))
         figure.set_layout_engine("compressed")  # leaves room for titles round axes of fixed aspect
-        self._states_of(self.process, "Extracted", left)
-        self._states_of(self._given, self._given.name, right)
+        self._draw_states(left)
+        title = f"{self.settings['process']}\n{len(self._given_states)} states"
+        beliefs.simplex(self._given_beliefs, labels=self._given_states, title=title, ax=right)
         return figure
-
-    def _states_of(self, process: Process, title: str, ax: Axes | None) -> Axes:
-        length = self.settings["length"]
-        states = process.sample(_DRAWN_STATES // length, length, self.settings["seed"]).beliefs
-        title = f"{title}\n{process.n_states} states"
-        return beliefs.simplex(states, labels=process.states, title=title, ax=ax)
 
     def _draw_kl(self, ax: Axes | None = None) -> Axes:
         table = self.table if self.n_states is None else self.table.loc[: self.n_states + 12]
@@ -185,12 +184,19 @@ class ExtractionResult(Result):
         )
 
     def _draw_eigenvalues(self, ax: Axes | None = None) -> Axes:
-        spectra = {"extracted": self.eigenvalues, "given": eigenvalues_of(self._given)}
+        spectra = {"extracted": self.eigenvalues, "given": self._given_eigenvalues}
         return drawing.eigenvalues({k: v for k, v in spectra.items() if v is not None}, ax=ax)
 
     def _draw_positions(self, ax: Axes | None = None) -> Axes:
         kl = self.kl_by_position
         return position_curves(kl.index, {"": kl}, ylabel="KL (nats)", log=True, ax=ax)
+
+
+def drawn_beliefs(process: Process, length: int, seed: int) -> Floats:
+    """Return the beliefs [n, L, S] along as many sampled words as a figure needs."""
+    return process.sample(
+        max(_DRAWN_VALUES // (length * process.n_states), 1), length, seed
+    ).beliefs
 
 
 def eigenvalues_of(process: Process | None) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from probekit.analyses.extract.basis import LEAST_FLOOR
 from probekit.analyses.extract.result import (
     ExtractionCheckpointsResult,
     ExtractionResult,
+    drawn_beliefs,
     eigenvalues_of,
     listed,
 )
@@ -171,6 +172,11 @@ def _result(
     if given is not None and process is not None:
         kl_from_given = _kl_from(given, process, words.length, setting.seed)
         comparison = _comparison(process, given, kl_from_given)
+        fields |= {
+            "_given_eigenvalues": eigenvalues_of(given),
+            "_given_beliefs": drawn_beliefs(given, words.length, setting.seed),
+            "_given_states": tuple(given.states),
+        }
         remarks = [_compared(given, kl_from_given), *remarks]
     if len(unused := setting.first.unused):
         warnings.append(
@@ -192,7 +198,6 @@ def _result(
         kl_without_context=words.without_context,
         kl_from_process=kl_from_given,
         comparison=comparison,
-        _given=given,
         **fields,
     )  # fmt: skip
 

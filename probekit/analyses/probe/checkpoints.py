@@ -7,34 +7,50 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.animation import FuncAnimation
 from matplotlib.figure import Figure
 
 from probekit.analyses.probe.movie import movie
+from probekit.arrays import Floats, to_numpy
+from probekit.data.rows import Rows
 from probekit.errors import ProbekitError
 from probekit.evidence.checkpoints import Checkpoints, true_since
 from probekit.evidence.dataset import Dataset, Request
 from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.readouts.features import CONCAT
 from probekit.evidence.results.assembly import target_result
 from probekit.evidence.results.classes_result import ClassesResult
 from probekit.evidence.results.explorer import explorer_data
 from probekit.evidence.results.probe_result import ProbeResult
-from probekit.evidence.setup import Setup, set_up
+from probekit.evidence.setup import Setup, activations_at, set_up
 from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.plans import Plan, planned
 from probekit.plots import beliefs, curves
 from probekit.plots.explorer import View3D
+from probekit.plots.projection import Projection
 from probekit.processes.process import Process
+from probekit.processes.rows import make_rows, rows_of
 from probekit.reporting.checks import opening, summary_of
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell
+from probekit.seeds import Draws, generator
+
+_PANELS = 5
+_DRAWN_ROWS, _MOST_DRAWN_STATES = 12_000, 10
+_DENSE_CAPTION = (
+    " To show its shape, it is drawn at more prefixes than were scored, rare ones among them. Some "
+    "are those that it was fitted on."
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CheckpointsResult(Result):
     """The probe across training. `table` has the KL and the line of `site`, by step.
+
+    `plot("stages", steps=[...])` draws the readout at chosen checkpoints; by default, at five.
 
     Attributes:
         site: The best site of the last checkpoint.
@@ -46,10 +62,12 @@ class CheckpointsResult(Result):
 
     site: str
     results: Mapping[int, ProbeResult]
+    _drawn: Floats | None  # beliefs at more prefixes than were scored, for the figures
+    _read: Mapping[int, Floats]  # the readout of those at `site`, by step
 
     @property
     def verdict(self) -> str | None:
-        """That of the last checkpoint."""
+        """The verdict on the last checkpoint."""
         return self._last.verdict
 
     @property
@@ -57,8 +75,8 @@ class CheckpointsResult(Result):
         return self._last.untested
 
     def animate(self, site: str | None = None, *, seconds: float = 0.6) -> FuncAnimation:
-        """The readout through training. It plays in a notebook; `.save("movie.gif")` keeps it."""
-        return movie(self._clouds(site, list(self.results)), self._last.projection(), seconds)
+        """Animate the readout through training. It plays in a notebook, or `.save("movie.gif")`."""
+        return movie(*self._clouds(site, list(self.results)), seconds)
 
     def view_3d(self, site: str | None = None) -> View3D:
         """The target beside its readout, in a view that rotates and slides through training."""
@@ -87,7 +105,8 @@ class CheckpointsResult(Result):
         return {
             "curve": curve,
             "stages": Plot(
-                f"The readout at {self.site} as training goes on.",
+                f"The readout at {self.site} as training goes on."
+                + (_DENSE_CAPTION if self._drawn is not None else ""),
                 self._draw_stages,
                 several_panels=True,
                 question="When does the shape appear?",
@@ -105,22 +124,33 @@ class CheckpointsResult(Result):
     def _last(self) -> ProbeResult:
         return self.results[max(self.results)]
 
-    def _clouds(self, site: str | None, steps: Sequence[int]) -> dict[str, Any]:
-        site = self._last._known(site)
-        clouds = {}
+    def _clouds(self, site: str | None, steps: Sequence[int]) -> tuple[dict[str, Any], Projection]:
+        """Return the readout at each step, by title, and the projection that they share."""
+        site, clouds = self._last._known(site), {}
+        is_dense = self._drawn is not None and site == self.site
+        in_sample = "in-sample " if self.settings["protocol"] == "in_sample" else ""
         for step in steps:
-            line = self.results[step].table.loc[site]
-            scores = f"R² {format_cell(line['r2'])} (untrained {line['untrained_r2']:.2f})"
-            in_sample = "in-sample " * (self.settings["protocol"] == "in_sample")
-            clouds[f"Checkpoint {step:,}\n{in_sample}{scores}"] = self.results[step].points.readout[
-                site
-            ]
-        return clouds
+            result = self.results[step]
+            line = result.table.loc[site]
+            scores = (
+                f"{in_sample}R² {format_cell(line['r2'])} (untrained {line['untrained_r2']:.2f})"
+            )
+            points = self._read[step] if is_dense else result.points.readout[site]
+            clouds[f"Checkpoint {step:,}\n{scores}"] = points
+        if self._drawn is not None and is_dense:
+            return clouds, Projection(self._drawn, self._last.points.labels)
+        return clouds, self._last.projection()
 
-    def _draw_stages(self, site: str | None = None) -> Figure:
-        steps = list(self.results)
-        chosen = sorted({steps[round(third * (len(steps) - 1) / 3)] for third in range(4)})
-        return beliefs.side_by_side(self._clouds(site, chosen), self._last.projection())
+    def _draw_stages(self, site: str | None = None, steps: Sequence[int] | None = None) -> Figure:
+        known = list(self.results)
+        if steps is None:
+            spaced = np.linspace(0, len(known) - 1, _PANELS).round().astype(int)
+            steps = [known[index] for index in np.unique(spaced)]
+        chosen = np.ravel(steps).tolist()
+        if not chosen or any(step not in known for step in chosen):
+            listed = ", ".join(map(str, known))
+            raise ProbekitError(f"steps is {steps!r}. Choose from the checkpoints: {listed}.")
+        return beliefs.side_by_side(*self._clouds(site, chosen))
 
 
 @planned
@@ -175,24 +205,50 @@ def probe_checkpoints(
     setup = ready(series.last, request)
     if setup.dataset.has_several_targets:
         raise ProbekitError("probe_checkpoints follows one target. Call it once for each.")
-    return Plan(_run, series, setup, ready, progress)
+    return Plan(_run, series, setup, ready, _rows_to_draw(setup.dataset, max_rows), progress)
+
+
+def _rows_to_draw(dataset: Dataset, max_rows: int) -> Rows | None:
+    """Choose further prefixes for the figures of beliefs, if only a sample is scored.
+
+    A small sample misses the rare prefixes that fill in a fractal. These are taken evenly from all
+    the distinct ones of a far larger sample, or from every prefix.
+    """
+    process, rows = dataset.process, dataset.rows
+    is_sample_of_beliefs = rows.source == "sampled" and dataset.targets[0].name == "beliefs"
+    if process is None or not is_sample_of_beliefs or process.n_states > _MOST_DRAWN_STATES:
+        return None
+    count = min(_DRAWN_ROWS, 2 * max_rows)
+    if len(rows) >= count or dataset.targets[0].is_classes:
+        return None
+    many = make_rows(process, rows.length, max_rows=8 * count, seed=dataset.seed)
+    words = generator(dataset.seed, Draws.ROW_SAMPLE).permutation(
+        many.tokens.reshape(-1, rows.length)
+    )
+    return rows_of(process, words[: max(1, len(words) * count // len(many))])
 
 
 def _run(
-    series: Checkpoints, setup: Setup, ready: Callable[[Any, Dataset], Setup], progress: bool
+    series: Checkpoints,
+    setup: Setup,
+    ready: Callable[[Any, Dataset], Setup],
+    drawn: Rows | None,
+    progress: bool,
 ) -> CheckpointsResult:
     """`setup` is that of the last checkpoint, and `ready` sets another up on the same rows."""
     dataset, scorer = setup.dataset, Scorer(setup.dataset)
 
-    def probed(own: Setup) -> ProbeResult:
-        return target_result(evaluate(scorer, own.source, False), dataset.targets[0])
+    def probed(own: Setup, site: str | None) -> tuple[ProbeResult, Floats | None]:
+        result = target_result(evaluate(scorer, own.source, False), dataset.targets[0])
+        return result, None if drawn is None else _read_at(own, result, site or result.site, drawn)
 
-    results = series.analysed(
-        partial(probed, setup),
-        lambda model: probed(ready(model, dataset)),
+    found = series.analysed(
+        partial(probed, setup, None),
+        lambda model, last: probed(ready(model, dataset), last[0].site),
         "Probing checkpoints",
         progress,
     )
+    results = {step: result for step, (result, _) in found.items()}
     last = results[series.last_step]
     table = pd.concat(
         {step: r.table.loc[[last.site]] for step, r in results.items()}, names=["step"]
@@ -206,7 +262,17 @@ def _run(
         settings=last.settings,
         site=last.site,
         results=results,
+        _drawn=None if drawn is None else drawn.beliefs,
+        _read={step: read for step, (_, read) in found.items() if read is not None},
     )
+
+
+def _read_at(setup: Setup, result: ProbeResult, site: str, rows: Rows) -> Floats:
+    """Apply a site's fitted readout to the model's activations at other rows."""
+    sites = setup.sites if site == CONCAT else [site]
+    batches = activations_at(setup.model, rows, setup.source.features).batches(sites)
+    joined = (np.hstack([to_numpy(found[name]) for name in sites]) for _, found in batches)
+    return np.concatenate([result.readout(site).predict(x) for x in joined], dtype=np.float32)
 
 
 def _summary(table: pd.DataFrame, last: ProbeResult) -> str:

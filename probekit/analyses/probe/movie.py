@@ -31,7 +31,7 @@ class Movie(FuncAnimation):
 
 
 def movie(clouds: Mapping[str, ArrayLike], projection: Projection, seconds: float) -> Movie:
-    """One frame for each cloud, by title, shown for `seconds`."""
+    """Animate the clouds, each under its title and shown for `seconds`."""
     seconds = require_number("seconds", seconds, 0.02, 60)
     figure, (ax,) = panels(size=(4.2, 4.2))
 

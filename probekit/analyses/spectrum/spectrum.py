@@ -122,7 +122,7 @@ def _run(
 
     found = series.analysed(
         partial(measured, setup),
-        lambda model: measured(ready(model, setup.dataset)),
+        lambda model, _: measured(ready(model, setup.dataset)),
         "Counting dimensions",
         progress,
     )
