@@ -46,8 +46,7 @@ def check_causal(model: Model, tokens: Any, sites: Sequence[str], logits: bool =
         logits: Whether the logits are to be studied too.
     """
     tokens = np.atleast_2d(as_tokens(tokens, None))
-    n_outputs = len(model.symbols or ()) or model.n_logits or 1
-    affordable = max(_MAX_LOGITS_A_SEQUENCE // n_outputs, 8)
+    affordable = max(_MAX_LOGITS_A_SEQUENCE // (model.n_outputs or 1), 8)
     if not logits:
         _check(model, tokens, sites)
     elif tokens.shape[1] <= affordable:

@@ -2,20 +2,20 @@
 
 import copy
 
+from probekit.arrays import Ints
 from probekit.errors import ProbekitError
 from probekit.models.causality import SeesLaterTokens, check_causal
 from probekit.models.model import Model
-from probekit.processes.process import Process
 
 _CHECKED_LENGTH = 64
 
 
-def check_cannot_see_ahead(model: Model, process: Process, length: int) -> None:
+def check_cannot_see_ahead(model: Model, tokens: Ints) -> None:
     """Raise if the logits at a position depend on later tokens, which are what it must predict."""
     whole = copy.copy(model)
     whole.causal = True  # training runs whole sequences, even where analyses run each prefix alone
     try:
-        check_causal(whole, process.sample(4, min(length, _CHECKED_LENGTH)).tokens, ())
+        check_causal(whole, tokens[:4, :_CHECKED_LENGTH], ())
     except SeesLaterTokens:
         raise ProbekitError(
             f"In {model.name}, the logits depend on later tokens, so training would teach it to "

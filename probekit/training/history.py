@@ -18,6 +18,7 @@ from probekit.reporting.storage import NOT_STORED
 class History(Result):
     """How training went. `table` has the loss and KL(ideal ‖ model), in nats, by step.
 
+    Without a process there is no ideal, and so no KL.
     For a group it also has `accuracy`, over all positions of full-length sequences, and the
     `length` that was being trained on. With `epoch_steps`, each epoch's row has `test_accuracy`,
     and the last row's loss, KL and accuracy are those of the restored best epoch.
@@ -38,12 +39,18 @@ class History(Result):
     @property
     def kl(self) -> float:
         """The final KL to the ideal predictor, on sequences drawn for measuring."""
+        if "kl" not in self.table:
+            raise AttributeError("Training without a process has no KL. See table['loss'].")
         return float(self.table["kl"].iloc[-1])
 
     def shown_table(self) -> pd.DataFrame:
         return self.table.iloc[:: -max(1, len(self.table) // 6)].iloc[::-1]
 
     def plots(self) -> dict[str, Plot]:
+        if "kl" not in self.table:
+            loss = {"Loss": self.table["loss"].to_numpy()}
+            draw = partial(training_curves, self.table.index.to_numpy(), loss, ylabel="Loss (nats)")
+            return {"loss": Plot("Cross-entropy with the next token during training.", draw)}
         curves = {"KL to the ideal predictor": self.table["kl"].to_numpy()}
         draw = partial(training_curves, self.table.index.to_numpy(), curves, ylabel="KL (nats)")
         plots = {"kl": Plot("KL to the ideal predictor during training. The optimum is 0.", draw)}
@@ -54,7 +61,8 @@ class History(Result):
         return {"accuracy": Plot(caption, partial(curriculum_curve, *columns))} | plots
 
     def record(self) -> dict[str, Any]:
-        record = {"kl": self.kl, "steps": self.table}
+        score = "kl" if "kl" in self.table else "loss"
+        record = {score: float(self.table[score].iloc[-1]), "steps": self.table}
         if self.finished_curriculum is not None:
             record["finished_curriculum"] = self.finished_curriculum
         return record

@@ -11,6 +11,7 @@ from probekit.arrays import Floats, Ints
 from probekit.data import holdout
 from probekit.data.copies import content_ids
 from probekit.data.corpus import Corpus
+from probekit.data.layout import strip_padding
 from probekit.data.tokens import as_sequences
 from probekit.errors import ProbekitError
 from probekit.processes.process import Process
@@ -30,7 +31,7 @@ class Examples:
 class Lesson(ABC):
     """A source of examples. One that adapts keeps all it knows in `state`, which is saved."""
 
-    def __init__(self, process: Process, length: int, exact: bool) -> None:
+    def __init__(self, process: Process | None, length: int, exact: bool) -> None:
         self.process, self.length, self.exact = process, length, exact
         self.settings: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
@@ -53,6 +54,10 @@ class Lesson(ABC):
 
 
 class FromProcess(Lesson):
+    """Fresh samples of a process."""
+
+    process: Process
+
     def draw(self, n: int, rng: np.random.Generator, with_ideal: bool = False) -> Examples:
         # One token more than the model reads, so that the last position is trained too.
         tokens, beliefs = self.process._draw(rng.random((n, self.length + 1)))
@@ -62,14 +67,13 @@ class FromProcess(Lesson):
 
 
 def hold_out(
-    process: Process, data: Any, share: float, seed: int
+    sequences: list[Ints], share: float, seed: int
 ) -> tuple[list[Ints], list[Ints], list[str]]:
-    """The sequences to train on, a share to measure on, and a note if copies stayed together."""
+    """Return the sequences to train on, a share to measure on, and any notes on the split."""
     if not 0 < share < 1:
         raise ProbekitError(
             f"validation must be a share above 0 and below 1, or sequences; got {share!r}."
         )
-    sequences = possible_sequences(process, data)
     if not content_ids(sequences).any():
         raise ProbekitError(
             "validation cannot be a share of one distinct sequence. Cut it into pieces, or pass "
@@ -79,7 +83,17 @@ def hold_out(
     return [sequences[i] for i in split.kept], [sequences[i] for i in split.held], [*split.notes]
 
 
-def possible_sequences(process: Process, data: Any) -> list[Ints]:
+def possible_sequences(process: Process | None, data: Any, n_tokens: int) -> list[Ints]:
+    """Return the user's sequences, if the process, or else a vocabulary of this size, has them."""
+    if process is None:
+        sequences = strip_padding(data, None)[0]
+        for number, sequence in enumerate(sequences):
+            if sequence.max(initial=0) >= n_tokens:
+                raise ProbekitError(
+                    f"Sequence {number} has the token {sequence.max()}, but the model predicts "
+                    f"only 0 to {n_tokens - 1}. Build it with a larger vocabulary."
+                )
+        return [sequence for sequence in sequences if len(sequence)]
     sequences = as_sequences(data, process.symbols)
     if not process.estimated:
         for number, sequence in enumerate(sequences):
@@ -90,14 +104,17 @@ def possible_sequences(process: Process, data: Any) -> list[Ints]:
 class FromData(Lesson):
     """Random stretches of the user's sequences."""
 
-    def __init__(self, process: Process, length: int, exact: bool, data: Any) -> None:
-        corpus = Corpus.of(possible_sequences(process, data))
+    def __init__(
+        self, process: Process | None, length: int, exact: bool, sequences: list[Ints]
+    ) -> None:
+        corpus = Corpus.of(sequences)
         self.tokens, self.starts, self.sizes = corpus.tokens, corpus.starts, corpus.lengths
         readable = self.sizes if exact else self.sizes - 1  # the last token is only a target
         if not readable.any():
             raise ProbekitError("No sequence in data has two tokens, so nothing can be predicted.")
         super().__init__(process, min(length, int(readable.max())), exact)
-        self.room = np.maximum(readable - self.length, 0) * process.shift_invariant
+        may_start_anywhere = process is None or process.shift_invariant
+        self.room = np.maximum(readable - self.length, 0) * may_start_anywhere
         stretches = (readable > 0) * (1 + self.room / self.length)
         self.chances = stretches / stretches.sum()
 
@@ -107,7 +124,7 @@ class FromData(Lesson):
         inside = cells < self.sizes[chosen, None]
         window = self.tokens[(self.starts[chosen, None] + cells) * inside]
         tokens, ideal = np.ascontiguousarray(window[:, :-1]), None
-        if self.exact or with_ideal:
+        if self.process is not None and (self.exact or with_ideal):
             beliefs = self.process._filter(tokens, None)[0]  # padding may be impossible
             ideal = np.where(inside[:, :-1, None], self.process.ideal_from(beliefs), 0.0)
         labels = np.where(inside[:, 1:], window[:, 1:], IGNORED)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import pandas as pd
 
+from probekit.arrays import Ints
 from probekit.errors import ProbekitError, require_choice, require_int, require_number
 from probekit.files import PathLike, as_path
 from probekit.models.devices import on_device, seeded
@@ -19,12 +22,13 @@ from probekit.processes.process import Process
 from probekit.training.checks import check_cannot_see_ahead
 from probekit.training.curriculum import Curriculum, EpochCurriculum, stages
 from probekit.training.history import History
-from probekit.training.lessons import FromData, FromProcess, Lesson, hold_out
+from probekit.training.lessons import FromData, FromProcess, Lesson, hold_out, possible_sequences
 from probekit.training.resume import convert_earlier_run
 from probekit.training.schedules import SCHEDULES
 from probekit.training.trainer import USUAL_BETA2, Recipe, Trainer
 
 _MAX_BATCH_CELLS = 2**24
+_LONGEST_UNCUT = 1024  # tokens that a model with no context is trained on unasked
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ _SMALL_STEP = 5e8  # parameters × tokens; a larger step is worth more than one 
 
 def train(
     model: Model,
-    process: Process,
+    process: Process | None = None,
     steps: int | None = None,
     *,
     length: int | None = None,
@@ -70,18 +74,20 @@ def train(
     progress: bool = True,
     callback: Callable[[dict[str, float]], object] | None = None,
 ) -> History:
-    """Train `model` in place to predict what the ideal observer of `process` would.
+    """Train `model` in place to predict the next token of a process, or of your own `data`.
 
     On a group, the model learns the running product, on longer sequences each time it passes a
     length. Training stops when it passes the last.
 
     Args:
         model: From `transformer`, `recurrent`, `load` or `wrap`.
-        process: Makes the sequences, and sets the ideal that KL is measured against.
+        process: Makes the sequences, and sets the ideal that KL is measured against. Without
+            one, `data` holds the model's own tokens, and only the loss is measured.
         steps: How many updates; 1,000 by default. On a group it is a cap, 5,000 by default.
         length: Tokens in a sequence. By default the length it was last trained on, else its
             context up to 128, else 16. On a group, 60 or the context if that is shorter.
-        data: Your own sequences, to train on in place of samples.
+            Without a process, the longest sequence. Longer ones are cut into random stretches.
+        data: Your own sequences, of any lengths, to train on in place of samples.
         validation: Your own sequences to measure on, or the share of `data` to hold out for that,
             such as 0.1. Without it, `data` is measured.
         targets: `"exact"` takes cross-entropy against the ideal distribution, which has the same
@@ -112,14 +118,19 @@ def train(
             `{"step": 10, "loss": 0.8, "kl": 0.01}`. Pass your own logger, such as `wandb.log`.
             A resumed run gives only the rows after its last save.
     """
-    if not isinstance(model, Model) or not isinstance(process, Process):
+    if not isinstance(model, Model) or not isinstance(process, Process | None):
         raise ProbekitError(
-            "train takes a probekit model and then a process. For your own module, use wrap first."
+            "train takes a probekit model, and then a process or your sequences as data=. For "
+            "your own module, use wrap first."
         )
+    if process is None and data is None:
+        raise ProbekitError("There is nothing to train on. Pass a process, or sequences as data=.")
     if callback is not None and not callable(callback):
         raise ProbekitError(f"callback must be a function that takes a dict, got {callback!r}.")
     seed = require_int("seed", seed, 0)
-    matched = model.for_process(process)
+    matched = _matched(model, process)
+    read = partial(possible_sequences, process, n_tokens=matched.n_outputs or 0)
+    data = None if data is None else read(data)
     notes: list[str] = []
     if isinstance(validation, Real):
         if data is None:
@@ -127,7 +138,7 @@ def train(
                 f"validation={validation!r} is a share of data, and there is no data. Leave it "
                 "out: training is then measured on fresh sequences."
             )
-        data, validation, notes = hold_out(process, data, float(validation), seed)
+        data, validation, notes = hold_out(data, float(validation), seed)
     targets = _targets(process, targets, data)
     lesson: Lesson
     if isinstance(process, Group) and data is None:
@@ -147,18 +158,21 @@ def train(
             "apply only to a group, without data=. Leave them out."
         )
     else:
-        length = require_int("length", _or(length, matched.default_length))
+        if length is None:
+            length = _whole_length(matched, data) if process is None else matched.default_length
+        length = require_int("length", length)
         matched.check_length(length)
         lesson = _plain_lesson(process, length, targets != "sampled", data)
     matched.check_length(lesson.length)
     exam = lesson  # the data is measured, unless there is a validation set
     if data is None or validation is not None:
         try:
+            validation = None if validation is None else read(validation)
             exam = _plain_lesson(process, lesson.length, lesson.exact, validation)
         except ProbekitError as error:
             raise ProbekitError(f"The validation data cannot be used. {error}") from None
 
-    usual = _DEFAULTS[process.predicts]
+    usual = _DEFAULTS["next_token" if process is None else process.predicts]
     largest_batch = _MAX_BATCH_CELLS // lesson.length
     require_choice("optimizer", optimizer, ("adamw", "sgd"))
     require_choice("schedule", _or(schedule, usual.schedule), SCHEDULES)
@@ -181,7 +195,7 @@ def train(
     if path is not None and convert_earlier_run(
         model, path, lambda m, initial: Trainer(m, lesson, exam, recipe, None).fingerprint(initial)
     ):
-        matched = model.for_process(process)
+        matched = _matched(model, process)
         notes.append(
             f"The run in the folder began with an earlier form of the {model.name}, and goes on "
             "from its converted weights. Train in an empty folder for the paper's form."
@@ -198,10 +212,10 @@ def train(
     ):
         trainer = Trainer(working, lesson, exam, recipe, path)
         try:
-            check_cannot_see_ahead(working, process, lesson.length)
+            check_cannot_see_ahead(working, trainer.exam.tokens)
             trainer.run(progress, callback)
             # Again, since weights that start at zero can hide the path from a later token.
-            check_cannot_see_ahead(working, process, lesson.length)
+            check_cannot_see_ahead(working, trainer.exam.tokens)
         finally:
             if working.network is not model.network:
                 model.network.load_state_dict(working.network.state_dict())
@@ -216,7 +230,34 @@ def _or(given: Any, default: Any) -> Any:
     return default if given is None else given
 
 
-def _targets(process: Process, given: str | None, data: Any) -> str:
+def _matched(model: Model, process: Process | None) -> Model:
+    """Return the model as it reads the tokens to be trained on, if it predicts anything."""
+    matched = copy.copy(model) if process is None else model.for_process(process)
+    if not matched.has_logits:
+        raise ProbekitError(
+            f"{model.name} has no logits that predict a next token, so it cannot be trained."
+        )
+    return matched
+
+
+def _whole_length(model: Model, sequences: list[Ints]) -> int:
+    """Return a length that cuts no sequence, since a game makes sense only from its start."""
+    longest, limit = max(map(len, sequences)), model.context or _LONGEST_UNCUT
+    if longest - 1 > limit:  # the last token is only a target
+        cure = (
+            f"Build the model with n_ctx={longest}" if model.context else f"Pass length={longest}"
+        )
+        raise ProbekitError(
+            f"The longest sequence has {longest:,} tokens, past the {limit:,} that are read at "
+            f"once. {cure} to read it whole, or pass length={limit} to train on random stretches."
+        )
+    return min(longest, limit)
+
+
+def _targets(process: Process | None, given: str | None, data: Any) -> str:
+    if process is None:
+        require_choice("targets without a process", _or(given, "sampled"), ["sampled"])
+        return "sampled"
     if process.predicts == "state":
         require_choice("targets for a group", _or(given, "labels"), ["labels"])
         return "labels"
@@ -225,7 +266,7 @@ def _targets(process: Process, given: str | None, data: Any) -> str:
     return targets
 
 
-def _plain_lesson(process: Process, length: int, exact: bool, data: Any) -> Lesson:
+def _plain_lesson(process: Process | None, length: int, exact: bool, data: Any) -> Lesson:
     if data is None:
         return FromProcess(process, length, exact)
     return FromData(process, length, exact, data)
@@ -235,8 +276,17 @@ def _history(trainer: Trainer, targets: str, measured_on: str, notes: list[str])
     lesson, name, process = trainer.lesson, trainer.model.name, trainer.lesson.process
     table = pd.DataFrame(trainer.measurements).set_index("step")
     last = table.iloc[-1]
-    settings = {"process": process.name, "targets": targets, "length": lesson.length}
-    if process.predicts == "state":
+    settings = {
+        "process": getattr(process, "name", None),
+        "targets": targets,
+        "length": lesson.length,
+    }
+    if process is None:
+        summary = (
+            f"Trained for {trainer.step:,} steps, the {name} has a loss of {last['loss']:.4f} nats "
+            f"a token on {measured_on}, where it began at {table['loss'].iloc[0]:.4f}."
+        )
+    elif process.predicts == "state":
         summary = (
             f"Trained on labels for {trainer.step:,} steps, the {name} has the product in "
             f"{process.name} right at {last['accuracy']:.1%} of positions up to {lesson.length}, "

@@ -97,7 +97,8 @@ class Trainer:
                 promoted = self.lesson.current_length != self.model.training_length
                 if self.finished or promoted or tested or self.step in self.measure_at:
                     self._measure(callback, **tested)
-                    bar.set_postfix(kl=f"{self.measurements[-1]['kl']:.1e}", refresh=False)
+                    shown = "loss" if self.exam.ideal is None else "kl"
+                    bar.set_postfix({shown: f"{self.measurements[-1][shown]:.3g}"}, refresh=False)
                 if promoted and not self.finished:  # longer sequences have a loss of their own
                     self.model.training_length, self.plateau = self.lesson.current_length, Plateau()
                 if resume is not None and (self.finished or resume.is_due()):
@@ -118,6 +119,7 @@ class Trainer:
         recipe = self.recipe
         examples = self._batch(self.step)
         logits = self.model.forward(torch.tensor(examples.tokens, device=self.model.device)).logits
+        assert logits is not None
         loss = _cross_entropy(logits, examples)
         value = self._check_finite(loss.item())
         self.optimizer.zero_grad()
@@ -130,11 +132,10 @@ class Trainer:
         self.step += 1
         if recipe.schedule == "plateau":
             self.plateau.observe(value)
-        assert logits is not None
         self.lesson.observe(logits.detach(), examples)
 
     def _test_epoch(self) -> dict[str, float]:
-        """The test's column of the history, if an epoch has just ended."""
+        """Test the model if an epoch has just ended, and return that column of the history."""
         lesson, recipe = self.lesson, self.recipe
         if not isinstance(lesson, EpochCurriculum) or self.step % lesson.epoch_steps:
             return {}
@@ -157,14 +158,14 @@ class Trainer:
 
     def _measure(self, callback: Callback | None, **more: float) -> None:
         logits, ideal = self.model.logits(self.exam.tokens), self.exam.ideal
-        assert ideal is not None
         loss = _cross_entropy(logits, self.exam).item()
         if self.model.training_length == self.lesson.length:
             self._check_finite(loss)  # past the length trained on so far, a state may overflow
-        with np.errstate(invalid="ignore"):
-            kl = float(kl_from_ideal(ideal, logits).sum() / ideal.sum())  # padding has no mass
-        row = {"step": self.step, "loss": loss, "kl": kl}
-        if self.lesson.process.predicts == "state":
+        row = {"step": self.step, "loss": loss}
+        if ideal is not None:  # its padding has no mass
+            with np.errstate(invalid="ignore"):
+                row["kl"] = float(kl_from_ideal(ideal, logits).sum() / ideal.sum())
+        if ideal is not None and getattr(self.lesson.process, "predicts", None) == "state":
             chosen = np.take_along_axis(ideal, to_numpy(logits.argmax(-1, keepdim=True)), -1)
             row["accuracy"] = float(chosen.sum() / ideal.sum())
             row["length"] = self.model.training_length or self.lesson.length
@@ -212,7 +213,8 @@ class Trainer:
 
         Real numbers are left out or rounded, since their last bits vary between machines.
         """
-        digest = hashlib.sha256(f"{self.recipe} {self.lesson.process.name}".encode())
+        source = "data" if self.lesson.process is None else self.lesson.process.name
+        digest = hashlib.sha256(f"{self.recipe} {source}".encode())
         digest.update(f"{self.lesson.exact} {self.lesson.settings}".encode())
         if self.recipe.beta2 != USUAL_BETA2:
             digest.update(f"{self.recipe.beta2}".encode())
@@ -249,9 +251,7 @@ def _optimizer(parameters: list[Any], recipe: Recipe) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, recipe.learning_rate, (0.9, recipe.beta2), **options)
 
 
-def _cross_entropy(logits: Tensor | None, examples: Examples) -> Tensor:
-    if logits is None:
-        raise ProbekitError("This model has no logits to train. Give it an output layer.")
+def _cross_entropy(logits: Tensor, examples: Examples) -> Tensor:
     scores = logits.flatten(0, 1)
     targets = torch.tensor(examples.targets, device="cpu").flatten(0, 1)  # MPS has no float64
     if scores.shape[1] < 16:  # torch's softmax is slow along a last axis this short

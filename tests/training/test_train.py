@@ -238,3 +238,41 @@ def test_the_wrong_kind_of_model_or_process_is_refused():
         pk.train(torch.nn.Linear(2, 2), MESS3)
     with pytest.raises(pk.ProbekitError, match="vocabulary"):
         pk.train(small(C2), MESS3)
+
+
+GAMES = [[0, 1], [1, 2, 3, 0], [2, 0, 2]]  # the first move settles the rest
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: pk.transformer(4, n_layers=1, d_model=16), lambda: pk.recurrent(4, d_model=16)],
+)
+def test_games_of_unequal_length_need_no_process(build, tmp_path):
+    model = build()
+    history = pk.train(model, data=GAMES, steps=40, learning_rate=0.03, progress=False)
+    for game in GAMES:
+        assert model.logits([game[:-1]])[0].argmax(-1).tolist() == game[1:]
+    assert list(history.table) == ["loss"] and "loss of" in history.summary
+    assert list(history.plots()) == ["loss"]
+
+
+def test_padding_is_no_part_of_a_game_and_the_loss_is_that_of_the_real_tokens():
+    model = pk.recurrent(4, d_model=4)
+    expected = -model.logits([[1, 2]])[0].log_softmax(-1)[[0, 1], [2, 3]].mean().item()
+    history = pk.train(model, data=GAMES, validation=[[1, 2, 3, -100]], steps=1, progress=False)
+    assert history.table["loss"].iloc[0] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "nothing to train on"),
+        ({"process": GAMES}, "sequences as data="),
+        ({"data": [[0, 1], [2, 4]]}, "Sequence 1 has the token 4"),
+        ({"data": [[0, 1] * 6]}, "n_ctx=12"),
+        ({"data": GAMES, "targets": "exact"}, "without a process"),
+    ],
+)
+def test_bad_requests_without_a_process(options, message):
+    with pytest.raises(pk.ProbekitError, match=message):
+        pk.train(pk.transformer(4, n_layers=1, d_model=8), **options)

@@ -19,6 +19,7 @@ from probekit.models.recurrent import layer_names
 from probekit.models.recurrent.dense import PAIRWISE, Linear, StateGated, Tanh, TokenGated
 from probekit.models.recurrent.layer import Carry, RecurrentLayer, flat_state, state_like
 from probekit.models.recurrent.mamba import NegativeMamba
+from probekit.models.vocabulary import vocabulary_sizes
 from probekit.processes.process import Process
 
 MAX_PARAMETERS = 1_000_000_000
@@ -29,7 +30,7 @@ _TOKENWISE = (Linear, Tanh, TokenGated, StateGated, NegativeMamba)
 
 
 def recurrent(
-    process: Process,
+    process: Process | int,
     layer: str | type[RecurrentLayer] = "gru",
     seed: int = 0,
     *,
@@ -39,12 +40,12 @@ def recurrent(
     nonlinearity: str | None = None,
     **options: Any,
 ) -> Recurrent:
-    """Build an untrained recurrent model for `process`.
+    """Build an untrained recurrent model.
 
     It is an embedding, blocks x + layer(LayerNorm(x)) with GELU between them, and a linear readout.
 
     Args:
-        process: Sets the vocabulary and the outputs.
+        process: Sets the vocabulary. To train on your own sequences, give its size instead.
         layer: `"linear"`, `"tanh"`, `"token_gated"`, `"state_gated"`, `"gru"`, `"lstm"`, `"mamba"`,
             `"negative_mamba"`, `"mamba3"`, `"aussm"`, `"simple_aussm"`, `"s4d"`, `"deltanet"`,
             `"deltaproduct"`, `"pd_ssm"`, or your own subclass of `RecurrentLayer`.
@@ -60,10 +61,7 @@ def recurrent(
             first four, `rms_norm` (False) of `"mamba3"`, `select_from_input` (False) of the AUSSMs,
             or those of your own class.
     """
-    if not isinstance(process, Process):
-        raise ProbekitError(
-            "recurrent takes a process and then a layer: recurrent(process, 'gru')."
-        )
+    vocabulary = vocabulary_sizes(process, "recurrent")
     chosen = layer_names.layer_class(layer)
     if nonlinearity is not None:
         options["nonlinearity"] = nonlinearity
@@ -71,7 +69,7 @@ def recurrent(
     if d_state is None:
         even = d_model + d_model % 2
         d_state = chosen.default_d_state or (even if nonlinearity in PAIRWISE else d_model)
-    sizes = process.n_symbols, process.n_outputs, n_layers, d_model, d_state
+    sizes = *vocabulary, n_layers, d_model, d_state
     return Recurrent(Blueprint(chosen, *sizes, options), seed)
 
 

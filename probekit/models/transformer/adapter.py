@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from probekit.data.rows import RowBatch
-from probekit.errors import ProbekitError
 from probekit.models.edit import Edit
 from probekit.models.model import LARGE_HEAD, Model, Outputs, PassEnded
 from probekit.models.torch_state import isolated, rounds_float32, seeded
@@ -21,25 +20,25 @@ from probekit.models.transformer.config import TransformerConfig
 from probekit.models.transformer.export import to_transformer_lens
 from probekit.models.transformer.network import FINAL_SITE, Network
 from probekit.models.transformer.prefix_tree import PrefixTree
+from probekit.models.vocabulary import vocabulary_sizes
 from probekit.processes.process import Process
 
 _MAX_TREE_LENGTH = 32  # longer sequences share too small a part of their length
 
 
-def transformer(process: Process, seed: int = 0, **options: Any) -> Transformer:
-    """A fresh transformer for `process`: that of Shai et al. (2024), with four heads.
+def transformer(process: Process | int, seed: int = 0, **options: Any) -> Transformer:
+    """Return a fresh transformer: by default that of Shai et al. (2024), with four heads.
 
     Args:
-        process: Sets the vocabulary.
+        process: Sets the vocabulary. To train on your own sequences, give its size instead.
         seed: Sets the initial weights.
         **options: Under transformer-lens's names: `n_ctx` (10), `n_layers` (4), `d_model` (64),
             `n_heads` (4), `d_head` (8), `d_mlp` (256), `act_fn` ("relu"), `attn_only`,
             `normalization_type` ("LN"), `positional_embedding_type` ("standard"), and the others
             that the page on models lists.
     """
-    if not isinstance(process, Process):
-        raise ProbekitError("transformer takes a process first, as in transformer(pk.mess3()).")
-    sizes = {"d_vocab": process.n_symbols, "d_vocab_out": process.n_outputs}
+    d_vocab, d_vocab_out = vocabulary_sizes(process, "transformer")
+    sizes = {"d_vocab": d_vocab, "d_vocab_out": d_vocab_out}
     return Transformer(TransformerConfig.checked(sizes | options), seed)
 
 
@@ -59,7 +58,7 @@ class Transformer(Model):
 
     @classmethod
     def around(cls, network: Network) -> Transformer:
-        """The model of a network that was taken out of one."""
+        """Return a model around an existing network, such as another model's."""
         model = cls.__new__(cls)
         model._hold(network)
         return model
@@ -80,7 +79,7 @@ class Transformer(Model):
 
     @property
     def is_thread_safe(self) -> bool:
-        """It has no dropout, so as a rule nothing that threads share needs changing."""
+        """Whether reading changes nothing that threads share. The network has no dropout."""
         return not rounds_float32(self.device)
 
     @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 from probekit.errors import ProbekitError
 from probekit.models.wrapping.faithfulness import agree, returned_by
 from probekit.models.wrapping.tapped import ROOT, Tapped
-from probekit.models.wrapping.taps import Layout, Tap
+from probekit.models.wrapping.taps import Placement, Tap
 
 
 class Choice(NamedTuple):
@@ -22,18 +22,18 @@ class Choice(NamedTuple):
     keys: tuple[Any, ...]
 
 
-def choose_entries(model: Tapped, found: Mapping[Tap, list[Layout]]) -> dict[str, Choice]:
-    """Set the layout of each such site, and add a site such as `blocks.0[1]` for each tensor."""
+def choose_entries(model: Tapped, found: Mapping[Tap, list[Placement]]) -> dict[str, Choice]:
+    """Set the placement of each such site, and add a site such as `blocks.0[1]` for each tensor."""
     choices, added = {}, {}
     for site, tap in model.taps.items():
-        layouts = found.get(tap, [])
-        if tap == ROOT or len(layouts) < 2:
+        placements = found.get(tap, [])
+        if tap == ROOT or len(placements) < 2:
             continue
-        for layout in layouts:
-            added[f"{site}[{layout.key}]"] = entry = replace(tap, entry=layout.key)
-            model.layouts[entry] = layout
-        model.layouts[tap], read_as = _choose(model, tap, layouts)
-        choices[site] = Choice(read_as, tuple(layout.key for layout in layouts))
+        for placement in placements:
+            added[f"{site}[{placement.key}]"] = entry = replace(tap, entry=placement.key)
+            model.placements[entry] = placement
+        model.placements[tap], read_as = _choose(model, tap, placements)
+        choices[site] = Choice(read_as, tuple(placement.key for placement in placements))
     model.name_sites(model.taps | added)
     return choices
 
@@ -53,15 +53,15 @@ def describe_choices(choices: Mapping[str, Choice], sites: Sequence[str]) -> lis
     ]
 
 
-def _choose(model: Tapped, tap: Tap, layouts: list[Layout]) -> tuple[Layout, str]:
+def _choose(model: Tapped, tap: Tap, placements: list[Placement]) -> tuple[Placement, str]:
     ids = model.trial_ids()
 
-    def matters(*nudges: tuple[Layout, int]) -> bool:
+    def matters(*nudges: tuple[Placement, int]) -> bool:
         def visit(value: Any) -> Any:
-            size = layouts[0].cells(value, ids).abs().max()
-            for layout, sign in nudges:
-                cells = layout.cells(value, ids)
-                value = layout.with_cells(value, cells + sign * size * _ripple(cells))
+            size = placements[0].cells(value, ids).abs().max()
+            for placement, sign in nudges:
+                cells = placement.cells(value, ids)
+                value = placement.with_cells(value, cells + sign * size * _ripple(cells))
             return value
 
         try:
@@ -71,7 +71,7 @@ def _choose(model: Tapped, tap: Tap, layouts: list[Layout]) -> tuple[Layout, str
 
     with model.evaluating():
         usual = returned_by(model, ())
-        used = [layout for layout in layouts if matters((layout, 1))]
+        used = [placement for placement in placements if matters((placement, 1))]
         if len(used) == 1:
             return used[0], f"entry {used[0].key!r}, the one that the rest of the network uses"
         if len(used) == 2 and used[0].axes == used[1].axes:
@@ -79,7 +79,7 @@ def _choose(model: Tapped, tap: Tap, layouts: list[Layout]) -> tuple[Layout, str
             if not matters((first, 1), (second, -1)):
                 read_as = f"the sum of entries {first.key!r} and {second.key!r}, its stream"
                 return replace(first, plus=second.key), read_as
-    return layouts[0], f"entry {layouts[0].key!r}, the first"
+    return placements[0], f"entry {placements[0].key!r}, the first"
 
 
 def _ripple(cells: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class HuggingFaceModel(Tapped):
         outputs = self.survey([*taps.values(), *parts])[ROOT]
         self.name_sites(taps)
         self.default_sites = tuple(site for site in self.sites if site.endswith("_post"))
-        self.output = next((layout for layout in outputs if layout.key == "logits"), None)
+        self.output = next((placement for placement in outputs if placement.key == "logits"), None)
         if self.output is not None and self._output_layer is not None:
             self._study_head(self._output_layer)
         else:

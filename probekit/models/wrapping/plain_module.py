@@ -16,7 +16,7 @@ from probekit.models.wrapping.entries import choose_entries
 from probekit.models.wrapping.stream.heads import multihead_pattern
 from probekit.models.wrapping.stream.search import ancestors, attention_layers, find_components
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
-from probekit.models.wrapping.taps import Layout, Tap
+from probekit.models.wrapping.taps import Placement, Tap
 from probekit.processes.process import Process
 
 _LONGEST_TRIAL = 130
@@ -114,9 +114,11 @@ class PlainModule(Tapped):
 
     def _takes_time_first(self) -> bool:
         """Time is the axis along which a changed token spreads, or else along which states vary."""
-        stepped = [self.layouts[tap] for tap in self.taps.values() if self.layouts[tap].stepped]
+        stepped = [
+            self.placements[tap] for tap in self.taps.values() if self.placements[tap].stepped
+        ]
         if stepped:
-            down, across = (any(layout.axes[i] is None for layout in stepped) for i in (0, 1))
+            down, across = (any(placement.axes[i] is None for placement in stepped) for i in (0, 1))
         else:
             ids, changed = self.trial_ids(), self.trial_ids()
             changed[0, 0] = sum(self.two_ids) - ids[0, 0]
@@ -167,14 +169,14 @@ class PlainModule(Tapped):
         lengths = range(len(self.trial_ids()), _LONGEST_TRIAL + 1)
         return lengths[bisect(lengths, False, 1, key=fails) - 1] if fails(lengths[-1]) else None
 
-    def _find_logits(self, candidates: list[Layout], insist: bool) -> str | None:
+    def _find_logits(self, candidates: list[Placement], insist: bool) -> str | None:
         """Set `output`, and return the linear layer that it came from, if one did.
 
         Hidden states mistaken for logits would give a plausible KL that means nothing.
         """
         linears = [path for path in self._paths_of(nn.Linear) if path in self.sites]
-        for layout in sorted(candidates, key=lambda layout: layout.key != "logits"):
-            self.output, self._gives_probabilities = layout, False
+        for placement in sorted(candidates, key=lambda placement: placement.key != "logits"):
+            self.output, self._gives_probabilities = placement, False
             with self.evaluating():
                 output, found = self._forward(self.trial_ids(), linears, ())
             assert output is not None
@@ -182,11 +184,11 @@ class PlainModule(Tapped):
                 self._gives_probabilities, output = True, output.log()
             head = next((path for path in linears if same_predictions(found[path], output)), None)
             self.n_logits = output.shape[-1]
-            evident = layout.key == "logits" or self._gives_probabilities or insist
+            evident = placement.key == "logits" or self._gives_probabilities or insist
             fits = evident or self.n_logits == self.n_embeddings
             if fits or head is not None:
                 self._head_is_doubtful = not fits and self.n_embeddings is not None
-                self._note_rivals(layout, candidates)
+                self._note_rivals(placement, candidates)
                 return head
         if insist:
             raise ProbekitError(
@@ -196,15 +198,15 @@ class PlainModule(Tapped):
         self._go_without_logits(could_insist=bool(candidates))
         return None
 
-    def _note_rivals(self, chosen: Layout, candidates: list[Layout]) -> None:
+    def _note_rivals(self, chosen: Placement, candidates: list[Placement]) -> None:
         if chosen.key == "logits" or len(candidates) == 1:
             return
         with self.evaluating():
             returned = self.call_tapped(self.trial_ids(), ())
         if (
             sum(
-                layout.cells(returned, self.trial_ids()).shape[-1] == self.n_logits
-                for layout in candidates
+                placement.cells(returned, self.trial_ids()).shape[-1] == self.n_logits
+                for placement in candidates
             )
             > 1
         ):

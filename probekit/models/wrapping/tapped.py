@@ -27,19 +27,19 @@ from probekit.models.model import LARGE_HEAD, Model, Outputs, PassEnded
 from probekit.models.torch_state import uncompiled
 from probekit.models.wrapping.stream.summands import SummandPass, Summands
 from probekit.models.wrapping.taps import (
-    Layout,
+    Placement,
     Tap,
     Visitor,
     close,
-    find_flat_layout,
-    find_layout,
+    find_flat_placement,
+    find_placement,
     tapping,
     tensors_in,
 )
 
 BATCH_ENTRIES = 2**24  # in the widest tensor of a pass: 64 MB of float32
 ROOT = Tap("")
-_WHOLE = Layout(None, (0, 1))
+_WHOLE = Placement(None, (0, 1))
 
 
 class Tapped(Model):
@@ -47,7 +47,7 @@ class Tapped(Model):
 
     Attributes:
         taps: Where each site is.
-        layouts: For each tap whose activations have a batch and a time axis: those axes.
+        placements: For each tap whose activations have a batch and a time axis: those axes.
         widths: For each of those taps, the entries for each token of its widest tensor.
         called: The paths of the submodules that ran in the survey.
         output: Where the logits are in what the network returns, if it returns any.
@@ -61,10 +61,10 @@ class Tapped(Model):
 
     spare_vocabulary = True
     taps: dict[str, Tap]
-    layouts: dict[Tap, Layout]
+    placements: dict[Tap, Placement]
     widths: dict[Tap, int]
     called: set[str]
-    output: Layout | None = None
+    output: Placement | None = None
     head: str | None = None
     time_first = False
     stops_early = False  # until `check_faithful` has seen that it does no harm
@@ -131,20 +131,6 @@ class Tapped(Model):
         super().drop_logits()
         self.output = self.head = None
 
-    def token_id(self, token: int | str) -> int:
-        if not isinstance(token, str) or self.tokenizer is None:
-            return super().token_id(token)
-        ids = self.load_tokenizer().encode(token, add_special_tokens=False)
-        if len(ids) != 1:
-            pieces = [self.tokenizer.decode([id_]) for id_ in ids[:10]]
-            raise ProbekitError(
-                f"{token!r} is {len(ids)} tokens for {self.name}, {pieces}, and must be exactly "
-                "one. Choose another string, such as ' A' with its space, or give an id."
-            )
-        if ids[0] == self.tokenizer.unk_token_id and token != self.tokenizer.unk_token:
-            raise ProbekitError(f"{token!r} is not in {self.name}'s vocabulary. Choose another.")
-        return ids[0]
-
     def trial_ids(self, extra_rows: int = 0, extra_columns: int = 0) -> Tensor:
         """Return a mixture of two ids, nearly square so that it fits whichever axis is time."""
         size = min(4, self.max_positions or 4)
@@ -152,17 +138,17 @@ class Tapped(Model):
         mixture = (rows[:, None] + 1) * (columns + 2) // 3 % 2
         return torch.tensor(np.take(self.two_ids, mixture), device=self.device)
 
-    def survey(self, taps: Sequence[Tap]) -> dict[Tap, list[Layout]]:
+    def survey(self, taps: Sequence[Tap]) -> dict[Tap, list[Placement]]:
         """Run small inputs, to find the tensors at each tap that have a vector for each token."""
         inputs = self.trial_ids(0, -1), self.trial_ids(-1, 0)
         tall, wide = (self._watch(ids, taps, _shapes) for ids in inputs)
         size, n_cells = len(self.trial_ids()), inputs[0].numel()
-        found: dict[Tap, list[Layout]] = {}
+        found: dict[Tap, list[Placement]] = {}
         flat = {}  # the entries that may be [n * l, d]
         for tap, calls in tall.items():
             shapes = calls[0] if calls else {}
-            layouts = (find_layout(calls, wide[tap], size, key) for key in shapes)
-            found[tap] = [layout for layout in layouts if layout is not None]
+            placements = (find_placement(calls, wide[tap], size, key) for key in shapes)
+            found[tap] = [placement for placement in placements if placement is not None]
             if len(calls) == 1 and wide[tap]:
                 same = [key for key, shape in shapes.items() if wide[tap][0].get(key) == shape]
                 flat[tap] = [key for key in same if shapes[key][:-1] == (n_cells,)]
@@ -172,12 +158,12 @@ class Tapped(Model):
             ]
             for tap in watched:
                 given = [(ids, seen[tap][0] if len(seen[tap]) == 1 else {}) for ids, seen in runs]
-                found[tap] += filter(None, (find_flat_layout(key, given) for key in flat[tap]))
+                found[tap] += filter(None, (find_flat_placement(key, given) for key in flat[tap]))
         self.called = {tap.path for tap, calls in tall.items() if calls}
-        self.layouts = {tap: layouts[0] for tap, layouts in found.items() if layouts}
+        self.placements = {tap: placements[0] for tap, placements in found.items() if placements}
         self.widths = {
             tap: max(map(math.prod, tall[tap][0].values())) * len(tall[tap]) // n_cells
-            for tap in self.layouts
+            for tap in self.placements
         }
         self.batch_cells = self._cells_within_budget(whole_head=True)
         return found
@@ -209,7 +195,7 @@ class Tapped(Model):
 
     def name_sites(self, taps: dict[str, Tap], read_only: Sequence[str] = ()) -> None:
         """Make a site of each of these that the survey found activations at."""
-        self.taps = {site: tap for site, tap in taps.items() if tap in self.layouts}
+        self.taps = {site: tap for site, tap in taps.items() if tap in self.placements}
         self.sites = (*self.taps, *(site for group in self.summands for site in group.sites))
         self.editable_sites = tuple(site for site in self.sites if site not in read_only)
 
@@ -218,7 +204,7 @@ class Tapped(Model):
         twin, parts = copy.copy(self), self._submodules()
         added = {name: parts[name] for name in names if name in parts and name not in self.sites}
         for name, tap in added.items():
-            if tap not in self.layouts:
+            if tap not in self.placements:
                 raise ProbekitError(
                     f"The submodule {name!r} does not give one vector for each token: it is never "
                     "called, is called several times, or its output lacks the batch or time axis "
@@ -321,16 +307,16 @@ class Tapped(Model):
         calls: dict[str, list[Tensor]] = {site: [] for site in tapped}
 
         def visit(site: str, value: Any) -> Any:
-            layout = self.layout_at(self.taps[site])
+            placement = self.placement_at(self.taps[site])
             # A network may be spread over devices. What it hands out is all on the first.
-            cells, position = layout.cells(value, ids).to(ids.device), len(calls[site])
+            cells, position = placement.cells(value, ids).to(ids.device), len(calls[site])
             here = [edit for edit in edits if edit.site == site]
-            if layout.stepped:
+            if placement.stepped:
                 here = [replace(edit, start=0, stop=None) for edit in here if edit.covers(position)]
             for edit in here:
                 cells = edit.apply(cells)
             calls[site].append(cells.clone())  # the network may go on to change it in place
-            return layout.with_cells(value, cells) if here else None
+            return placement.with_cells(value, cells) if here else None
 
         visitors: list[Visitor] = [(self.taps[site], partial(visit, site)) for site in calls]
         for total, visitor in terms.visitors:  # a term is read before its total is edited
@@ -344,7 +330,7 @@ class Tapped(Model):
 
         awaited, length, returned = set(sites) & calls.keys(), ids.shape[1], None
         if self.stops_early and not logits:
-            whole = [tap for tap, _ in visitors if not self.layouts.get(tap, _WHOLE).stepped]
+            whole = [tap for tap, _ in visitors if not self.placements.get(tap, _WHOLE).stepped]
             visitors += [(tap, end_if_complete) for tap in dict.fromkeys(whole)]
         with suppress(PassEnded):
             returned = self.call_tapped(self.as_taken(ids), [*visitors, *afterwards])
@@ -359,11 +345,11 @@ class Tapped(Model):
         """Ids [n, l] laid out as the network takes them."""
         return ids.T.contiguous() if self.time_first else ids
 
-    def layout_at(self, tap: Tap) -> Layout:
-        return self._oriented(self.layouts[tap])
+    def placement_at(self, tap: Tap) -> Placement:
+        return self._oriented(self.placements[tap])
 
-    def _oriented(self, layout: Layout) -> Layout:
-        return layout.transposed() if self.time_first else layout
+    def _oriented(self, placement: Placement) -> Placement:
+        return placement.transposed() if self.time_first else placement
 
     def _joined(self, site: str, calls: list[Tensor], ids: Tensor) -> Tensor:
         joined = calls[0] if len(calls) == 1 else torch.cat(calls or [ids[:, :0]], dim=1)

@@ -30,7 +30,7 @@ Visitor = tuple[Tap, Callable[[Any], Any]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """Where the activations lie in what passes a tap.
 
     Attributes:
@@ -50,7 +50,7 @@ class Layout:
     def stepped(self) -> bool:
         return None in self.axes
 
-    def transposed(self) -> "Layout":
+    def transposed(self) -> "Placement":
         return replace(self, axes=self.axes[::-1])
 
     def cells(self, value: Any, ids: Tensor) -> Tensor:
@@ -93,8 +93,8 @@ class Layout:
 Shapes = list[dict[Any, tuple[int, ...]]]  # for each call, the shape of each tensor
 
 
-def find_layout(tall: Shapes, wide: Shapes, size: int, key: Any) -> Layout | None:
-    """Return an entry's layout, from its shapes for ids [size, size - 1] and [size - 1, size]."""
+def find_placement(tall: Shapes, wide: Shapes, size: int, key: Any) -> Placement | None:
+    """Place an entry, from its shapes for ids [size, size - 1] and [size - 1, size]."""
     if not tall or not wide or len({call.get(key) for call in tall}) != 1:
         return None
     first, second = tall[0].get(key), wide[0].get(key)
@@ -109,13 +109,13 @@ def find_layout(tall: Shapes, wide: Shapes, size: int, key: Any) -> Layout | Non
     by_change = {change: axis for axis, change in moving.items()}
     if sorted(moving.values()) != [(size - 1, size), (size, size - 1)]:
         return None
-    return Layout(key, (by_change[size, size - 1], by_change[size - 1, size]))
+    return Placement(key, (by_change[size, size - 1], by_change[size - 1, size]))
 
 
-def find_flat_layout(
+def find_flat_placement(
     key: Any, runs: Sequence[tuple[Tensor, Mapping[Any, Tensor]]]
-) -> Layout | None:
-    """Return the layout of an entry that is [n * l, d] in each run, or None if it is not.
+) -> Placement | None:
+    """Return the placement of an entry that is [n * l, d] in each run, or None if it is not.
 
     Args:
         key: The entry.
@@ -127,14 +127,15 @@ def find_flat_layout(
 
     # Shapes cannot tell the two orders apart. In the right one, a sequence has the same values
     # with one sequence fewer beside it.
-    def error(layout: Layout) -> float:
-        expected = layout.cells(whole, square)
+    def error(placement: Placement) -> float:
+        expected = placement.cells(whole, square)
         differences = (
-            layout.cells(found, ids) - expected[: len(ids), : ids.shape[1]] for ids, found in parts
+            placement.cells(found, ids) - expected[: len(ids), : ids.shape[1]]
+            for ids, found in parts
         )
         return min(float(difference.float().norm()) for difference in differences)
 
-    best, other = sorted((Layout(key, axes, flat=True) for axes in ((0, 1), (1, 0))), key=error)
+    best, other = sorted((Placement(key, axes, flat=True) for axes in ((0, 1), (1, 0))), key=error)
     return best if error(best) <= error(other) / 4 else None
 
 

@@ -18,7 +18,7 @@ START = "blocks.0.hook_resid_pre"
 
 def token_embedding(tap: Tap, scale: float = 1.0) -> Summands:
     def compute(model: Tapped, ids: Tensor, seen: Any, _wanted: list[int]) -> list[Tensor]:
-        return [scale * model.layout_at(tap).cells(seen, ids)]
+        return [scale * model.placement_at(tap).cells(seen, ids)]
 
     return Summands(("hook_embed",), START, tap, compute)
 
@@ -27,15 +27,15 @@ def position_embedding(tokens: Tap) -> Summands:
     """What is left with the tokens' embedding at zero, be it a table, a parameter or a formula."""
 
     def compute(model: Tapped, ids: Tensor, _seen: None, _wanted: list[int]) -> list[Tensor]:
-        start, layout, left = model.taps[START], model.layout_at(tokens), []
+        start, placement, left = model.taps[START], model.placement_at(tokens), []
         few = ids[:2]
 
         def keep(value: Any) -> None:
-            left.append(model.layout_at(start).cells(value, few)[:1].expand(*ids.shape, -1))
+            left.append(model.placement_at(start).cells(value, few)[:1].expand(*ids.shape, -1))
             raise PassEnded
 
         def clear(value: Any) -> Any:
-            return layout.with_cells(value, torch.zeros_like(layout.cells(value, few)))
+            return placement.with_cells(value, torch.zeros_like(placement.cells(value, few)))
 
         with suppress(PassEnded):
             model.call_tapped(model.as_taken(few), [(tokens, clear), (start, keep)])

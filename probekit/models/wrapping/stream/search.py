@@ -21,7 +21,7 @@ from probekit.models.wrapping.tapped import Tapped
 from probekit.models.wrapping.taps import Tap, close
 
 
-class Block(NamedTuple):
+class BlockTaps(NamedTuple):
     path: str | None  # None for attention that no module holds together with its stream
     attention: str
     attn_out: Tap
@@ -52,7 +52,7 @@ def find_components(
     """Add the sites of the stream and its components to a model that has been surveyed.
 
     Args:
-        model: Its layouts cover every submodule's output, and the input of each possible block.
+        model: Its placements cover every submodule's output, and the input of each possible block.
         blocks: Their paths, if they are known.
         n_heads: For attention that is known to lay its heads side by side.
     """
@@ -81,15 +81,17 @@ class _Search:
             return
 
         def keep(tap: Tap, value: Any) -> None:
-            cells = model.layout_at(tap).cells(value, self.ids)
+            cells = model.placement_at(tap).cells(value, self.ids)
             self.seen[tap] = cells.to(self.ids.device, copy=True)
 
-        taps = [tap for tap, layout in model.layouts.items() if tap.path and not layout.stepped]
+        taps = [
+            tap for tap, placement in model.placements.items() if tap.path and not placement.stepped
+        ]
         with model.evaluating():
             model.call_tapped(model.as_taken(self.ids), [(tap, partial(keep, tap)) for tap in taps])
         self.attentions = [tap.path for tap in self._outputs() if tap.path in self.attentions]
 
-    def block_at(self, path: str) -> Block | None:
+    def block_at(self, path: str) -> BlockTaps | None:
         """The module at `path` as a block, if it has one attention layer and keeps its shape."""
         inside = [attention for attention in self.attentions if _inside(attention, path)]
         before, after = self.seen.get(Tap(path, before=True)), self.seen.get(Tap(path))
@@ -122,7 +124,7 @@ class _Search:
             errors, key=lambda pair: max(errors[pair], 0.1), default=None
         )  # less is rounding
         if best is not None and errors[best] <= 1:
-            return Block(path, attention, *best, True)
+            return BlockTaps(path, attention, *best, True)
         # With no sum to go by, attention must at least end in a projection.
         projected = own and torch.equal(self.seen[own[-1]], self.seen[attns[0]])
         if projected or isinstance(self.modules[attention], nn.MultiheadAttention):
@@ -133,7 +135,7 @@ class _Search:
             return None
         named = [tap for tap in others if tap.path == f"{path}.mlp"]
         mlp = next((tap for tap in named + last_linear if tap != written), None)
-        return Block(path, attention, written, mlp, False)
+        return BlockTaps(path, attention, written, mlp, False)
 
     def _projects(self, tap: Tap, x: Tensor) -> bool:
         """Return whether the submodule at a tap is a linear layer that was given `x`."""
@@ -143,7 +145,7 @@ class _Search:
         with self.model.evaluating():
             return close(layer.forward(x.to(layer.weight)), self.seen[tap])
 
-    def block_around(self, attention: str) -> Block | None:
+    def block_around(self, attention: str) -> BlockTaps | None:
         """For a module of the user's own, in which the blocks are not known."""
         blocks = [block for path in ancestors(attention) if (block := self.block_at(path))]
         sums = [block for block in blocks if block.is_sum]
@@ -151,10 +153,10 @@ class _Search:
             return next((block for block in sums if block.mlp_out), sums[0])
         if not isinstance(self.modules[attention], nn.MultiheadAttention):
             return None  # only the sum shows that its output is a write to the stream
-        alone = Block(None, attention, Tap(attention), None, False)
+        alone = BlockTaps(None, attention, Tap(attention), None, False)
         return next((block for block in blocks if block.mlp_out), alone)
 
-    def add_sites(self, blocks: Sequence[Block | None], n_heads: int | None) -> None:
+    def add_sites(self, blocks: Sequence[BlockTaps | None], n_heads: int | None) -> None:
         model, taps = self.model, {}
         found = {index: block for index, block in enumerate(blocks) if block is not None}
         for index, block in found.items():
@@ -189,7 +191,7 @@ class _Search:
         if missing:
             model._not_found = f"In {model.name}, probekit cannot find {'; or '.join(missing)}."
 
-    def _heads(self, blocks: dict[int, Block], n_heads: int | None) -> dict[int, Summands]:
+    def _heads(self, blocks: dict[int, BlockTaps], n_heads: int | None) -> dict[int, Summands]:
         """The heads of each block in which they add up to what the attention writes."""
         heads = {}
         for index, block in blocks.items():
