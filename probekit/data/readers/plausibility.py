@@ -88,7 +88,7 @@ def _heading(
     below = Counter(cell for row in rows[n_top:] for cell in row)
     known = {*below, *(options.alphabet or ())}
     # Good and Turing: where few symbols were seen only once, a line of new ones is not data.
-    is_closed = options.alphabet or sum(n == 1 for n in below.values()) <= below.total() / 4
+    is_closed = options.alphabet or sum(n == 1 for n in below.values()) <= below.total() / 3
     allows_letters = is_table or cells.are_characters or all(map(is_number, below))
     odd = None
     for index, row in list(head.items())[:n_top]:
@@ -125,8 +125,8 @@ def _wrong_separator(cells: Cells, rows: list[list[str]], unit: str) -> Iterator
         lines = ["".join(row) for row in rows]
         marks = Counter(found[0] for line in lines if (found := _MARK.search(line, 1)))
         for mark, count in marks.most_common(1):
-            pieces = {piece for line in lines for piece in line.split(mark)[:-1]}
-            if count >= len(lines) / 2 and all(p.lstrip("-").isalnum() for p in pieces):
+            words = {word for line in lines for word in line.split(mark)[:-1]}
+            if count >= len(lines) / 2 and all(word.lstrip("-").isalnum() for word in words):
                 yield _could_separate(mark, "pass unit='character', or 'line' for a token a line")
         return
     names = set(cells.names)
@@ -188,8 +188,9 @@ def _columns_unlike_positions(cells: Cells, rows: list[list[str]]) -> Iterator[s
     firsts = [row[0] for row in rows]
     later = {cell for row in rows for cell in row[1:]}
     are_names = len(set(firsts)) == len(rows) and len(set(firsts) - later) > len(later)
+    counts_up = _rises(firsts) >= max(3, 0.75 * len(rows))
     is_grid = later.issuperset(firsts) and (lengths == lengths[0]).all()  # as a table of sums is
-    if len(rows) >= 5 and (are_names or (_rises(firsts) >= 0.8 * len(rows) and not is_grid)):
+    if (are_names and len(rows) >= 5) or (counts_up and not is_grid):
         yield (
             f"The first column ({firsts[0][:20]!r}, {firsts[1][:20]!r}, ...) looks like labels or "
             "row numbers. Head it 'id' or remove it. For one token a row, pass column= and group= "

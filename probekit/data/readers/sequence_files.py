@@ -142,10 +142,10 @@ def _read(path: Path, options: Options) -> Sequences:
         options, as_numbers = options._replace(alphabet=options.alphabet or own), False
     else:
         cells = without_fillers(cells, options.alphabet)
-    # Lines are checked as they stood, unless padding has since been taken from them.
-    is_whole_file = is_token_a_row and len(cells.codes) == len(rows.codes)
+    # Lines of one token each are checked as lines, since the first may be a header.
+    checked = rows.keep(rows.among(cells.names)) if is_token_a_row and table.is_text else cells
     was_split = isinstance(entries, list) and isinstance(entries[0], str) and not options.group
-    check_plausible(rows if is_whole_file else cells, options, table.format, has_header, was_split)
+    check_plausible(checked, options, table.format, has_header, was_split)
     return _numbered(cells, options.alphabet, as_numbers)
 
 

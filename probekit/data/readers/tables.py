@@ -265,7 +265,8 @@ def _find_header(
     if name is None:  # a word such as "text" may as well be a token
         found = [k for k in found if _stands_apart(k, top, lines, separator)]
     elif not found:
-        raise unknown("column", name, max(top.values(), key=len, default=[]))
+        widest: list[str] = max(top.values(), key=len, default=[])
+        raise unknown("column", name, widest)
     if not found:
         return None
     at = next((k for k in found if len(top[k]) > 1), found[0])  # a title may be the name alone
