@@ -98,7 +98,8 @@ def _heading(
             break
         is_new = 2 * len(new) >= len(row) if is_closed else is_table and new == row
         is_wordy = not all(map(is_number, new)) and (allows_letters or max(map(len, row)) > 1)
-        if not (is_new and is_wordy and 2 * len(set(row)) > len(row)):  # headings do not repeat
+        repeats = len(set(row)) <= (0.5 if cells.are_characters else 0.7) * len(row)
+        if not (is_new and is_wordy) or repeats:  # data repeats itself, and a heading does not
             break
         odd = index
     if odd is not None:
