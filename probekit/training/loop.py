@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -73,6 +74,7 @@ def train(
     device: str | None = None,
     progress: bool = True,
     callback: Callable[[dict[str, float]], object] | None = None,
+    before_write: Callable[[Path], None] | None = None,
 ) -> History:
     """Train `model` in place to predict the next token of a process, or of your own `data`.
 
@@ -116,6 +118,7 @@ def train(
         progress: Whether to show a bar.
         callback: Called with each new row of the history's table as a dict, such as
             `{"step": 10, "loss": 0.8, "kl": 0.01}`. Pass your own logger, such as `wandb.log`.
+        before_write: Called with the path of each file before that is first written in `folder`.
             A resumed run gives only the rows after its last save.
     """
     if not isinstance(model, Model) or not isinstance(process, Process | None):
@@ -210,7 +213,7 @@ def train(
         unscaled(model.network),
         unscaled(working.network),
     ):
-        trainer = Trainer(working, lesson, exam, recipe, path)
+        trainer = Trainer(working, lesson, exam, recipe, path, before_write)
         try:
             check_cannot_see_ahead(working, trainer.exam.tokens)
             trainer.run(progress, callback)

@@ -52,8 +52,15 @@ class Trainer:
     """Trains `model`, and keeps its `training_length` at the longest length that it has seen."""
 
     def __init__(
-        self, model: Model, lesson: Lesson, exam: Lesson, recipe: Recipe, folder: Path | None
+        self,
+        model: Model,
+        lesson: Lesson,
+        exam: Lesson,
+        recipe: Recipe,
+        folder: Path | None,
+        before_write: Callable[[Path], None] | None = None,
     ) -> None:
+        self.before_write = before_write or (lambda file: None)
         self.model, self.lesson, self.recipe, self.folder = model, lesson, recipe, folder
         self.parameters = [p for p in model.network.parameters() if p.requires_grad]
         if not self.parameters:
@@ -78,7 +85,9 @@ class Trainer:
         resume = None
         if self.folder is not None:
             resume = ResumeFile(self.folder, self.fingerprint(), self.model, self.optimizer)
-            if (saved := resume.restore()) is None:
+            saved = resume.restore()
+            self.before_write(resume.path)
+            if saved is None:
                 resume.save(self._progress())  # claims the folder before any checkpoint is in it
             else:
                 self._take_up(saved)
@@ -172,12 +181,18 @@ class Trainer:
         self.measurements.append(row | more)
         if self.step in self.keep_at or (self.finished and self.keep_at):
             self.kept[self.step] = self.model.copy() if self.folder is None else None
-            if self.folder is not None and self.model.kind is None:
-                write_tensors(self._path(self.step), self.model.network.state_dict(), {})
-            elif self.folder is not None:
-                self.model.save(self._path(self.step), overwrite=True)
+            if self.folder is not None:
+                self._save_checkpoint(self._path(self.step))
         if callback is not None:
             callback(row | more)
+
+    def _save_checkpoint(self, path: Path) -> None:
+        self.before_write(path)
+        if self.model.kind is None:  # the user's own module has only its weights to save
+            write_tensors(path, self.model.network.state_dict(), {})
+        else:
+            self.before_write(path.with_suffix(".json"))
+            self.model.save(path, overwrite=True)
 
     def _check_finite(self, loss: float) -> float:
         if not math.isfinite(loss):

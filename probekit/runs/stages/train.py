@@ -11,7 +11,7 @@ from probekit.training.loop import train
 
 
 def resolve(options: Options, base: Path, section: str = "train") -> Options:
-    keys = keys_of(train, 2, without=("data", "validation", "folder", "callback"))
+    keys = keys_of(train, 2, without=("data", "validation", "folder", "callback", "before_write"))
     options = checked_options(options, section, keys)
     require_int(f"{section}.checkpoints", options["checkpoints"])  # a run keeps its last model
     return options
@@ -24,5 +24,5 @@ def execute(run: Run, /, **options: Any) -> None:
 def train_in(run: Run, subfolder: str, model: Model, options: Options) -> History:
     """Train `model` on the run's process or data, going on from what `subfolder` holds."""
     folder = None if run.folder is None else run.folder / subfolder
-    data = {"data": run.data, "validation": run.held_back}
-    return run.call(train, model, run.needed_process(), folder=folder, **data, **options)
+    given = {"data": run.data, "validation": run.held_back, "before_write": run.before_write}
+    return run.call(train, model, run.needed_process(), folder=folder, **given, **options)
