@@ -21,7 +21,6 @@ nav:
       - extraction.md
       - tasks.md
       - sweeps.md
-      - sweep-to-paper.md
       - publishing.md
   - Processes and data:
       - processes.md

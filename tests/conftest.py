@@ -62,3 +62,18 @@ def damaged_copies():
             yield copy
 
     return copies
+
+
+@pytest.fixture
+def cells_in_this_process(monkeypatch):
+    """Starts no child for a sweep's cells, which is quicker, and lets them see other patches."""
+    from concurrent.futures import Future
+
+    from probekit.runs.sweeps.workers import Worker, attempt
+
+    def start(self, task, folder):
+        future = Future()
+        future.set_result(attempt(task, folder, "cpu"))
+        return future
+
+    monkeypatch.setattr(Worker, "start", start)

@@ -14,16 +14,16 @@ from typing import Any
 from probekit.errors import ProbekitError, notify, require_int
 from probekit.files import PathLike, as_path
 from probekit.progress import progress_bar
+from probekit.reporting.record import read_results
 from probekit.runs.folder import REPLACEMENT, is_finished
 from probekit.runs.made_from import refuse_stale
-from probekit.runs.run import read_results, rehearse
-from probekit.runs.sweeps import cluster, pool
-from probekit.runs.sweeps.folder import cell_folder, claimed, store_plan
+from probekit.runs.run import rehearse
+from probekit.runs.sweeps import cluster
+from probekit.runs.sweeps.folder import claimed, store_plan
 from probekit.runs.sweeps.grid import Cell, about_cell, is_seed, read_plan
 from probekit.runs.sweeps.result import SweepResult
 from probekit.runs.sweeps.summary import check_criterion, conclude
-from probekit.runs.sweeps.transfer import travelling_inputs
-from probekit.runs.sweeps.worker import Outcome
+from probekit.runs.sweeps.workers import Outcome, pool_size, run_locally
 from probekit.runs.task import default_folder
 
 MAX_WORKERS = 1024
@@ -73,12 +73,12 @@ def sweep(
     with ExitStack() as stack:
         output = stack.enter_context(claimed(folder, plan, overwrite))
         place = output.path  # within `folder`, if this sweep replaces another
-        stored = {cell.name for cell in plan.cells if is_finished(cell_folder(place, cell))}
-        refuse_stale((cell_folder(place, c), c.task) for c in plan.cells if c.name in stored)
+        stored = {cell.name for cell in plan.cells if is_finished(cell.folder_in(place))}
+        refuse_stale((c.folder_in(place), c.task) for c in plan.cells if c.name in stored)
         cells = [cell for cell in plan.cells if cell.name not in stored]
         _rehearse(cells, scheduler is not None, progress)
         if scheduler is None:
-            run = partial(pool.run_locally, size=pool.pool_size(workers, threads, device))
+            run = partial(run_locally, size=pool_size(workers, threads, device))
         else:
             client = stack.enter_context(cluster.connected(scheduler))
             run = partial(cluster.run_on_cluster, client=client)
@@ -92,12 +92,12 @@ def sweep(
             notify(f"Every cell failed, so the earlier sweep in {folder} was kept.")
             folder = place
         result = conclude(plan, folder, records, outcomes)
-        output.save([replace(result, folder=Path())])  # the folder may be moved
+        output.save([result])
     return replace(result, stored=tuple(sorted(stored)))
 
 
 def _rehearse(cells: Sequence[Cell], on_cluster: bool, progress: bool) -> None:
-    """One seed of each setting: the others differ in nothing that can be a mistake."""
+    """Check one seed of each setting. The others differ in nothing that can be a mistake."""
     settings = {
         json.dumps({k: v for k, v in cell.values.items() if not is_seed(k)}, default=str): cell
         for cell in reversed(cells)
@@ -118,13 +118,14 @@ def _rehearse(cells: Sequence[Cell], on_cluster: bool, progress: bool) -> None:
                 except Exception:
                     pass  # a fault and not a mistake: the cell will fail with it, and the rest run
                 if on_cluster:
-                    travelling_inputs(cell.task)
+                    cluster.travelling_inputs(cell.task)
             bar.update()
 
 
 def _await(
     running: Generator[tuple[Cell, Outcome], None, None], total: int, done: int, progress: bool
 ) -> dict[str, Outcome]:
+    """Wait for the running cells, and pass each of their notes on once."""
     outcomes: dict[str, Outcome] = {}
     noted: set[str] = set()
     with closing(running), progress_bar(total, "Cells", progress, done) as bar:
@@ -148,7 +149,7 @@ def _read(
     for cell in cells:
         if outcomes.get(cell.name, Outcome()).error is None:
             try:
-                records[cell.name] = read_results(cell_folder(folder, cell))
+                records[cell.name] = read_results(cell.folder_in(folder))
             except ProbekitError as error:
                 outcomes[cell.name] = Outcome(str(error))
     return records

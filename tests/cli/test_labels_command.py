@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import probekit as pk
-from probekit.data.readers.label_files import LabelFiles
-from probekit.runs.stored_activations import probe_stored
+from probekit.runs.stage import Run
+from probekit.runs.task import stage
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
 TOKENS = np.random.default_rng(0).integers(3, size=(40, 12))
@@ -107,9 +107,9 @@ def test_refusals(command, arguments, message):
 
 def stored(path, say=print, tokens=None, **reading):
     """As the command does, without the time that saving a report takes."""
-    files = LabelFiles(label_column="labels")
-    options = {"tokens": tokens, "reading": reading, "classes": False, "progress": False}
-    result = probe_stored(path, None, files, say=say, **options)
+    run = Run({"seed": 0}, progress=False, say=say)
+    options = {"tokens": tokens, "label_column": "labels", "classes": False, **reading}
+    result = stage("activations").plan(run, path, **options).run()
     return result.table.iloc[0].to_dict() | result.settings
 
 

@@ -15,7 +15,6 @@ from probekit.reporting import report
 from probekit.reporting.folder import STATE, locked
 from probekit.runs.folder import claimed, stored_process
 from probekit.runs.run import run_task
-from probekit.runs.sweeps import worker
 from probekit.runs.task import read_task
 
 TASK = """\
@@ -45,7 +44,7 @@ class Killed(BaseException):
 
 
 @pytest.fixture(autouse=True)
-def inputs(command, monkeypatch):
+def inputs(command, monkeypatch, cells_in_this_process):
     Path("task.toml").write_text(TASK)
     Path("grid.toml").write_text('task = "task.toml"\n[grid]\nseed = [0]\n')
     np.savetxt("tokens.csv", pk.mess3().sample(60, 12).tokens, fmt="%d", delimiter=",")
@@ -55,9 +54,7 @@ def inputs(command, monkeypatch):
     def blank(self):
         return Figure((0.1, 0.1))
 
-    # Drawing, and starting a process for each cell, would take most of the time.
-    monkeypatch.setattr("probekit.reporting.result.Plot.figure", blank)
-    monkeypatch.setattr(worker.Worker, "run", lambda _, task, to: worker._attempt(task, to, "cpu"))
+    monkeypatch.setattr("probekit.reporting.result.Plot.figure", blank)  # drawing is slow
 
 
 def files(folder="out"):

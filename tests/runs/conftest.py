@@ -99,7 +99,7 @@ def wait_for():
 def start():
     """Runs Python source in a new process, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    stages = [f"probekit.runs.stages.{name}" for name in ("model", "train", "track")]
+    stages = [f"probekit.runs.stages.{name}" for name in ("model", "train")]
     context.set_forkserver_preload(["torch._dynamo", "probekit.runs.sweep", *stages])
     processes = []
 

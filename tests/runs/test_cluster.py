@@ -11,7 +11,7 @@ import pytest
 
 import probekit as pk
 from probekit.runs.sweep import sweep
-from probekit.runs.sweeps import transfer
+from probekit.runs.sweeps import cluster as transfer
 
 ON_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -102,3 +102,17 @@ def test_a_checkpoint_travels_with_its_config_and_no_other_neighbour(tmp_path, m
     monkeypatch.setattr(transfer, "MAX_BYTES", 14)
     with pytest.raises(pk.ProbekitError, match="past the limit"):
         transfer.travelling_inputs(task)
+
+
+def test_a_trainers_folder_travels_whole_enough_to_load_without_its_optimiser(tmp_path):
+    for step in (5, 10):
+        place = tmp_path / "trainer" / f"checkpoint-{step}"
+        pk.recurrent(pk.mess3(), "tanh", step, d_model=4).save(place / "model")
+        (place / "optimizer.pt").write_text("large")
+    (tmp_path / "trainer" / "logs").mkdir()
+    (tmp_path / "trainer" / "logs" / "private.txt").write_text("mine")
+    sent = transfer.travelling_inputs({"model": {"path": str(tmp_path / "trainer")}})
+    names = {file.relative_to(tmp_path / "trainer").as_posix() for file in sent}
+    assert names == {
+        f"checkpoint-{n}/model.{end}" for n in (5, 10) for end in ("json", "safetensors")
+    }

@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_info
 import probekit as pk
 from probekit.runs.folder import claimed
 from probekit.runs.run import run_task
-from probekit.runs.sweeps import worker
 from probekit.runs.task import read_task
 
 FRESH_MODULE = """\
@@ -189,8 +188,7 @@ def test_a_stored_result_is_refused_once_its_model_has_changed(tiny, change_mode
         run(tiny, "run", own)
 
 
-def test_a_sweep_does_not_mix_cells_of_two_models(tiny, change_model, monkeypatch):
-    monkeypatch.setattr(worker.Worker, "run", lambda _, task, to: worker._attempt(task, to, "cpu"))
+def test_a_sweep_does_not_mix_cells_of_two_models(tiny, change_model, cells_in_this_process):
     options = {"folder": "out", "overrides": {"model": BUILT}, "workers": 1, "progress": False}
     pk.sweep(tiny, {"seed": [0]}, **options)
     assert pk.sweep(tiny, {"seed": [0]}, **options).stored

@@ -10,7 +10,6 @@ import pytest
 import probekit as pk
 from probekit.evidence.controls import CONTROLS
 from probekit.reporting import report
-from probekit.runs.sweeps import worker
 
 GUIDE = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text("utf-8")
 
@@ -44,11 +43,7 @@ def test_it_is_in_a_probes_tables_figure_and_report(tmp_path):
     assert ">position</th>" in page and "only follows the clock" in page
 
 
-def test_it_is_in_a_sweeps_tables_figure_and_report(tiny, tmp_path, monkeypatch):
-    # A child process would import a list without it, so its work is done in this one.
-    monkeypatch.setattr(
-        worker.Worker, "run", lambda self, task, folder: worker._attempt(task, folder, "cpu")
-    )
+def test_it_is_in_a_sweeps_tables_figure_and_report(tiny, tmp_path, cells_in_this_process):
     options = {"overrides": {"probe.length": 5}, "workers": 1, "progress": False}
     result = pk.sweep(tiny, {"seed": [0, 1]}, folder=tmp_path / "out", **options)
     mean = pytest.approx([pd.read_csv(tmp_path / "out/table.csv")["probe.position_r2"].mean()])

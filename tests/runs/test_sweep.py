@@ -10,7 +10,7 @@ import probekit as pk
 from probekit.runs.run import read_results, run_task
 from probekit.runs.sweep import sweep
 from probekit.runs.sweeps import folder as sweep_folder
-from probekit.runs.sweeps import pool
+from probekit.runs.sweeps import workers
 from probekit.runs.sweeps.grid import read_plan
 from probekit.runs.task import read_task
 
@@ -36,8 +36,9 @@ def test_failed_cells_are_recorded_and_a_rerun_tries_only_them(own_model_task, t
     first = sweep(own_model_task, grid, folder=folder, workers=2, **QUIETLY)
     assert dict(os.environ) == environment
     faulty, dying, sound = first.table["error"]
-    assert "ZeroDivisionError" in faulty and "killed by signal 9" in dying and sound is pd.NA
+    assert "ZeroDivisionError" in faulty and "process died" in dying and sound is pd.NA
     assert "Traceback" in first.errors["function=faulty"]
+    assert "SIGKILL" in first.errors["function=dying"]
     assert first.best == "function=sound" and first.summary.startswith("1 of 3 cells finished")
     assert pd.read_csv(folder / "table.csv")["error"].notna().tolist() == [True, True, False]
 
@@ -111,16 +112,16 @@ def test_a_folder_takes_a_grown_grid_and_no_other_sweep(tiny, tmp_path):
     other = read_plan(tiny, {"seed": [1]})
     with sweep_folder.claimed(folder, other, overwrite=True) as held:
         sweep_folder.store_plan(held, other)
-        run_task(other.cells[0].task, sweep_folder.cell_folder(held.path, other.cells[0]))
+        run_task(other.cells[0].task, other.cells[0].folder_in(held.path))
         assert (cell / "results.json").exists()
     assert [path.name for path in cell.rglob("*")] == ["notes.txt"]
 
 
 def test_the_default_pool_fills_the_cores_and_no_more(monkeypatch):
-    monkeypatch.setattr(pool, "cpu_count", lambda: 8)
-    assert [pool.pool_size(None, threads, "cpu") for threads in (1, 3, 8)] == [8, 2, 1]
+    monkeypatch.setattr(workers, "cpu_count", lambda: 8)
+    assert [workers.pool_size(None, threads, "cpu") for threads in (1, 3, 8)] == [8, 2, 1]
     with pytest.warns(pk.ProbekitWarning, match="contend for 8 cores"):
-        pool.pool_size(3, 3, "cpu")
+        workers.pool_size(3, 3, "cpu")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -11,7 +11,7 @@ from probekit.reporting import report
 from probekit.runs.run import run_task
 from probekit.runs.sweeps.grid import read_plan
 from probekit.runs.sweeps.summary import conclude
-from probekit.runs.sweeps.worker import Outcome
+from probekit.runs.sweeps.workers import Outcome
 from probekit.runs.task import find_task
 
 GAINS = [0.1, 0.2, 0.9, 0.5, 0.7, None]  # the best cell is not in the best setting
@@ -50,7 +50,7 @@ def test_the_spread_leaves_out_a_failed_seed_and_says_so(concluded):
     assert "best of 5 is optimistic" in result.summary
     assert "best mean is 0.6000, for <b> (2 seeds" in result.summary
     assert "1 failed" in result.warnings[0]
-    assert "5 of the cells were stored without a verdict" in result.warnings[1]
+    assert "5 of the cells were probed by an earlier release" in result.warnings[1]
     assert result.shown_table()["supported"].tolist() == [2, 2]
 
 
@@ -87,6 +87,7 @@ def test_a_settings_line_is_about_one_site_whichever_its_seeds_lead_with(two_mod
     assert "for 2 cells is not the one in the cell's own line" in two_models.summary
     line = two_models.by_site.loc["transformer", "last"]
     assert line["verdict"] == "2 held, 1 not_learned"
+    assert two_models.verdicts["held"].to_dict() == {"gru": 3, "transformer": 3}
     assert [line["r2"], line["sd"], line["n-gram"]] == pytest.approx([0.35, 0.0175**0.5, 0.1])
 
 
@@ -225,7 +226,7 @@ def test_a_sweep_with_no_finished_cell_says_so(tiny):
     plan = read_plan(tiny, {"seed": [0]})
     result = conclude(plan, Path(), {}, {"seed=0": Outcome("No luck.")})
     assert result.best is None and "0 of 1 cells finished" in repr(result)
-    with pytest.raises(pk.ProbekitError, match="No cell"):
+    with pytest.raises(pk.ProbekitError, match="nothing to draw"):
         result.plot()
 
 
@@ -257,7 +258,7 @@ def test_the_manuals_page_goes_from_its_sweep_to_a_table_and_a_figure(tmp_path, 
         records = {c.name: judged("a", a=(0.5 + 0.1 * c.task["seed"], "held")) for c in plan.cells}
         return conclude(plan, Path(), records, {})
 
-    page = (Path(__file__).parents[2] / "docs" / "sweep-to-paper.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "sweeps.md").read_text("utf-8")
     monkeypatch.setattr(pk, "sweep", without_training)
     monkeypatch.chdir(tmp_path)
     exec(page.partition("```py\n")[2].partition("```")[0], {})

@@ -13,12 +13,8 @@ from probekit.reporting.format_1 import SWEEP_FILE, SWEEP_HEADER, TASK_FILE
 from probekit.reporting.record import RESULTS_FILE
 from probekit.reporting.report import REPORT_FILE
 from probekit.runs import folder as run_folder
-from probekit.runs.sweeps.grid import Cell, Plan
+from probekit.runs.sweeps.grid import Plan
 from probekit.runs.sweeps.result import TABLE_FILE
-
-
-def cell_folder(path: Path, cell: Cell) -> Path:
-    return path / "cells" / cell.name
 
 
 @contextmanager
@@ -30,14 +26,14 @@ def claimed(path: Path, plan: Plan, overwrite: bool) -> Iterator[OutputFolder]:
         return file.is_file() and file.read_bytes() == _text(plan).encode()
 
     def has_result(place: Path) -> bool:
-        return any(run_folder.is_finished(cell_folder(place, cell)) for cell in plan.cells)
+        return any(run_folder.is_finished(cell.folder_in(place)) for cell in plan.cells)
 
     with locked(path, "sweep") as folder:
         if TASK_FILE in folder.written:
             raise ProbekitError(f"{path} holds a single run. Choose another --out.")
         folder.refuse_users_files([SWEEP_FILE, TABLE_FILE, RESULTS_FILE, REPORT_FILE])
         if run_folder.is_replacing(folder, overwrite, holds_plan):
-            earlier = folder.written | _files_of_cells(path, plan)
+            earlier = folder.written | _files_of_cells(path)
             run_folder.refuse_to_lose_inputs(path, earlier, [cell.task for cell in plan.cells])
             with (
                 run_folder.replacement(folder, earlier, overwrite, has_result) as place,
@@ -81,8 +77,8 @@ def _refuse_another(folder: OutputFolder, plan: Plan) -> None:
             )
 
 
-def _files_of_cells(path: Path, plan: Plan) -> set[str]:
-    """Each cell keeps its own record, since another process writes it."""
+def _files_of_cells(path: Path) -> set[str]:
+    """The files that probekit wrote in the cells. Each keeps its own record, as a run does."""
     names = set()
     for place in _cell_folders(path):
         if (place / TASK_FILE).exists():

@@ -50,15 +50,22 @@ Axis = dict[str, list[Any]]  # keys that take their first values together, then 
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    name: str  # of its folder
+    """One run of a sweep: its folder's name, its value of each key that varies, and its task."""
+
+    name: str
     values: dict[str, Any]
     task: Task
+
+    def folder_in(self, sweep_folder: Path) -> Path:
+        return sweep_folder / "cells" / self.name
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The cells of a sweep, and the content of a sweep file that gives them from any folder."""
+
     cells: list[Cell]
-    document: dict[str, Any]  # a sweep file that gives these cells, from any folder
+    document: dict[str, Any]
 
     @property
     def keys(self) -> list[str]:
@@ -130,6 +137,7 @@ def is_seed(key: str) -> bool:
 
 @contextmanager
 def about_cell(values: Mapping[str, Any]) -> Iterator[None]:
+    """Say which cell a mistake is in."""
     try:
         yield
     except ProbekitError as error:
@@ -162,7 +170,7 @@ def _check_keys(document: dict[str, Any]) -> None:
 
 
 def _as_toml(value: Any) -> Any:
-    """What Python users write, in TOML's types."""
+    """Convert what Python users write, such as ranges and arrays, to TOML's types."""
     if isinstance(value, Mapping):
         return {str(key): _as_toml(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
@@ -181,7 +189,7 @@ def _as_toml(value: Any) -> Any:
 
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads `train.steps = ...` as a table within a table."""
+    """Flatten nested tables to dotted keys, since TOML reads `train.steps = ...` as nested."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         is_table = isinstance(value, dict) and value
@@ -225,7 +233,7 @@ def _refuse_repeats(keys: list[str]) -> None:
 
 
 def _override(key: str, value: Any, fixed: dict[str, Any], axes: list[Axis]) -> list[Axis]:
-    """`grid.KEY` varies a key and `KEY` fixes it, whatever the file did with it."""
+    """Apply one override, and return the new axes. `grid.KEY` varies a key, and `KEY` fixes it."""
     name = key.removeprefix("grid.")
     fixed.pop(name, None)
     new = [] if name == key else [_checked({name: value}, Path())]
@@ -255,7 +263,7 @@ def _too_many(size: int) -> ProbekitError:
 
 
 def _combinations(axes: list[Axis]) -> Iterator[dict[str, Any]]:
-    """Seeds vary fastest, so that the cells of one setting stand together."""
+    """Yield each cell's values. Seeds vary fastest, so that a setting's cells stand together."""
     steps = [
         [dict(zip(axis, values, strict=True)) for values in zip(*axis.values(), strict=True)]
         for axis in sorted(axes, key=lambda axis: all(map(is_seed, axis)))
@@ -277,7 +285,7 @@ def _cell(
 
 
 def _name(values: Mapping[str, Any]) -> str:
-    """It depends on the cell's values alone, so a grid can grow around its finished cells."""
+    """Name a cell by its values alone, so that a grid can grow around its finished cells."""
     parts = [(key.rpartition(".")[2], str(label(values[key]))) for key in sorted(values)]
     whole = ",".join(f"{key}={value}" for key, value in parts)
     short = ",".join(f"{key}={value.rpartition('/')[2]}" for key, value in parts)
@@ -286,7 +294,7 @@ def _name(values: Mapping[str, Any]) -> str:
 
 
 def _refuse_twins(cells: list[Cell]) -> None:
-    """The same run twice would count as two seeds that agree."""
+    """Refuse the same run twice, which would count as two seeds that agree."""
     seen: dict[str, Cell] = {}
     for cell in cells:
         for mark in (cell.name.lower(), json.dumps(cell.task, sort_keys=True, default=str)):

@@ -49,6 +49,7 @@ class SweepResult(Result):
         best: The name of the best cell.
         spread: A line for each setting, with all its seeds read at one `site`: the `verdict`, the
             score's mean, standard deviation and range, and the means of a probe's R² and controls.
+        verdicts: For each setting, how many of its seeds have each verdict at that site.
         by_site: The probe's verdict, R² and controls over seeds, for each setting and every site.
         errors: By cell, the error of each that failed, with its traceback if it was unexpected.
         stored: The cells that had finished before this call, and were not run again.
@@ -63,6 +64,7 @@ class SweepResult(Result):
     score: str | None
     best: str | None
     spread: pd.DataFrame
+    verdicts: pd.DataFrame
     by_site: pd.DataFrame
     errors: Mapping[str, str]
     _lines: pd.DataFrame  # `table`, with each cell at its setting's site and prediction

@@ -31,11 +31,13 @@ def setting_names(cells: Sequence[Cell]) -> pd.DataFrame:
 
 
 def joined(names: pd.DataFrame) -> pd.Series:
+    """By cell, the name of its setting, from the texts that `setting_names` gives."""
     lines = [", ".join(line) or "all" for line in names.to_numpy()]
     return pd.Series(lines, names.index, name="setting")
 
 
 def _short(word: str, value: Any, values: list[Any]) -> str:
+    """A text for `value`, with only what tells it apart from the key's other `values`."""
     if isinstance(value, str):
         return PurePath(value).name if PurePath(value).is_absolute() else value
     if not isinstance(value, dict):
@@ -79,7 +81,7 @@ def at_shared_predictions(records: Mapping[str, Part]) -> dict[str, Part]:
 
 
 def _shared_prediction(cells: list[tuple[Any, Part]]) -> str:
-    """As for one cell: the one that passes most, then that is tested most, then the next."""
+    """Choose the prediction on which most cells show use, then that most tested, then the next."""
 
     def rank(prediction: str) -> tuple[int, int, bool]:
         used = [both[prediction]["used"] for _, both in cells]
@@ -89,7 +91,7 @@ def _shared_prediction(cells: list[tuple[Any, Part]]) -> str:
 
 
 def _moved(parts: list[Any]) -> list[Any]:
-    """The same part of each seed's results.json: the whole, a section, or one of its targets."""
+    """Make the same part of each seed's results.json lead with one site, at whatever depth."""
     if not all(isinstance(part, dict) for part in parts):
         return parts
     if all(isinstance(p.get("sites"), dict) and p.get("site") in p["sites"] for p in parts):
@@ -108,7 +110,7 @@ def _leading_with(site: str, part: Part) -> Part:
 
 
 def _shared_site(parts: list[Part]) -> str | None:
-    """As for one probe: the strongest verdicts, a single site before the concatenation, the score.
+    """Choose the site with the strongest verdicts, then one that is not concat, then the best R².
 
     The site that most seeds lead with comes before the score, which not every analysis has.
     """

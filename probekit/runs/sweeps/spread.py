@@ -14,7 +14,7 @@ _CONFIDENCE = 0.95
 
 
 def probes_in(table: pd.DataFrame) -> list[str]:
-    """How the columns of each probe begin: "probe.", or "probe.TARGET." for several targets."""
+    """The prefix of each probe's columns: "probe.", or "probe.TARGET." for several targets."""
     return [
         name.removesuffix("untrained_r2")
         for name in table
@@ -43,7 +43,7 @@ def prediction_of(figure: str | None, table: pd.DataFrame) -> str | None:
 
 
 def leading_part(table: pd.DataFrame, score: str | None) -> str:
-    """How the columns begin that give a setting its site and verdict, the score's first."""
+    """The prefix of the columns that give a setting its site and verdict, the score's first."""
     parts = [*probes_in(table), f"{str(score).partition('.')[0]}."]
     has_sites = [part for part in parts if f"{part}site" in table]
     return next((part for part in has_sites if str(score).startswith(part)), parts[0])
@@ -94,6 +94,13 @@ def by_setting(table: pd.DataFrame, settings: pd.Series, score: str | None) -> p
     return pd.DataFrame(columns, pd.Index(settings.unique(), name="setting"))
 
 
+def verdict_counts(table: pd.DataFrame, settings: pd.Series, part: str) -> pd.DataFrame:
+    """For each setting, how many seeds have each verdict in the columns that begin with `part`."""
+    verdicts = table.get(f"{part}verdict", pd.Series(index=table.index)).astype(object)
+    counts = pd.get_dummies(verdicts, dtype=int).groupby(settings, sort=False).sum()
+    return counts.rename_axis(index="setting")
+
+
 def _distinct(sites: pd.Series) -> str:
     return " or ".join(sites.dropna().unique())
 
@@ -109,7 +116,7 @@ def by_site(records: Mapping[str, Part], settings: pd.Series) -> pd.DataFrame:
     )
     if lines.empty:
         return lines
-    keys = ["setting", *["target"] * (lines["target"] != "").any().item(), "site"]
+    keys = ["setting", "target", "site"] if (lines["target"] != "").any() else ["setting", "site"]
     means = {**probe_controls("", lines), "gain": "gain"}
     lines = lines.reindex(columns=[*keys, "verdict", "r2", *means.values()])
     types = {"verdict": object} | dict.fromkeys(["r2", *means.values()], float)
@@ -120,12 +127,13 @@ def by_site(records: Mapping[str, Part], settings: pd.Series) -> pd.DataFrame:
 
 
 def welch_interval(ours: pd.Series, theirs: pd.Series) -> tuple[float, float]:
-    """For the difference of two means. There is none from one seed, or if no seed differs."""
+    """Welch's interval for a difference of means. It is NaN for one seed, or if no seed differs."""
     samples = [sample.dropna() for sample in (ours, theirs)]
     sizes = np.array([len(sample) for sample in samples])
     if sizes.min() < 2 or max(sample.nunique() for sample in samples) < 2:
         return np.nan, np.nan
     variances = np.array([sample.var() for sample in samples]) / sizes
+    # The Welch-Satterthwaite degrees of freedom: (Σ vᵢ)² / Σ (vᵢ² / (nᵢ − 1)), with vᵢ = sᵢ² / nᵢ.
     freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
     margin = stdtrit(freedom, (1 + _CONFIDENCE) / 2) * np.sqrt(variances.sum())
     difference = ours.mean() - theirs.mean()

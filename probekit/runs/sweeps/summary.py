@@ -10,6 +10,7 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from probekit.errors import ProbekitError, unknown
+from probekit.evidence.controls import POSITION
 from probekit.evidence.verdict import VERDICTS
 from probekit.reporting.checks import Check, opening, summary_of
 from probekit.reporting.tables import format_cell
@@ -32,16 +33,17 @@ from probekit.runs.sweeps.spread import (
     probe_controls,
     probes_in,
     tally,
+    verdict_counts,
 )
 from probekit.runs.sweeps.table import cell_table, warnings_of
-from probekit.runs.sweeps.worker import Outcome
+from probekit.runs.sweeps.workers import Outcome
 
 _OTHER_CRITERIA = {"train.kl": False, "fit_hmm.loss": False}  # whether higher is better
 _MOST_NAMED = 6  # settings in the first sentence
 
 
 def check_criterion(plan: Plan) -> None:
-    """Only its section is known before the cells have run."""
+    """Refuse to rank by a column of a section that no cell has. The rest shows once they run."""
     name = plan.document.get("highest", plan.document.get("lowest"))
     sections = [s for s in SECTIONS if any(s in cell.task for cell in plan.cells)]
     if name is not None and name.partition(".")[0] not in sections:
@@ -57,6 +59,7 @@ def conclude(
     records: Mapping[str, Mapping[str, Any]],
     outcomes: Mapping[str, Outcome],
 ) -> SweepResult:
+    """Make a sweep's result from the finished cells' results.json, and the errors of the others."""
     failed = {c.name: outcomes[c.name] for c in plan.cells if c.name not in records}
     errors = {name: str(outcome.error) for name, outcome in failed.items()}
     table, names = cell_table(plan.cells, records, errors), setting_names(plan.cells)
@@ -87,6 +90,7 @@ def conclude(
         score=score,
         best=best,
         spread=spread.set_axis(by_keys),
+        verdicts=verdict_counts(lines, settings, leading_part(lines, score)),
         by_site=by_site(records, settings),
         errors={name: o.traceback or str(o.error) for name, o in failed.items()},
         _lines=lines,
@@ -122,10 +126,11 @@ def _warnings(
         )
     if "probe.protocol" in table and (table["probe.protocol"] == "in_sample").any():
         warnings.append("Where probe.protocol is in_sample, R² is not held out.")
-    if n_old := sum("probe" in r and "verdict" not in r["probe"] for r in records.values()):
+    if n_old := sum(map(_has_earlier_probe, records.values())):
         warnings.append(
-            f"{n_old} of the cells were stored without a verdict, and `supported` is a weaker "
-            "test. For one, delete the cell's results.json and run again. Training is kept."
+            f"{n_old} of the cells were probed by an earlier release, whose verdicts and "
+            "`supported` follow another rule. For today's, delete the cell's results.json and run "
+            "again. Training is kept."
         )
     raised = Counter(warning for record in records.values() for warning in warnings_of(record))
     if raised:
@@ -136,7 +141,16 @@ def _warnings(
     return warnings
 
 
+def _has_earlier_probe(record: Mapping[str, Any]) -> bool:
+    """Whether a cell's probe is from before the rule that tests a site against the position."""
+    if "probe" not in record:
+        return False
+    first = next(iter(record["probe"].get("targets", {"": record["probe"]}).values()))
+    return f"{POSITION.name}_r2" not in first["sites"][first["site"]]
+
+
 def _criterion(plan: Plan, table: pd.DataFrame, warnings: list[str]) -> tuple[str | None, bool]:
+    """The column that ranks the cells, and whether higher is better. It may add to `warnings`."""
     figures = [
         name
         for name in table.columns.drop([*plan.keys, "warnings"])
@@ -157,7 +171,7 @@ def _criterion(plan: Plan, table: pd.DataFrame, warnings: list[str]) -> tuple[st
 
 
 def _about_verdicts(lines: pd.DataFrame, settings: pd.Series, part: str) -> list[str]:
-    """The settings under the verdict that all their seeds have, the strongest first."""
+    """A sentence for each verdict, the strongest first, naming the settings whose seeds have it."""
     if f"{part}verdict" not in lines or lines[f"{part}verdict"].isna().all():
         return []
     verdicts = lines.loc[lines["error"].isna(), f"{part}verdict"].astype("string")
@@ -170,9 +184,9 @@ def _about_verdicts(lines: pd.DataFrame, settings: pd.Series, part: str) -> list
         found.setdefault(heading, []).append(count if name == "all" else f"{name} ({count})")
     has_room = settings.nunique() <= _MOST_NAMED
     target = part.removeprefix("probe.")[:-1]
+    about = f", for {target}" if target else ""
     return [
-        f"{heading}{f', for {target}' * bool(target)}: "
-        f"{'; '.join(names) if has_room else _count(len(names), SETTING)}."
+        f"{heading}{about}: {'; '.join(names) if has_room else _count(len(names), SETTING)}."
         for heading, names in found.items()
         if names
     ]
@@ -190,7 +204,7 @@ def _about_sites(table: pd.DataFrame, lines: pd.DataFrame) -> list[str]:
 
 
 def _comparison(difference: pd.DataFrame, ranked: list[str], highest: bool) -> Check:
-    """Between the best two settings. The first line of `difference` is the score."""
+    """Test the best setting against the second best, on the first line of `difference`."""
     score = difference.index[0]
     ours, theirs, gap, low, high = difference.iloc[0, :5]
     claim = f"{ranked[0]} has a {'higher' if highest else 'lower'} {score} than {ranked[1]}"

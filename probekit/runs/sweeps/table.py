@@ -51,7 +51,7 @@ def _figures(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _column(values: list[Any]) -> Any:
-    """In a type that keeps whole numbers whole and a missing verdict missing."""
+    """The values in a type that keeps whole numbers whole, and a missing verdict missing."""
     kinds = {type(value) for value in values if value is not None}
     if kinds in ({bool}, {int}, {str}):
         return pd.array(values)
