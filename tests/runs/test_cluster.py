@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -10,10 +11,15 @@ import psutil
 import pytest
 
 import probekit as pk
+from probekit.reporting.folder import OutputFolder
 from probekit.runs.sweep import sweep
 from probekit.runs.sweeps import cluster as transfer
 
 ON_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+def with_children(pid):
+    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
 @pytest.fixture
@@ -33,11 +39,13 @@ def cluster(own_model_task, tmp_path, wait_for):
         address = json.loads(file.read_text())["address"]
         for name in "ab":
             disk = tmp_path / f"disk-{name}"
-            dask("worker", address, "--nthreads", 1, "--no-nanny", "--local-directory", disk)
+            dask("worker", address, "--nthreads", 1, "--local-directory", disk)
         yield address, processes
     finally:
         for process in processes.values():
-            process.kill()
+            for own in with_children(process.pid):
+                with suppress(psutil.NoSuchProcess):
+                    own.kill()
             process.wait()
 
 
@@ -60,9 +68,10 @@ def test_a_cluster_that_loses_a_worker_gives_the_table_of_the_local_pool(
     assert not running.done(), running.result()
     _, worker, builder = (tmp_path / "hanging").read_text().split(maxsplit=2)
     assert Path(builder).relative_to(tmp_path).parts[0].startswith("disk-")  # a copy that was sent
-    sockets = [s for pid in processes for s in psutil.Process(pid).net_connections()]
+    started = {p.pid: p for pid in processes for p in with_children(pid)}
+    sockets = [s for process in started.values() for s in process.net_connections()]
     assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    processes[int(worker)].kill()
+    started[int(worker)].kill()
 
     pd.testing.assert_frame_equal(running.result(600).table, local.table, check_exact=True)
     for file in (tmp_path / "local").rglob("[!.]*.*"):
@@ -89,7 +98,9 @@ def test_nothing_that_comes_back_lands_outside_the_cell(tmp_path, name):
     cell.mkdir()
     (cell / "link").symlink_to(tmp_path)
     with pytest.raises(pk.ProbekitError, match="not a file inside"):
-        transfer.unpack_run({"report.html": b"", name.format(tmp=tmp_path): b""}, cell)
+        transfer.unpack_run(
+            {"report.html": b"", name.format(tmp=tmp_path): b""}, OutputFolder(cell, "run")
+        )
     assert [*tmp_path.iterdir(), *cell.iterdir()] == [cell, cell / "link"]
 
 

@@ -1,5 +1,7 @@
 import json
 import random
+import sys
+import types
 import warnings
 
 import matplotlib
@@ -9,6 +11,7 @@ import torch
 from threadpoolctl import threadpool_info
 
 import probekit as pk
+from probekit.models.fingerprint import fingerprint, has_fingerprint
 from probekit.runs.folder import claimed
 from probekit.runs.run import run_task
 from probekit.runs.task import read_task
@@ -216,3 +219,54 @@ def test_a_moved_input_is_named_and_mending_its_path_keeps_the_run(tiny, tmp_pat
     file = tmp_path / "run" / "task.toml"
     file.write_text(file.read_text().replace(old.name, new.name))
     assert run(tiny, tmp_path / "run", {"process": str(new)}) == first
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_change_in_code_that_a_builder_imports_is_seen(tiny, tmp_path, monkeypatch, is_finished):
+    neighbour = types.SimpleNamespace(Layer=torch.nn.Tanh)  # neither layer has weights
+    monkeypatch.setitem(sys.modules, "neighbour", neighbour)
+    source = FRESH_MODULE.replace("nn.Linear", "Layer(), nn.Linear")
+    (tmp_path / "mine.py").write_text(f"from neighbour import Layer\n{source}")
+    own = {"model": BUILT | {"path": str(tmp_path / "mine.py")}}
+    run(tiny, tmp_path / "run", own)
+    if not is_finished:
+        (tmp_path / "run" / "results.json").unlink()
+    neighbour.Layer = torch.nn.ReLU
+    with pytest.raises(pk.ProbekitError, match="model that has since changed"):
+        run(tiny, tmp_path / "run", own)
+
+
+def test_a_change_behind_a_hugging_face_name_is_seen(tiny, tmp_path, monkeypatch):
+    def publish(seed):
+        monkeypatch.setattr(
+            "probekit.models.checkpoints.loading.load_hugging_face",
+            lambda *_, **__: pk.recurrent(pk.mess3(), "tanh", seed, d_model=4),
+        )
+
+    own = {"model": {"name": "hf://someone/model"}}
+    publish(0)
+    assert run(tiny, tmp_path / "run", own) == run(tiny, tmp_path / "run", own)
+    publish(1)
+    with pytest.raises(pk.ProbekitError, match="model that has since changed"):
+        run(tiny, tmp_path / "run", own)
+
+
+def test_rounding_is_not_a_change_of_model():
+    model = pk.recurrent(pk.mess3(), "gru", d_model=8)
+    earlier = fingerprint(model)
+    assert has_fingerprint(model.moved(torch.device("cpu"), double=True), earlier)
+    with torch.no_grad():
+        model.network.head.weight *= 1.01
+    assert not has_fingerprint(model, earlier)
+
+
+def test_a_stopped_run_takes_a_new_option_for_reading_its_data(tiny, tmp_path):
+    np.savetxt(tmp_path / "data.txt", pk.mess3().sample(40, 5).tokens, fmt="%d")
+    own = {"data.path": str(tmp_path / "data.txt")}
+    first = run(tiny, tmp_path / "run", own)
+    own["data.unit"] = "word"
+    with pytest.raises(pk.ProbekitError, match="holds another run"):
+        run(tiny, tmp_path / "run", own)
+    (tmp_path / "run" / "results.json").unlink()
+    assert run(tiny, tmp_path / "run", own)["train"]["steps"] == first["train"]["steps"]
+    assert read_task(tmp_path / "run")["data"]["unit"] == "word"

@@ -17,6 +17,7 @@ from typing import Any
 from probekit import __version__
 from probekit.errors import ProbekitError, notify
 from probekit.files import read_file, write_file
+from probekit.reporting.folder import OutputFolder
 from probekit.reporting.format_1 import TASK_FILE
 from probekit.runs.folder import claimed
 from probekit.runs.inputs import input_files, named_paths, with_paths
@@ -100,8 +101,8 @@ def _collect(future: Any, cell: Cell, folder: Path) -> Outcome:
     finally:
         future.release()
     try:
-        with claimed(folder, cell.task, overwrite=False):
-            unpack_run(files, folder)
+        with claimed(folder, cell.task, overwrite=False) as output:
+            unpack_run(files, output)
     except ProbekitError as error:
         return Outcome(str(error))
     return outcome
@@ -119,8 +120,8 @@ def _run_cell(job: _Wrapped, inputs: Files) -> tuple[Outcome, Files]:
         for name, content in inputs.items():
             write_file(mirror / name, content)
         local: Task = with_paths(task, lambda path: str(mirror / mirrored(path)))
-        with claimed(folder, local, overwrite=False):
-            unpack_run(saved, folder)
+        with claimed(folder, local, overwrite=False) as output:
+            unpack_run(saved, output)
         # Dask marks its workers as daemons, which may start no process, for fear of orphans. This
         # child ends with its parent.
         multiprocessing.current_process().daemon = False
@@ -171,8 +172,9 @@ def pack_run(folder: Path, pattern: str = "**/*") -> Files:
     return {name: read_file(file, MAX_BYTES) for name, file in files.items()}
 
 
-def unpack_run(files: Mapping[str, bytes], folder: Path) -> None:
-    """Write nothing unless every file belongs inside `folder`."""
+def unpack_run(files: Mapping[str, bytes], output: OutputFolder) -> None:
+    """Write the files in `output`, or none of them if any does not belong inside it."""
+    folder = output.path
     for name in files:
         if not (_is_run_file(name) and (folder / name).resolve().is_relative_to(folder.resolve())):
             raise ProbekitError(
@@ -180,7 +182,7 @@ def unpack_run(files: Mapping[str, bytes], folder: Path) -> None:
                 "Nothing of it was kept. Check the worker, and any links in that folder."
             )
     for name in sorted(files, key=lambda name: name == "results.json"):  # it marks a finished run
-        write_file(folder / name, files[name])
+        output.write(name, files[name])
 
 
 def _is_run_file(name: object) -> bool:

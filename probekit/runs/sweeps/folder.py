@@ -7,7 +7,6 @@ from pathlib import Path
 import tomli_w
 
 from probekit.errors import ProbekitError
-from probekit.files import write_file
 from probekit.reporting.folder import LOCK, RECORD, OutputFolder, locked
 from probekit.reporting.format_1 import SWEEP_FILE, SWEEP_HEADER, TASK_FILE
 from probekit.reporting.record import RESULTS_FILE
@@ -48,7 +47,7 @@ def claimed(path: Path, plan: Plan, overwrite: bool) -> Iterator[OutputFolder]:
 
 
 def store_plan(folder: OutputFolder, plan: Plan) -> None:
-    write_file(folder.path / SWEEP_FILE, _text(plan))
+    folder.write(SWEEP_FILE, _text(plan))
 
 
 def _text(plan: Plan) -> str:
