@@ -45,6 +45,16 @@ class Gain:
     uncorrected_p_value: float
     is_limited_by_draws: bool
 
+    def is_shown(self, level: float) -> bool | None:
+        """Return True if the gain is significant, False if there is none, and otherwise None."""
+        return True if self.p_value < level else False if self.value <= 0 else None
+
+    def __str__(self) -> str:
+        p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"
+        ends = self.value, self.low, self.high
+        value, low, high = (f"{x:.2f}" if x < 0.99 else f"{x:.4f}" for x in ends)
+        return f"gain {value} ({low} to {high}), {p_value}"
+
 
 def gain_over(
     loss: Floats,

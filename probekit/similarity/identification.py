@@ -224,5 +224,5 @@ def _guarantee(distance: float, fg: float, rank: int, conditions: Mapping[str, b
         figures = f"which guarantees a d_fg of at most {bound:.2g}; it is {fg:.2g}"
     else:
         figures = f"and guarantees nothing unless it is under {0.5 / rank:.2g}; d_fg is {fg:.2g}"
-    claim = "The outputs force agreement in the directions that they fix"
+    claim = "The outputs bound the difference in the directions that they fix"
     return Check("bound", claim, passed, f"d_LLV is {distance:.2g}, {figures}")

@@ -81,7 +81,7 @@ def cca(
     rows = PairedRows(X, Y, weights)
     pair = _pair(rows)
     ranks = pair.x.rank, pair.y.rank
-    if len(rows.used) <= sum(ranks):
+    if not pair.has_enough_rows(len(rows.used)):
         raise ProbekitError(
             f"{len(rows.used):,} rows are too few for representations of rank {ranks[0]} and "
             f"{ranks[1]}: canonical correlations of 1 would be found for any pair. Use at least "

@@ -53,7 +53,7 @@ def test_the_exact_filter_follows_as_the_ideal_observer_does(exact):
     assert line["delay_low"] < line["delay"] < line["delay_high"]
     assert line["r2"] == pytest.approx(1)
     assert max(line["untrained_r2"], line["history_r2"]) < 0.99
-    assert not exact.warnings
+    assert not exact.warnings and exact.checks[0].passed
 
 
 def test_the_ideal_curve_is_that_of_a_filter_written_out(exact):
@@ -72,6 +72,7 @@ def test_the_ideal_curve_is_that_of_a_filter_written_out(exact):
 
 def test_a_site_that_knows_nothing_has_no_delay(exact):
     assert exact.table.loc["clock", ["delay", "delay_low", "delay_high"]].isna().all()
+    assert exact.table.at["clock", "p_value"] > 0.05
 
 
 def test_a_filter_that_expects_more_switches_is_sooner_and_worse():

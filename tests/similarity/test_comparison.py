@@ -1,5 +1,6 @@
 import copy
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 import probekit as pk
 from probekit import similarity as sim
 from probekit.models.devices import seeded
+from probekit.similarity.covariances import Pair
 
 MESS3 = pk.mess3()
 LENGTH = 6
@@ -106,6 +108,17 @@ def test_a_change_in_unidentified_directions_is_reported_as_such(disturb):
     assert expected != pytest.approx(1, abs=1e-3)
 
 
+def test_rounding_is_not_counted_among_the_directions_that_are_left():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        x = rng.normal(size=(200, 12)) * np.logspace(0, -4, 12) @ rng.normal(size=(12, 12))
+        pair = Pair.of(x, x, np.ones(200))
+        left = pair.without(
+            *(side.remover([rng.normal(size=(12, 4))]) for side in (pair.x, pair.y))
+        )
+        assert left.x.rank == left.y.rank == 8
+
+
 def test_every_figure_matches_a_direct_computation_on_all_words(trained):
     a, b, _ = trained
     sites, measures = ["blocks.0.state"], ["cca", "gulp", "procrustes", "shape_angle"]
@@ -135,10 +148,11 @@ def test_two_families_predict_alike_and_hold_the_same_beliefs(trained, tmp_path)
     result = pk.compare(*trained[:2], MESS3, measures="cka")
     assert result.verdict == "similar_predictions"
     finding, *lines = result.summary.splitlines()
-    assert finding == "Similar predictions: the two models make nearly the same predictions."
+    assert finding.startswith("Similar predictions: on 1,092 prefixes, the two models make nearly")
     assert lines[:-1] == list(map(str, result.checks))
     passed = {check.name: check.passed for check in result.checks}
-    assert passed["predictions"] and passed["beliefs"] and passed["elsewhere"] is False
+    assert passed["predictions"] and passed["elsewhere"] is False
+    assert passed["beliefs"] is None  # untrained networks read Mess3 nearly as well
     beliefs = result.subspaces.loc["beliefs"]
     assert beliefs.cka > beliefs.untrained_cka > 0.5 > 0.1 > beliefs.shuffled_cka
     assert result.subspaces.at["elsewhere", "cka"] < result.subspaces.at["identified", "cka"]
@@ -165,6 +179,11 @@ def test_a_list_gives_the_matrix_of_its_pairs(trained):
     assert all(result.plot(kind).axes for kind in result.plots())
     assert result.summary.startswith("Similar predictions: among 3 models")
     assert result.checks[0].passed and result.checks[0].figures.startswith("3 of 3 pairs")
+
+
+def test_readouts_that_agree_exactly_beat_untrained_ones(trained):
+    result = pk.compare(trained[0], trained[0], MESS3, measures="cka", length=5)
+    assert result.checks[1].name == "beliefs" and result.checks[1].passed
 
 
 @pytest.mark.parametrize(("process", "rank"), [(pk.rrxor(), 1), (pk.group("S4"), 8)])
@@ -203,3 +222,28 @@ def test_mistakes_are_refused_with_their_cause():
     ]:
         with pytest.raises(pk.ProbekitError, match=cause):
             pk.compare(*arguments)
+
+
+def test_rounding_is_no_difference_between_embeddings():
+    a = network()
+    b = copy.deepcopy(a)
+    b.final.change = lambda f: f.half().float()
+    assert compare(a, b).verdict == "equivalent"
+
+
+def test_too_few_rows_cannot_show_that_embeddings_are_equivalent():
+    """With fewer rows than features, a linear map relates any two embeddings."""
+    a = network(symbols=2, width=96)
+    b, unseen = copy.deepcopy(a), torch.eye(96) - a.head.weight.data.pinverse() @ a.head.weight.data
+    b.final.change = lambda f: 2 * f + torch.sin(9 * f) @ unseen
+    b.head.weight.data /= 2
+    models = (pk.wrap(module, sites=["final"]) for module in (a, b))
+    assert pk.compare(*models, pk.rrxor(), length=6).verdict == "similar_predictions"
+
+
+def test_nothing_is_said_of_final_embeddings_that_were_not_read():
+    models = (pk.wrap(network(), sites=["embed"]) for _ in range(2))
+    with mock.patch.object(type(pk.wrap(network())), "unembedding", return_value=None):
+        result = pk.compare(*models, MESS3, length=5)
+    assert result.verdict == "similar_predictions"
+    assert {"final", "elsewhere"} <= set(result.untested)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
 
-from probekit.analyses.compare.gathering import gather
 from probekit.analyses.compare.result import MEASURES, Comparison, ComparisonMatrix
-from probekit.analyses.compare.tables import compare_pair, gather_pairs
+from probekit.analyses.compare.scores import gather
+from probekit.analyses.compare.verdict import compare_pair, gather_pairs
 from probekit.data.rows import MAX_ROWS
 from probekit.errors import ProbekitError, require_choice
 from probekit.evidence.dataset import Request, require_process
@@ -118,7 +118,7 @@ def _run(
 ) -> Comparison | ComparisonMatrix:
     found = gather(list(setups.values()), draws, progress)
     pairs = {
-        (a, b): compare_pair(found, {a: i, b: j}, measures, found.dataset.seed)
+        (a, b): compare_pair(found, {a: i, b: j}, measures)
         for (i, a), (j, b) in combinations(enumerate(setups), 2)
     }
     return gather_pairs(pairs) if is_list else pairs["A", "B"]
@@ -133,7 +133,7 @@ def _about(label: str) -> Iterator[None]:
 
 
 def _arguments(arguments: tuple[Any, ...], process: Any) -> tuple[dict[str, Any], Process, bool]:
-    """The models by label, the process, and whether the models came as a list."""
+    """Return the models by label, the process, and whether the models came as a list."""
     *models, process = arguments if process is None and arguments else (*arguments, process)
     if len(models) == 2:
         return dict(zip("AB", models, strict=True)), process, False
@@ -149,7 +149,7 @@ def _arguments(arguments: tuple[Any, ...], process: Any) -> tuple[dict[str, Any]
 
 
 def _sites(model: Model, asked: str | Sequence[str] | None, is_list: bool) -> list[str]:
-    """The sites to read, with the final embedding last."""
+    """Return the sites to read, with the final embedding last."""
     names = list(model.resolve_sites(asked))
     final = model.final_site or names[-1]
     if asked is None and is_list:

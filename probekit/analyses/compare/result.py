@@ -41,7 +41,8 @@ class Comparison(Result):
 
     Attributes:
         verdict: `"equivalent"`, `"unidentified_difference"`, `"similar_predictions"` or
-            `"different_predictions"`. The first two mean that the outputs are the same.
+            `"different_predictions"`. The first two mean that the outputs are the same, and need
+            both unembeddings.
         models: Each one's loss, KL from the ideal observer and to the other, and belief R².
         subspaces: The measures on the `final` embeddings, inside the `identified` subspace,
             between the readouts of the `beliefs`, and `elsewhere`.
@@ -68,11 +69,11 @@ class Comparison(Result):
 
     @property
     def llv(self) -> float:
-        """d_LLV."""
+        """d_LLV (Nielsen et al. 2025), a distance between the two models' predictions."""
         return self.identifiability.llv
 
     def matrix(self, column: str = "cka") -> pd.DataFrame:
-        """One column of `table`, with A's sites down and B's across."""
+        """Return one column of `table`, with A's sites down and B's across."""
         require_choice("column", column, self.table.columns)
         down, across = (self.table.index.unique(level) for level in (0, 1))
         return self.table[column].unstack().loc[down, across]
@@ -153,7 +154,7 @@ class ComparisonMatrix(Result):
     pairs: Mapping[tuple[str, str], Comparison]
 
     def matrix(self, column: str = "final_cka") -> pd.DataFrame:
-        """A column of `table` for every two models, or for `"kl"`, KL(row ‖ column)."""
+        """Return a column of `table` for every two models, or for `"kl"`, KL(row ‖ column)."""
         require_choice("column", column, ["kl", "llv", *self.table.filter(like="cka")])
         above, below = ("kl_a_b", "kl_b_a") if column == "kl" else (column, column)
         matrix = pd.DataFrame(np.nan, self.models.index, self.models.index)
@@ -209,8 +210,8 @@ cka: 1 for representations that differ by a shift, a rotation and an overall sca
 of basis lowers it, though no output could show that change.
 cca: 1 for representations that differ by any invertible affine map.
 shuffled: the same score with the rows of the two models paired at random.
-untrained: the same score between the two networks with each parameter's entries permuted. \
-Networks that read the same tokens are alike before any training.
+untrained: the same score between untrained twins of the two models, of the kind that is most \
+alike. Networks that read the same tokens are alike before any training.
 final: the input of the unembedding, or the last site where that is unknown.
 identified: the directions of the final embedding that the outputs fix, in the logits' coordinates.
 beliefs: held-out readouts of the ideal observer's belief, at each model's best site.

@@ -5,24 +5,27 @@ Dimensions: n sequences, L positions, l of them held out.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from probekit.arrays import Floats, Ints
-from probekit.data.folds import N_FOLDS, TRAIN_ONLY
+from probekit.data.folds import TRAIN_ONLY
 from probekit.data.rows import MAX_ROWS, Rows, every_position
 from probekit.errors import ProbekitError, require_int
-from probekit.evidence.context import MAX_CONTROL_WIDTH
+from probekit.evidence.context import MAX_CONTROL_WIDTH, history_depth
 from probekit.evidence.controls import HISTORY
-from probekit.evidence.readouts.features import Features, NonFiniteActivations
+from probekit.evidence.evaluation import Scorer
+from probekit.evidence.readouts.features import Batches, Features, NonFiniteActivations
+from probekit.evidence.readouts.score import Score, Wanted
 from probekit.evidence.statistics import mean_interval
-from probekit.linear.cross_validation import FoldMoments, cross_validate, members_by_fold
+from probekit.linear.cross_validation import members_by_fold
 from probekit.processes.compositions import Mixture
 from probekit.processes.process import ImpossibleSequence
 
+TARGET = "components"  # a mixture's name for the posterior over its components
 _CLEARLY = 3  # standard errors
 
 
@@ -31,12 +34,12 @@ class Reading:
     """One reader's view of the switching sequences, at the positions that are held out."""
 
     margin: Floats  # [n, l]: P(new component) - P(old)
-    r2: float  # against the ideal posterior, from the switch on
+    loss: Floats  # [n]: the squared error against the ideal posterior, from the switch on
 
     @classmethod
     def mean(cls, draws: Sequence[Reading]) -> Reading:
-        margins, scores = [draw.margin for draw in draws], [draw.r2 for draw in draws]
-        return cls(np.mean(margins, axis=0), float(np.mean(scores)))
+        margins, losses = [draw.margin for draw in draws], [draw.loss for draw in draws]
+        return cls(np.mean(margins, axis=0), np.mean(losses, axis=0))
 
 
 class SwitchTrials:
@@ -60,8 +63,7 @@ class SwitchTrials:
         switching = every_position(batch.tokens, mixture.n_symbols)
         self.switching = replace(switching, fold=self._folds(batch.tokens)[switching.sequence])
         self._old, self._new = batch.components[:, 0], batch.components[:, -1]
-        posterior = mixture.belief_targets()["components"]
-        self._target, self._truth = posterior(rows.beliefs), posterior(batch.beliefs)
+        self._truth = mixture.belief_targets()[TARGET](batch.beliefs)
         if self._truth[:, position:].var(axis=(0, 1)).sum() < 1e-20:
             raise ProbekitError(
                 "The ideal observer cannot tell these components apart, so there is no switch to "
@@ -70,39 +72,51 @@ class SwitchTrials:
         seen = np.arange(self.depth, rows.length + 1) - position
         self.tokens_since = pd.Index(seen, name="tokens_since")
         self.ideal = self._reading(self._truth)
-        self.missing = Reading(np.full_like(self.ideal.margin, np.nan), np.nan)
+        self.missing = Reading(np.full_like(self.ideal.margin, np.nan), np.full(trials, np.nan))
+        mean = self._truth[:, position:].mean(axis=(0, 1))
+        self.baseline = self._reading(np.broadcast_to(mean, self._truth.shape)).loss
 
-    def follow(self, fitted_on: Features, read_on: Features) -> dict[str, Reading]:
-        """Fit on the features of the ordinary rows, and read those of the switching ones."""
-        rows, sites, k = self.ordinary, list(fitted_on.widths), self._target.shape[1]
-        folds = {site: FoldMoments.empty(N_FOLDS, d, k) for site, d in fitted_on.widths.items()}
-        for part, found in fitted_on.batches(sites):
-            for site, x in found.items():
-                folds[site].update(x, self._target[part], rows.weight[part], rows.fold[part])
-                if not folds[site].is_finite:
-                    raise NonFiniteActivations.at(site)
-        maps = {site: cross_validate(folds[site]).maps for site in sites}
-        read = {site: np.empty((len(self.switching), k)) for site in sites}
-        for part, found in read_on.batches(sites):
+    def follow(self, readouts: Mapping[str, Score], features: Features) -> dict[str, Reading]:
+        """Read each site of the switching rows with the readout that never saw their fold."""
+        read = {site: np.empty((len(self.switching), self._truth.shape[-1])) for site in readouts}
+        for part, found in features.batches(list(readouts)):
             for fold, members in members_by_fold(self.switching.fold[part]):
                 for site, x in found.items():
-                    read[site][part][members] = maps[site][fold].predict(x[members])
-        return {site: self._reading(read[site].reshape(self._truth.shape)) for site in sites}
+                    read[site][part][members] = readouts[site].by_fold[fold].predict(x[members])
+        for site, values in read.items():
+            if not np.isfinite(values).all():
+                raise NonFiniteActivations.at(site)
+        return {site: self._reading(x.reshape(self._truth.shape)) for site, x in read.items()}
 
-    def history(self) -> Reading:
-        if 2 * self.mixture.n_symbols > MAX_CONTROL_WIDTH:  # the two would not share their columns
+    def history(self, scorer: Scorer) -> Reading:
+        """Return the reading of a linear function of the tokens, or `missing` if there is none."""
+        n_symbols, depth = self.mixture.n_symbols, history_depth(self.ordinary)
+        if depth * n_symbols > MAX_CONTROL_WIDTH:
             return self.missing
-        both = (HISTORY.features(rows, None) for rows in (self.ordinary, self.switching))
-        return self.follow(*(Features.of({HISTORY.name: x}) for x in both))[HISTORY.name]
+        both = [HISTORY.features(rows, None) for rows in (self.ordinary, self.switching)]
+        if any(x.shape[1] not in (depth * n_symbols, (depth + 1) * n_symbols) for x in both):
+            return self.missing  # each keeps its own commonest symbols, so their columns differ
+        fitted_on, read_on = (Features.of({HISTORY.name: x}) for x in both)
+
+        def dense(sites: Sequence[str]) -> Batches:  # the solver for sparse features keeps no fit
+            for part, found in fitted_on.batches(sites):
+                yield part, {name: x.toarray() for name, x in found.items()}
+
+        scores = scorer.score(Features(fitted_on.widths, stream=dense), Wanted.REFIT)
+        return self.follow(scores[TARGET], read_on)[HISTORY.name]
+
+    def r2(self, reading: Reading) -> float:
+        """Return the R² against the ideal posterior, from the switch on."""
+        return float(1 - reading.loss.sum() / self.baseline.sum())
 
     def delay(self, reading: Reading) -> float:
-        """When the mean margin crosses 0. NaN for a reader that only hovers there."""
+        """Return when the mean margin crosses 0. NaN for a reader that only hovers there."""
         margin = reading.margin[:, self.position - self.depth :]
         mean, noise = margin.mean(axis=0), _CLEARLY * margin.std(axis=0) / np.sqrt(len(margin))
         return _crossing(mean) if mean[0] < -noise[0] and (mean > noise).any() else np.nan
 
     def interval(self, reading: Reading) -> Floats:
-        """The 95% interval of the delay over the sequences. NaN where it reaches past the end."""
+        """Return the delay's 95% interval over the sequences. NaN where it reaches past the end."""
         if np.isnan(self.delay(reading)):
             return np.full(2, np.nan)
         margin = reading.margin[:, self.position - self.depth :]
@@ -110,7 +124,7 @@ class SwitchTrials:
         return np.where(np.isfinite(ends), ends, np.nan)
 
     def _folds(self, tokens: Ints) -> Ints:
-        """The fold of each sequence's subtree. Any will do for one that no ordinary row is in."""
+        """Return the fold of each sequence's subtree. Any will do if no ordinary row is in it."""
         roots = np.flatnonzero(self.ordinary.position == self.depth - 1).tolist()
         known = {tuple(self.ordinary.prefix(row)): self.ordinary.fold[row] for row in roots}
         return np.array([known.get(tuple(root), 0) for root in tokens[:, : self.depth]])
@@ -119,12 +133,11 @@ class SwitchTrials:
         each = np.arange(len(posterior))
         margin = posterior[each, :, self._new] - posterior[each, :, self._old]
         truth, read = self._truth[:, self.position :], posterior[:, self.position :]
-        r2 = 1 - ((read - truth) ** 2).mean() / truth.var(axis=(0, 1)).mean()
-        return Reading(margin[:, self.depth - 1 :], float(r2))
+        return Reading(margin[:, self.depth - 1 :], ((read - truth) ** 2).sum(axis=(1, 2)))
 
 
 def _crossing(margin: Floats) -> float:
-    """Where a curve first passes 0, between tokens."""
+    """Return where a curve first passes 0, between tokens. Infinite if it never does."""
     after = int(np.argmax(margin > 0))
     if after == 0:
         return 0.0 if margin[0] > 0 else np.inf

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from probekit.analyses.switch.readings import Reading, SwitchTrials
-from probekit.arrays import Floats
+from probekit.analyses.switch.readings import TARGET, Reading, SwitchTrials
 from probekit.data.rows import MAX_ROWS
 from probekit.errors import ProbekitError
-from probekit.evidence.dataset import Request, require_process
+from probekit.evidence.dataset import Request, dataset_with_targets, require_process
+from probekit.evidence.evaluation import Evaluation, Scorer, evaluate
 from probekit.evidence.predictions import prediction_warnings
-from probekit.evidence.readouts.features import Features
+from probekit.evidence.readouts.score import Scores
 from probekit.evidence.setup import Setup, activations_at, set_up
+from probekit.evidence.statistics import Gain, gain_over
 from probekit.evidence.untrained import UNTRAINED_DRAWS, for_each_untrained
+from probekit.evidence.verdict import LEARNED_P
 from probekit.models.components import site_among
 from probekit.models.model import Model
 from probekit.plans import Plan, planned
 from probekit.plots import interventions
 from probekit.processes.compositions import Mixture
 from probekit.processes.process import Process
-from probekit.progress import progress_bar
+from probekit.reporting.checks import Check, summary_of
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell as number
 
@@ -49,8 +52,8 @@ class SwitchResult(Result):
     def plots(self) -> dict[str, Plot]:
         caption = (
             f"The posterior over components around a switch: the ideal observer's, and the "
-            f"readouts of {self.site}, an untrained network and the history. Each changes its "
-            "mind where it crosses 0."
+            f"readouts of {self.site} and of its controls, as means over the sequences. Each "
+            "changes sides where it crosses 0."
         )
         return {"curves": Plot(caption, self._draw_curves)}
 
@@ -111,66 +114,94 @@ def probe_switch(
 
 
 def _run(setup: Setup, switches: SwitchTrials, progress: bool) -> SwitchResult:
-    model, names, features = setup.model, setup.sites, setup.source.features
-    mixture, trials, seed = switches.mixture, len(switches.ideal.margin), switches.seed
-    n_networks = 1 + sum(map(len, setup.untrained.values()))
-    with progress_bar(n_networks, "Following the switch", progress) as bar:
+    scorer = Scorer(dataset_with_targets(setup.dataset, TARGET))
+    evaluation = evaluate(scorer, setup.source, progress, scores_only=True)
 
-        def follow(network: Model, ordinary: Features | None = None) -> dict[str, Reading]:
-            ordinary = ordinary or activations_at(network, switches.ordinary, features)
-            found = switches.follow(ordinary, activations_at(network, switches.switching, features))
-            bar.update()
-            return found
+    def follow(scores: Scores, make: Callable[[], Model]) -> dict[str, Reading]:
+        features = activations_at(make(), switches.switching, setup.source.features)
+        return switches.follow(scores[TARGET], features)
 
-        trained = follow(model, features)
-        families, warnings = for_each_untrained(setup.untrained, follow)
-    history, lines = switches.history(), {}
-    curves: dict[tuple[str, str], Floats] = {}
-    for site in names:
-        means = [Reading.mean([draw[site] for draw in draws]) for draws in families.values()]
-        twin = max(means, key=lambda reading: reading.r2, default=switches.missing)
-        readers = {"ideal": switches.ideal, "model": trained[site], "untrained": twin}
-        readers["history"] = history
+    trained, history = follow(evaluation.model, lambda: setup.model), switches.history(scorer)
+    draws = {
+        family: [partial(follow, *draw) for draw in zip(own, setup.untrained[family], strict=True)]
+        for family, own in evaluation.untrained.items()
+    }
+    families, notes = for_each_untrained(draws, lambda readings: readings)
+    lines, curves, gains = {}, {}, {}
+    for site, own in trained.items():
+        twins = [[draw[site] for draw in family] for family in families.values()]
+        twin = max(map(Reading.mean, twins), key=switches.r2, default=switches.missing)
+        readers = {"ideal": switches.ideal, "model": own, "untrained": twin, "history": history}
         curves |= {(site, name): reading.margin.mean(axis=0) for name, reading in readers.items()}
-        low, high = switches.interval(trained[site])
+        low, high = switches.interval(own)
         lines[site] = (
-            {"delay": switches.delay(trained[site]), "delay_low": low, "delay_high": high}
-            | {f"{name}_delay": switches.delay(r) for name, r in readers.items() if name != "model"}
-            | {"r2": trained[site].r2, "untrained_r2": twin.r2, "history_r2": history.r2}
+            {"delay": switches.delay(own), "delay_low": low, "delay_high": high}
+            | {f"{name}_delay": switches.delay(r) for name, r in readers.items() if r is not own}
+            | {"r2": switches.r2(own)}
+            | {f"{name}_r2": switches.r2(readers[name]) for name in ("untrained", "history")}
         )
+        if twins:  # each sequence is a group
+            losses = [[reading.loss for reading in family] for family in twins]
+            gains[site] = gain_over(own.loss, losses, switches.baseline, len(trained))
+            lines[site] |= {"gain": gains[site].value, "p_value": gains[site].p_value}
+        else:
+            lines[site] |= {"gain": np.nan, "p_value": np.nan}
     table = pd.DataFrame.from_dict(lines, orient="index").rename_axis("site")
-    best = str(table["r2"].idxmax())
-    if (error := setup.prediction_error()) is not None:
-        warnings += prediction_warnings(error, mixture, switches.ordinary)
-    if not switches.mixture.switch_rate:
+    best, mixture, rows = str(table["r2"].idxmax()), switches.mixture, switches.ordinary
+    checks = (_untrained_check(table.loc[best], gains.get(best)),)
+    return SwitchResult(
+        summary=_summary(table.loc[best], best, checks),
+        checks=checks,
+        table=table,
+        warnings=(*notes, *_warnings(evaluation, mixture)),
+        settings={
+            "model": setup.model.name, "process": mixture.name, "length": rows.length,
+            "position": switches.position, "trials": len(switches.baseline), "rows": len(rows),
+            "seed": switches.seed,
+        },
+        site=best,
+        curves=pd.DataFrame(curves, switches.tokens_since).rename_axis(columns=["site", "reader"]),
+    )  # fmt: skip
+
+
+def _untrained_check(line: Any, gain: Gain | None) -> Check:
+    claim = "Follows the ideal posterior better than untrained networks"
+    if gain is None:
+        return Check("untrained", claim, None, "they could not be run")
+    figures = f"R² {number(line['r2'])} against {number(line['untrained_r2'])}; {gain}"
+    return Check("untrained", claim, gain.is_shown(LEARNED_P), figures)
+
+
+def _summary(line: Any, site: str, checks: Sequence[Check]) -> str:
+    def delay(column: str) -> str:
+        if np.isnan(line[column]):
+            return "is not seen to change sides before the sequence ends"
+        return f"changes sides after {line[column]:.1f} tokens"
+
+    interval = ""
+    if not np.isnan(line["delay"]):
+        high = "past the end" if np.isnan(line["delay_high"]) else f"{line['delay_high']:.1f}"
+        interval = f" (95% interval {line['delay_low']:.1f} to {high})"
+    finding = (
+        f"After a switch of component, the mean readout of {site} {delay('delay')}{interval}, and "
+        f"the ideal observer's mean belief {delay('ideal_delay')}."
+    )
+    remarks = []
+    if not np.isnan(line["history_r2"]):
+        remarks.append(f"A linear function of the tokens has R² {number(line['history_r2'])}.")
+    if line["delay"] < line["ideal_delay"] - 0.05:  # by enough to show in the sentence
+        remarks.append("Sooner than the ideal observer is not better: a short memory can do that.")
+    return summary_of(finding, checks, [" ".join(remarks)])
+
+
+def _warnings(evaluation: Evaluation, mixture: Mixture) -> list[str]:
+    dataset, error = evaluation.dataset, evaluation.prediction_error
+    warnings = [*dataset.doubts, *evaluation.notes]
+    if error is not None:
+        warnings += prediction_warnings(error, mixture, dataset.rows)
+    if not mixture.switch_rate:
         warnings.append(
             "This mixture never switches by itself, so the ideal observer does not expect it and "
             "the readout was fitted without one. Give it a switch_rate."
         )
-    settings = {"model": model.name, "process": mixture.name, "length": switches.ordinary.length}
-    settings |= {"position": switches.position, "trials": trials, "rows": len(switches.ordinary)}
-    return SwitchResult(
-        summary=_summary(table.loc[best], best),
-        table=table,
-        warnings=(*warnings, *model.assumptions),
-        settings=settings | {"seed": seed},
-        site=best,
-        curves=pd.DataFrame(curves, switches.tokens_since).rename_axis(columns=["site", "reader"]),
-    )
-
-
-def _summary(line: Any, site: str) -> str:
-    def tokens(column: str) -> str:
-        if column == "untrained_delay" and np.isnan(line["untrained_r2"]):
-            return "could not be run"
-        if np.isnan(line[column]):
-            return "does not clearly change its mind"
-        return f"takes {line[column]:.1f} tokens"
-
-    return (
-        f"After a switch of component, the readout of {site} {tokens('delay')}, where the ideal "
-        f"observer {tokens('ideal_delay')} and an untrained network {tokens('untrained_delay')}. "
-        f"From the switch on, it matches the ideal posterior with R² {number(line['r2'])}, against "
-        f"{number(line['untrained_r2'])} untrained and {number(line['history_r2'])} from the "
-        "history. Sooner than the ideal observer is not better: a short memory does that."
-    )
+    return [*warnings, *evaluation.source.notes]
