@@ -16,8 +16,6 @@ nav:
       - localising.md
       - tracking.md
       - comparing.md
-      - similarity.md
-      - state-cost.md
       - extraction.md
       - tasks.md
       - sweeps.md
@@ -27,7 +25,6 @@ nav:
       - own-processes.md
       - sequence-files.md
       - learning-hmms.md
-      - hmm-methods.md
   - Models:
       - models.md
       - recurrent.md
