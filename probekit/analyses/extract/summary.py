@@ -293,11 +293,11 @@ def _two_tables_check(found: Search) -> Check:
         "none" if rank is None else rank + added_start
         for rank in (found.marked_rank(), found.marked_rank(smaller=True))
     )
-    figures = f"this one marks {own}, and one whose pasts and futures are a token shorter {smaller}"
+    figures = f"this one marks {own}; with pasts and futures a token shorter, it marks {smaller}"
     if own == smaller and not found.is_clear:
-        figures += "; leave n_states out"
+        figures += ". Leave n_states out"
     elif not found.is_clear:
-        figures += "; a greater length may settle it"
+        figures += ". A greater length may settle it"
     return Check(name, claim, found.is_clear, figures)
 
 

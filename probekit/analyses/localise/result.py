@@ -224,7 +224,9 @@ class Summary:
             "Writes it, but is not needed for the predictions": writes & ~to_predict,
             "Needed, but writes little of it": self.table["needed"] & ~writes,
             "Needed for the predictions, but not for the readout": to_predict & ~to_read,
-            "Needed for the readout alone": to_read & ~to_predict & ~writes.fillna(False),
+            "Needed for the readout, but not for the predictions": to_read
+            & ~to_predict
+            & ~writes.fillna(False),
         }
         if self.table["kl"].isna().all():
             kinds = {"Needed for the readout": to_read}
