@@ -118,8 +118,12 @@ def test_rwkv_resumes(tmp_path, monkeypatch):
     torch.testing.assert_close(trained(folder=tmp_path), trained(), atol=0, rtol=0)
 
 
-def test_mamba_2_runs_few_enough_sequences_for_its_padded_chunks():
+def test_mamba_2_is_read_in_short_chunks_and_within_the_budget():
     sizes = {"vocab_size": 3, "hidden_size": 8, "num_hidden_layers": 1, "state_size": 2}
-    config = transformers.Mamba2Config(**sizes, num_heads=4, head_dim=4, n_groups=1, chunk_size=64)
-    n_sequences = pk.wrap(transformers.Mamba2ForCausalLM(config)).cells_per_batch(6) // 6
-    assert n_sequences * 4 * 64**2 == 2**24
+    config = transformers.Mamba2Config(**sizes, num_heads=8, head_dim=2, n_groups=1)
+    network, ids, seen = transformers.Mamba2ForCausalLM(config).eval(), torch.arange(6) % 3, []
+    model, mixer = pk.wrap(network), network.backbone.layers[0].mixer
+    mixer.register_forward_pre_hook(lambda *_: seen.append(mixer.chunk_size))
+    torch.testing.assert_close(model.logits(ids), network(ids[None]).logits)
+    assert seen == [16, 256]
+    assert model.batch_cells * 8 * 256 == 2**24  # each token meets a chunk's 256, in 8 heads

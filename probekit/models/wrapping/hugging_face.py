@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import math
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from probekit.errors import ProbekitError
 from probekit.models.model import PassEnded
 from probekit.models.twins.fresh import initialised_afresh
+from probekit.models.wrapping.chunked_scans import mixer_paths, scan_width, short_chunks
 from probekit.models.wrapping.stream.search import find_components
 from probekit.models.wrapping.tapped import BATCH_ENTRIES, ROOT, Tapped
 from probekit.models.wrapping.taps import Tap, Visitor, tensors_in
@@ -36,6 +36,7 @@ class HuggingFaceModel(Tapped):
         self.causal = not (is_encoder(config) or type(network).__name__.endswith("ForMaskedLM"))
         takes_cache = "use_cache" in inspect.signature(network.forward).parameters
         self._options = {"return_dict": True} | ({"use_cache": False} if takes_cache else {})
+        self._mixer_paths = mixer_paths(network)
         self.tokenizer = network.name_or_path or None
         self.usual_bos = getattr(config, "bos_token_id", None)
         self.name = Path(network.name_or_path).name or self.name
@@ -64,7 +65,8 @@ class HuggingFaceModel(Tapped):
     def call(self, ids: Tensor) -> Any:
         # The mask keeps a symbol that is also the padding token from being skipped.
         mask = torch.ones_like(ids)
-        return self.network(input_ids=ids, attention_mask=mask, **self._options)
+        with short_chunks(self._mixers(), ids.shape[1]):
+            return self.network(input_ids=ids, attention_mask=mask, **self._options)
 
     def _attention(self, ids: Tensor) -> dict[str, Tensor]:
         patterns: dict[str, Tensor] = {}
@@ -117,15 +119,12 @@ class HuggingFaceModel(Tapped):
             )
         return [f"{lists[0]}.{layer}" for layer in range(n_layers)]
 
-    def cells_per_batch(self, length: int, logits: bool = True) -> int:
-        # Mamba-2 pads each sequence to whole chunks, and forms [heads, chunk, chunk] for each.
-        cells = super().cells_per_batch(length, logits)
-        for part in self.network.modules():
-            chunk, heads = (vars(part).get(name) for name in ("chunk_size", "num_heads"))
-            if chunk and heads:
-                entries = math.ceil((length + self._offset) / chunk) * heads * chunk**2
-                cells = min(cells, max(BATCH_ENTRIES // entries, 1) * length)
-        return cells
+    def _cells_within_budget(self, whole_head: bool) -> int:
+        within_scans = [max(1, BATCH_ENTRIES // scan_width(mixer)) for mixer in self._mixers()]
+        return min([super()._cells_within_budget(whole_head), *within_scans])
+
+    def _mixers(self) -> list[Any]:
+        return [self.network.get_submodule(path) for path in self._mixer_paths]
 
     def _study_head(self, path: str) -> None:
         with self.evaluating():
