@@ -92,6 +92,7 @@ def fit_hmm_command() -> Callable[..., None]:
 
 
 def _keys(name: str, skip: int = 0, without: Collection[str] = ()) -> Keys:
+    """The declared arguments of a function after its first `skip`, by name."""
     return {key.name: key for key in declared(name)[skip:] if key.name not in without}
 
 
@@ -162,10 +163,10 @@ def _model_task(section: str, given: dict[str, Any]) -> Task:
     own = _among(given, _section_keys(section))
     first, *others = _model_sections(given)
     task = {"model": first, section: own | ({"models": others} if others else {})}
-    if first.get("kind") == "python":  # a module's sites are chosen when it is wrapped
-        sites = own.get("sites", [])
-        if real := [site for site in _listed(sites) if site != "concat"]:
-            first["sites"] = real
+    sites = own.get("sites", [])
+    real = [site for site in ([sites] if isinstance(sites, str) else sites) if site != "concat"]
+    if real and "model" in given:  # a module's sites are chosen when it is wrapped
+        first["sites"] = real
     if process := given.get("process") or _process_of_run(first.get("path")):
         task["process"] = process
 
@@ -179,8 +180,9 @@ def _model_task(section: str, given: dict[str, Any]) -> Task:
         if given.keys() & {"groups", "groups_column"}:
             raise ProbekitError("Groups need labels or a --process. Name one of those too.")
         task = {"extract": _among(own, ["length"])} | task
-    for name in [section, *task.keys() & {"extract"} - {section}]:
-        _follow_training(task, name)
+    _follow_training(task, section)
+    if section == "probe" and "extract" in task:
+        _follow_training(task, "extract")
     return task
 
 
@@ -213,7 +215,7 @@ def _model_sections(given: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _source(text: str) -> dict[str, Any]:
-    """What is not a path may be a Hugging Face name. Loading says so if it is neither."""
+    """The key that names a model: a path if there is one, or else a Hugging Face name."""
     return {"path" if os.path.exists(os.path.expanduser(text)) else "name": text}  # noqa: PTH110, PTH111
 
 
@@ -245,8 +247,8 @@ def _without_model(given: dict[str, Any]) -> dict[str, Any]:
         raise ProbekitError("Name either a model or --activations, not both.")
     renamed = {"activations": "path", "data": "tokens"}
     given = {renamed.get(name, name): value for name, value in given.items()}
-    for name in sorted(given.keys() - {"path", "process", *_section_keys("activations")}):
-        flag = name.replace("_", "-")
+    if unused := given.keys() - {"path", "process", *_section_keys("activations")}:
+        flag = min(unused).replace("_", "-")
         raise ProbekitError(f"--{flag} is for a model. Leave it out with --activations.")
     return given
 
@@ -267,10 +269,6 @@ def _fit_hmm_task(given: dict[str, Any]) -> Task:
 
 def _among(given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: given[name] for name in names if name in given}
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _run(task: Task, out: Path | None, overwrite: bool, device: str | None, progress: bool) -> None:

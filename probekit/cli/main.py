@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +13,7 @@ from probekit.cli.analyses import analysis_command, fit_hmm_command
 from probekit.errors import ProbekitError, ProbekitWarning
 from probekit.runs.analysis_table import ANALYSES
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "run": tasks.run,
     **{section.replace("_", "-"): analysis_command(section) for section in ANALYSES},
     "fit-hmm": fit_hmm_command(),

@@ -1,4 +1,4 @@
-"""A task's sequences and beliefs as an .npz file."""
+"""`probekit sample`: writes a task's sequences and beliefs as an .npz file."""
 
 import io
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def export_sample(
     overrides: Mapping[str, Any],
     overwrite: bool,
 ) -> dict[str, tuple[int, ...]]:
-    """Returns the shape of each array that was written."""
+    """Sample the process of a task, or a bare process. Returns the shape of each array written."""
     if path.suffix.lower() != ".npz":
         raise ProbekitError(f"The sample is a NumPy archive, so {path} must end in .npz.")
     refuse_to_overwrite(path, overwrite)
@@ -50,7 +50,7 @@ def export_sample(
 
 
 def _task(source: str) -> tuple[dict[str, Any], Path]:
-    """A process on its own counts as a task with nothing else."""
+    """The task that `source` names, and its folder. A bare process is a task with nothing else."""
     is_name = source.replace("-", "_").isidentifier() and source.islower() and source not in KINDS
     if is_name or source in builtin_tasks() or source.endswith(".toml") or Path(source).is_dir():
         file = find_task(source)

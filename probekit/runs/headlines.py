@@ -8,6 +8,7 @@ _NOT_FIGURES = ("summary", "warnings", "settings", "shown_table")
 
 
 def scalars(part: Part, prefix: str = "") -> dict[str, Any]:
+    """The entries of a section that are single values, with `prefix` before each name."""
     return {
         prefix + name: value
         for name, value in part.items()
@@ -16,7 +17,7 @@ def scalars(part: Part, prefix: str = "") -> dict[str, Any]:
 
 
 def at_site(part: Part) -> dict[str, Any]:
-    """Its single figures, and what its table `sites` has for its headline `site`, if it has one."""
+    """A section's single values, and those of the site that it leads with, if it has sites."""
     line = part.get("sites", {}).get(part.get("site"), {})
     return scalars(part) | scalars(line) | _lines(line)
 
@@ -33,6 +34,7 @@ def probe(part: Part) -> dict[str, Any]:
 
 
 def extract(part: Part) -> dict[str, Any]:
+    """The figures that the extraction has, its number of states, and any family's parameters."""
     figures = {name: value for name, value in scalars(part).items() if value is not None}
     return figures | {"n_states": part["n_states"]} | (part["parameters"] or {})
 
@@ -42,6 +44,7 @@ def compare(part: Part) -> dict[str, Any]:
 
 
 def train(part: Part) -> dict[str, Any]:
+    """The figures at the last step of training."""
     step = max(part["steps"], key=int)
     last = dict(part["steps"][step])
     if "length" in last:  # renamed, since a grid may vary the option train.length
@@ -54,5 +57,6 @@ def fit_hmm(part: Part) -> dict[str, Any]:
 
 
 def _lines(table: Part) -> dict[str, Any]:
+    """Every cell of a table, under the name `ROW.COLUMN`."""
     lines = {row: line for row, line in table.items() if isinstance(line, dict)}
     return {f"{row}.{name}": value for row, line in lines.items() for name, value in line.items()}

@@ -24,6 +24,7 @@ def with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
 
 
 def named_paths(task: Any) -> list[Path]:
+    """Every path that a task names itself."""
     found: list[str] = []
 
     def note(path: str) -> str:
@@ -48,6 +49,7 @@ def input_files(task: Any) -> list[Path]:
 
 
 def inputs_digest(task: Any) -> str:
+    """A digest of the contents of the task's input files."""
     digest = hashlib.sha256()
     for file in input_files(task):
         with suppress(OSError):  # whatever reads it says what is wrong
@@ -63,13 +65,14 @@ def _file_digest(path: Path, size: int, changed: int) -> bytes:
 
 
 def _files_at(path: Path) -> Iterator[Path]:
-    """A file, or what loading may read of a folder."""
+    """The file itself, or for a folder the files in it and in its checkpoints/."""
     with suppress(OSError):
         found = [*path.glob("[!.]*"), *path.glob("checkpoints/[!.]*")] if path.is_dir() else [path]
         yield from filter(Path.is_file, found)
 
 
 def _named_by_process_file(path: Path) -> list[Path]:
+    """The paths of the other process files that a process file names."""
     from probekit.data.process_documents import read_document
     from probekit.process_files.specs import resolved_spec
 

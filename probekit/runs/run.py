@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from probekit.errors import AnotherTrainingRun, ProbekitError, require_int, require_number
 from probekit.files import PathLike, as_path
+from probekit.reporting.folder import OutputFolder
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.runs.analysis_table import ANALYSES
 from probekit.runs.folder import claimed, is_finished
-from probekit.runs.made_from import MADE_FROM, made_from, refuse_stale, task_digest
+from probekit.runs.made_from import MADE_FROM, made_from, refuse_stale, stored_record, task_digest
 from probekit.runs.stage import PREPARATIONS, WITH_RESULTS, Run
 from probekit.runs.task import Task, stage
 
@@ -54,16 +55,23 @@ def run_task(
                 "--overwrite runs the task again."
             )
         else:
-            digest = task_digest(output.path)
-
-            def save(run: Run, is_whole: bool) -> None:
-                output.save(results_of(run, {MADE_FROM: made_from(run, digest, is_whole)}))
-                if not is_whole:
-                    show(output.path)
-
-            execute(Run(task, output.path, device, progress, say, output.record), save)
+            _run_in(output, Run(task, output.path, device, progress, say, output.record), show)
     show(folder)
     return read_results(folder)
+
+
+def _run_in(output: OutputFolder, run: Run, show: Callable[[Path], None]) -> None:
+    digest = task_digest(output.path)
+    # A whole result may be here without its report, and part of one must not replace it.
+    has_whole = RESULTS_FILE in output.written and not stored_record(output.path).get("unfinished")
+
+    def save(run: Run, is_whole: bool) -> None:
+        if is_whole or not has_whole:
+            output.save(results_of(run, {MADE_FROM: made_from(run, digest, is_whole)}))
+        if not (is_whole or has_whole):
+            show(output.path)
+
+    execute(run, save)
 
 
 def execute(run: Run, save: Callable[[Run, bool], None]) -> None:
@@ -158,7 +166,8 @@ def _run_sections(run: Run) -> None:
         run.results[section] = _plan(run, section).run()
 
 
-def _prepare(run: Run, sections: Any) -> None:
+def _prepare(run: Run, sections: Iterable[str]) -> None:
+    """Execute those of `sections` that the task has."""
     for section in sections:
         if section in run.task:
             stage(section).execute(run, **run.task[section])
@@ -168,11 +177,11 @@ def _plan(run: Run, section: str) -> Any:
     return stage(section).plan(run, **run.task[section])
 
 
-def _analyses(task: Any) -> list[str]:
+def _analyses(task: Mapping[str, Any]) -> list[str]:
     return [section for section in task if section in ANALYSES]
 
 
-def _needing_extraction(task: Any) -> list[str]:
+def _needing_extraction(task: Mapping[str, Any]) -> list[str]:
     """The analyses that will use the process that [extract] finds, for want of any other."""
     has_labels = task.get("data", {}).keys() & {"labels", "label_column"}
     if "extract" not in task or task.keys() & {"process", "fit_hmm", "train"} or has_labels:

@@ -54,7 +54,7 @@ def find_task(source: PathLike, kind: str = "") -> Path:
 
 
 def default_folder(source: PathLike) -> Path:
-    """runs/NAME, where NAME is that of the file, or of the folder that holds a task.toml."""
+    """The folder runs/NAME, named after the file, or after the folder that holds a task.toml."""
     path = Path(source).resolve()
     is_anonymous = path.name in ("task.toml", "sweep.toml")
     named = path.parent if is_anonymous else path
@@ -69,7 +69,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_task(source: PathLike, overrides: Mapping[str, Any] | None = None) -> Task:
-    """A built-in task by name, or a TOML file, with `overrides` such as {"train.steps": 200}."""
+    """Read a built-in task by name, or a TOML file, with `overrides` like {"seed": 1}."""
     path = find_task(source)
     return resolve_task(overridden(read_toml(path), anchored(overrides or {}, Path())), path.parent)
 
@@ -106,7 +106,7 @@ def anchored(overrides: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 
 def overridden(task: Mapping[str, Any], overrides: Mapping[str, Any]) -> Task:
-    """A copy with dotted keys set. A number in a key indexes a list."""
+    """A copy of the task with each dotted key set. A number in a key indexes a list."""
     changed = copy.deepcopy(dict(task))
     for dotted, value in overrides.items():
         holder: Any = changed

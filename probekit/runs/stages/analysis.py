@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError
-from probekit.evidence.dry_run import dry_run
 from probekit.plans import Plan
 from probekit.runs.analysis_table import ANALYSES, LOADING_KEYS
 from probekit.runs.inputs import with_paths
@@ -60,10 +59,10 @@ def plan_analysis(
         options["data"] = run.analysed_data
     if "labels" in taken:
         options |= run.labelling
+    # A process that [extract] found is not set beside the model that it came from.
+    process = run.process if run.task.keys() & {"process", "fit_hmm"} else None
     if analysis.needs_process and "labels" not in options:
         process = run.needed_process()
-    else:  # a process that [extract] found is not set beside the model that it came from
-        process = run.process if run.task.keys() & {"process", "fit_hmm"} else None
     model = _as_if_trained(run)
     described = run.task["model"]
     loading = {key: described[key] for key in LOADING_KEYS if key in described}
@@ -89,8 +88,6 @@ def plan_of(run: Run, analysis: Any, /, *arguments: Any, **options: Any) -> Plan
     """The plan of a `@planned` analysis. A plain function makes its checks when it runs."""
     if hasattr(analysis, "plan"):
         return run.call(analysis.plan, *arguments, **options)
-    if arguments:
-        dry_run(run.call, analysis, *arguments, **options)
     return Plan(run.call, analysis, *arguments, **options)
 
 

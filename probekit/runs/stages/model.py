@@ -65,7 +65,7 @@ def build(run: Run, options: Options, seed: int, section: str) -> Model:
         return model
     kind, process = options.pop("kind"), run.needed_process()
     if kind == "exact_tracker":
-        return probekit.exact_tracker(process, **options)
+        return run.call(probekit.exact_tracker, process, **options)
     options.setdefault("seed", seed)
     if kind == "transformer":
         return probekit.transformer(process, **options)

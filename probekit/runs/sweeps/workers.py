@@ -58,7 +58,8 @@ def run_locally(
     cells: Sequence[Cell], folder: Path, size: int, threads: int, device: str | None
 ) -> Generator[tuple[Cell, Outcome], None, None]:
     """Yield each cell as it ends. Closing the generator ends those that are running."""
-    waiting, running = list(reversed(cells)), {}
+    waiting = list(reversed(cells))
+    running: dict[Future[Outcome], tuple[Worker, Cell]] = {}
     with ExitStack() as stack:
         idle = [stack.enter_context(closing(Worker(threads, device))) for _ in cells[:size]]
         while waiting or running:
