@@ -4,9 +4,7 @@ import csv
 import io
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
-_before_write: ContextVar[Callable[[Path], None] | None] = ContextVar("before_write", default=None)
 
 
 def as_path(path: PathLike) -> Path:
@@ -29,21 +26,9 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, which raises on an unknown user
 
 
-@contextmanager
-def before_each_write(call: Callable[[Path], None]) -> Iterator[None]:
-    """Within the block, and in this thread alone, pass `call` each path that `write_file` gets."""
-    token = _before_write.set(call)
-    try:
-        yield
-    finally:
-        _before_write.reset(token)
-
-
 def write_file(path: PathLike, content: bytes | str) -> Path:
     """Write under a temporary name and rename, so the old file stands until the new is whole."""
     path = as_path(path)
-    if (call := _before_write.get()) is not None:
-        call(path)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,6 @@ from probekit.files import (
     PARTIAL_SUFFIX,
     PathLike,
     as_path,
-    before_each_write,
     refuse_to_overwrite,
     write_file,
 )
@@ -85,12 +84,11 @@ def locked(path: PathLike, command: str) -> Iterator["OutputFolder"]:
                 f"Could not use {path} as a folder: {error.strerror or error}. Choose another "
                 "--out."
             ) from error
-        stack.enter_context(before_each_write(folder.record))
         yield folder
 
 
 class OutputFolder:
-    """A locked folder. Whatever `write_file` puts in it meanwhile is recorded as probekit's.
+    """A locked folder. A file is probekit's if `save` or `write` wrote it, or `record` noted it.
 
     Attributes:
         written: The files that probekit wrote here, by relative name.
