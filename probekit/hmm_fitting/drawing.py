@@ -32,7 +32,7 @@ def loss_curve(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """Both losses by step. Several stages stand side by side, each given the same width."""
+    """Draw the training and validation losses by step, with each stage given the same width."""
     ax, stages, steps = axes_or_new(ax), np.asarray(stages), np.asarray(steps)
     curves = {"Training": np.asarray(training), "Validation": np.asarray(validation)}
     names, labels = list(dict.fromkeys(stages)), []
@@ -69,7 +69,7 @@ def loss_by_states(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """Both losses against the number of states, with the choice marked."""
+    """Draw the training and validation losses by number of states, and mark the choice."""
     ax, n_states = axes_or_new(ax), np.asarray(n_states)
     ax.plot(n_states, training, label="Training", **series(0))
     ax.plot(n_states, validation, label="Validation", **series(1))
@@ -86,7 +86,7 @@ def loss_by_states(
 
 
 def loss_bars(losses: Mapping[str, float], *, ax: Axes | None = None) -> Axes:
-    """One labelled bar for each predictor."""
+    """Draw one labelled bar for each predictor."""
     ax = axes_or_new(ax, (6.4, 2.4))
     bars = ax.barh([literal(name) for name in losses], list(losses.values()), color=PALETTE[0])
     ax.bar_label(bars, fmt="%.4f", padding=3)
@@ -97,7 +97,7 @@ def loss_bars(losses: Mapping[str, float], *, ax: Axes | None = None) -> Axes:
 
 
 def spectrum(singular_values: ArrayLike, kept: int, *, ax: Axes | None = None) -> Axes:
-    """Singular values on a log axis, with those that were kept set apart."""
+    """Draw singular values on a log axis, with those that were kept set apart."""
     ax, values = axes_or_new(ax), np.asarray(singular_values)
     values = values[values > 1e-10 * values[0]]
     ranks = np.arange(1, len(values) + 1)
@@ -112,7 +112,7 @@ def spectrum(singular_values: ArrayLike, kept: int, *, ax: Axes | None = None) -
 
 
 def transition_map(transition: ArrayLike, *, ax: Axes | None = None) -> Axes:
-    """A heat map of a transition matrix [from, to]."""
+    """Draw a heat map of a transition matrix [from, to]."""
     ax = axes_or_new(ax, (5.6, 4.6))
     _probabilities(ax, np.asarray(transition), "To state", "From state")
     return ax
@@ -125,7 +125,7 @@ def emission_map(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """A heat map of emissions [S, V], each symbol placed by the state that emits it most.
+    """Draw emissions [S, V] as a heat map, each symbol by the state that emits it most.
 
     `shares` [S] is how much each state is visited. Of a large alphabet, the commonest are shown.
     """
@@ -146,7 +146,7 @@ def emission_map(
 
 
 def matched_matrices(matrices: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> Figure:
-    """For each named pair (known, learned) in one order of states: both, and their difference."""
+    """Draw each named pair of matrices (known, learned), and their difference."""
     figure, axes = panels(len(matrices), 3, size=(3.7, 3.1))
     for row, (name, pair) in enumerate(matrices.items()):
         known, learned = map(np.asarray, pair)
@@ -165,7 +165,7 @@ def matched_matrices(matrices: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> Fig
 def coloured_stretch(
     symbols: Sequence[Sequence[str]], states: Sequence[ArrayLike], *, ax: Axes | None = None
 ) -> Axes:
-    """Sequences of symbols as lines of cells, each coloured and numbered by its state."""
+    """Draw sequences of symbols as lines of cells, each coloured and numbered by its state."""
     longest = min(10, max(len(symbol) for sequence in symbols for symbol in sequence))
     per_line = _LINE if longest <= 2 else 2 * _LINE // longest
     cells: list[tuple[int, str, int]] = []

@@ -172,7 +172,7 @@ def _check_support(n_states: int, data: Holdout, method: str) -> None:
 
 
 def _run_all(runs: list[Restart], show_progress: bool) -> None:
-    """Small products gain little from BLAS's threads, so each restart takes one of them instead."""
+    """Run the restarts. Small products gain little from BLAS's threads, so each takes one."""
     blas = ThreadpoolController().select(user_api="blas")
     n_threads = min((library["num_threads"] for library in blas.info()), default=1)
     if len(runs[-1].hmm.initial) < _THREADS_PAY_FROM:

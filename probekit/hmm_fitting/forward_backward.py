@@ -38,7 +38,7 @@ class Tables(NamedTuple):
 def expected_counts(
     hmm: Tables, corpus: Corpus, dtype: DTypeLike = np.float64
 ) -> tuple[Tables, Floats]:
-    """How often each parameter is used, given the data; and `surprisals`.
+    """Return how often each parameter is expected to be used, and each sequence's surprisal.
 
     The counts are also the gradient of the log-likelihood by the log of each parameter.
     Products are taken in `dtype`, and blocks are summed in float64.
@@ -54,7 +54,7 @@ def expected_counts(
 
 
 def surprisals(hmm: Tables, corpus: Corpus, dtype: DTypeLike = np.float64) -> Floats:
-    """-log P(the rest of a sequence | its first token), for each sequence."""
+    """Return -log P(the rest of a sequence | its first token), for each sequence."""
     working = _working_copies(hmm, dtype)
     found = np.empty(len(corpus))
     for chosen, tokens, edges, (beliefs, _) in _blocks(corpus, len(hmm.initial), dtype):
@@ -63,7 +63,7 @@ def surprisals(hmm: Tables, corpus: Corpus, dtype: DTypeLike = np.float64) -> Fl
 
 
 def mean_loss(hmm: Tables, corpus: Corpus, dtype: DTypeLike = np.float64) -> float:
-    """Next-token cross-entropy in nats, the first token of each sequence unscored."""
+    """Return the next-token cross-entropy in nats, each sequence's first token unscored."""
     return float(surprisals(hmm, corpus, dtype).sum() / corpus.n_scored)
 
 
@@ -75,7 +75,7 @@ def _working_copies(hmm: Tables, dtype: DTypeLike) -> list[np.ndarray]:
 def _blocks(
     corpus: Corpus, n_states: int, dtype: DTypeLike
 ) -> Iterator[tuple[Ints, Ints, Ints, np.ndarray]]:
-    """Which sequences, their tokens by position, the edges, and two work arrays [rows, S]."""
+    """Yield each block's sequences, their tokens by position, its edges and two work arrays."""
     order = np.argsort(-corpus.lengths, kind="stable")
     space = np.empty((2, 0, n_states), dtype)
     while len(order):
@@ -110,7 +110,7 @@ def _forward(
     by_symbol: Floats,
     beliefs: Floats,
 ) -> tuple[Floats, Floats]:
-    """Fills `beliefs`. Returns 1 / P(token) for each row, and each sequence's surprisal."""
+    """Fill in `beliefs`, and return 1 / P(token) for each row and each sequence's surprisal."""
     scales, surprisal = np.empty(len(tokens), beliefs.dtype), np.zeros(edges[1])
     zero = beliefs.dtype.type(0)
     for s in range(edges[1]):
@@ -147,7 +147,9 @@ def _backward(
     starts: Floats,
     emits: Floats,
 ) -> Floats:
-    """Adds to the counts `starts` [S] and `emits` [V, S]. Returns those of the moves, over A.
+    """Return the expected transition counts, divided elementwise by the transition matrix A.
+
+    The expected counts of starts [S] and emissions [V, S] are added to `starts` and `emits`.
 
     A row's move from i to j has posterior beliefs[row, i] * A[i, j] * weights[row, j].
     """

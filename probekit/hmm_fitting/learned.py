@@ -58,7 +58,7 @@ class HMMFit(Result):
 
     @property
     def training(self) -> list[Ints]:
-        """The sequences that it learned from, as tokens and in chunks if they were cut."""
+        """The sequences that the process was learned from, in chunks if they were cut."""
         return [sequence.copy() for sequence in self._data.training]
 
     @property
@@ -67,11 +67,11 @@ class HMMFit(Result):
         return [sequence.copy() for sequence in self._data.validation]
 
     def against(self, known: Process) -> HMMMatch:
-        """The error against a known process: in predictions, and in matrices after matching."""
+        """Return the error against a known process, in predictions and in matched matrices."""
         return match(self.process, known, self._data, self.baselines)
 
     def write_extra_files(self, folder: Path) -> None:
-        """process.npz, which `load_process` reads."""
+        """Write process.npz, which `load_process` reads."""
         self.process.save(folder / PROCESS_FILE)
 
     def shown_table(self) -> pd.DataFrame:
@@ -162,7 +162,7 @@ class HMMFit(Result):
 
 
 def with_match(fit: HMMFit, known: Process) -> HMMFit:
-    """One result that reports both the fit and its error against `known`."""
+    """Return one result that reports both the fit and its error against `known`."""
     found = fit.against(known)
     summary, warnings = f"{fit.summary} {found.summary}", fit.warnings + found.warnings
     return replace(fit, summary=summary, warnings=warnings, _match=found)

@@ -40,6 +40,7 @@ class HMMMatch(Result):
 
     key = "known_hmm"
     title = "The learned process against the known one"
+    table_key = "states"
 
     excess_loss: float
     standard_error: float
@@ -67,8 +68,7 @@ class HMMMatch(Result):
         }
 
     def record(self) -> dict[str, Any]:
-        figures = {"excess_loss": self.excess_loss, "standard_error": self.standard_error}
-        return figures | {"losses": self.losses, "states": self.table}
+        return super().record() | {"losses": self.losses}
 
 
 def match(learned: Process, known: Process, data: Holdout, baselines: dict[str, float]) -> HMMMatch:
@@ -122,7 +122,7 @@ def match(learned: Process, known: Process, data: Holdout, baselines: dict[str, 
 def _matched_states(
     learned: HMM, known: HMM, corpus: Corpus
 ) -> tuple[pd.DataFrame, dict[str, tuple[Floats, Floats]]]:
-    """Pairs the states that are believed at the same moments, which tells like emitters apart."""
+    """Pair the states that are believed at the same moments, which tells like emitters apart."""
     sample = corpus.draw(corpus.holding(_MATCHING_TOKENS), np.random.default_rng(0))
     together = np.zeros((known.n_states, learned.n_states))
     for _, tokens in sample.rectangles(2**14):

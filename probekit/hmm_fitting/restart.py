@@ -44,7 +44,7 @@ class Recipe:
 
 
 class Restart:
-    """Follows the training loss down for as long as the validation loss allows.
+    """One fit from a random start. It lowers the training loss while the validation loss allows.
 
     The model kept is the latest that is not clearly worse on validation than the best. Keeping the
     best itself would pick whichever noisy step happened to suit the validation sequences.
@@ -74,7 +74,7 @@ class Restart:
             self.n_checks["polishing"] = polish_steps
 
     def run(self, advance: Callable[[float], None]) -> Restart:
-        """`advance` is told each share of the work that gets done."""
+        """Fit the HMM, and call `advance` with each share of the work as it gets done."""
         for stage, n_checks in self.n_checks.items():
             left = 1 / len(self.n_checks)
             share = left / max(n_checks, 1)

@@ -25,7 +25,11 @@ class SpectralFit:
 def observable_operators(
     triples: Ints, weights: Floats, n_symbols: int, n_states: int
 ) -> tuple[Floats, Floats, Floats, Floats]:
-    """B_x transposed [V, S, S], b1, b∞ and the singular values of P21, from runs [3, n]."""
+    """Solve for the operators of Hsu, Kakade and Zhang, from runs of three symbols [3, n].
+
+    Returns each B_x transposed [V, S, S], the start b1, the normaliser b∞, and the singular values
+    of the table of symbol pairs, P21.
+    """
     x1, x2, x3 = triples
     square = (n_symbols, n_symbols)
     p1 = np.bincount(x1, weights, n_symbols)

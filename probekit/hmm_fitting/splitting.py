@@ -22,7 +22,7 @@ _STATES_PER_SPLIT = 16  # a round splits up to one state in this many
 def split_rounds(
     hmm: Tables, corpus: Corpus, sample: Corpus, rng: np.random.Generator
 ) -> Iterator[tuple[Tables, float]]:
-    """The best HMM so far after each round, with its loss on `sample`, a part of `corpus`."""
+    """Yield the best HMM after each round, with its loss on `sample`, a part of `corpus`."""
 
     def refitted(counts: Tables) -> tuple[float, Tables]:
         counts = _minibatch_em(counts, corpus, rng)
@@ -69,7 +69,7 @@ def reuse_idle_states(counts: Tables, rng: np.random.Generator) -> Tables:
 
 
 def _merging_costs(counts: Tables) -> Floats:
-    """The log-likelihood lost if two states shared their rows: small if idle or alike. [S, S]"""
+    """Return the log-likelihood lost by merging each two states: small if idle or alike."""
 
     def fit(rows: Floats) -> Floats:
         totals = rows.sum(axis=1)
@@ -84,7 +84,7 @@ def _merging_costs(counts: Tables) -> Floats:
 
 
 def _minibatch_em(counts: Tables, corpus: Corpus, rng: np.random.Generator) -> Tables:
-    """Moves quickly at first, then averages the batches to take the noise out."""
+    """Refit by EM on batches: quickly at first, and then averaging to take the noise out."""
     rates = [_FAST_RATE] * _FAST_STEPS + [1 / (k + 2) for k in range(_AVERAGED_STEPS)]
     for rate in rates:
         batch = corpus.draw(corpus.holding(_BATCH_TOKENS), rng)

@@ -15,14 +15,14 @@ _LIKELIEST, _WORTH_LISTING = 5, 0.02
 
 
 def visit_shares(hmm: Tables, corpus: Corpus) -> Floats:
-    """The share of tokens that each state emits. [S]"""
+    """Return the share of tokens that each state emits. [S]"""
     sample = corpus.draw(corpus.holding(_SAMPLE_TOKENS), np.random.default_rng(0))
     visits = expected_counts(hmm, sample, np.float32)[0].emission.sum(axis=1)
     return visits / visits.sum()
 
 
 def readable_order(transition: Floats, shares: Floats) -> Ints:
-    """Chains the states along their busiest transitions, which then lie beside the diagonal."""
+    """Order the states along their busiest transitions, which then lie beside the diagonal."""
     chains = {state: [state] for state in range(len(shares))}  # the chain that each is in
     flow = shares[:, None] * transition
     for cell in np.argsort(-flow, axis=None, kind="stable"):
@@ -54,7 +54,7 @@ def state_table(hmm: Tables, shares: Floats, symbols: Sequence[str]) -> pd.DataF
 
 
 def likeliest_path(hmm: Tables, tokens: Ints) -> Ints:
-    """Viterbi's path of states, for an HMM with no zero in it. [L]"""
+    """Return Viterbi's path of states, for an HMM with no zero in it. [L]"""
     initial, transition, emission = map(np.log, hmm)
     scores, origins = initial + emission[:, tokens[0]], []
     for token in tokens[1:]:

@@ -28,7 +28,7 @@ def probabilities(logits: Tables) -> Tables:
 
 
 def normalised(counts: Tables) -> Tables:
-    """The likeliest HMM, given counts. The rows of a state that is never visited are uniform."""
+    """Return the likeliest HMM given counts. A state that is never visited gets uniform rows."""
 
     def by_row(table: Floats) -> Floats:
         table = table + 1e-200
@@ -38,7 +38,7 @@ def normalised(counts: Tables) -> Tables:
 
 
 def smoothed(hmm: Tables, corpus: Corpus) -> Tables:
-    """As if each row had seen one more event, spread evenly. Nothing is then impossible."""
+    """Add one event to each row, spread evenly, so that no sequence is impossible."""
     row_counts = corpus.n_tokens / len(hmm.initial)
     seen = (len(corpus), row_counts, row_counts)
     return Tables(*((n * p + 1 / p.shape[-1]) / (n + 1) for p, n in zip(hmm, seen, strict=True)))
@@ -47,7 +47,7 @@ def smoothed(hmm: Tables, corpus: Corpus) -> Tables:
 def baum_welch_step(
     hmm: Tables, corpus: Corpus, dtype: DTypeLike = np.float64
 ) -> tuple[Tables, float]:
-    """The next HMM, and the loss of this one."""
+    """Return the HMM after one iteration, and the loss of the HMM that was given."""
     counts, surprisals = expected_counts(hmm, corpus, dtype)
     return normalised(counts), float(surprisals.sum() / corpus.n_scored)
 
@@ -55,7 +55,7 @@ def baum_welch_step(
 def baum_welch(
     hmm: Tables, corpus: Corpus, dtype: DTypeLike = np.float64
 ) -> Iterator[tuple[Tables, float]]:
-    """The HMM after each iteration, with its loss."""
+    """Yield the HMM after each iteration, with its loss."""
     hmm, _ = baum_welch_step(hmm, corpus, dtype)
     while True:
         following, loss = baum_welch_step(hmm, corpus, dtype)
@@ -64,7 +64,7 @@ def baum_welch(
 
 
 def loss_gradient(logits: Tables, corpus: Corpus, dtype: DTypeLike = np.float64) -> Tables:
-    """The gradient of -log P(sequences), a token, by the logits.
+    """Return the gradient of -log P(sequences) per token, with respect to the logits.
 
     The paper leaves first tokens unscored. A process has to predict them too, so they count here.
     """
@@ -83,7 +83,7 @@ def belief_net(
     dropout: float,
     dtype: DTypeLike = np.float32,
 ) -> Iterator[Tables]:
-    """The HMM after each step of AdamW. A step drops logits at a rate from U(0, `dropout`)."""
+    """Yield the HMM after each step of AdamW, which drops logits at a rate from U(0, dropout)."""
     logits = each(np.copy, logits)
     means, squares = each(np.zeros_like, logits), each(np.zeros_like, logits)
     for step in count(1):

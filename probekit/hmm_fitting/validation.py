@@ -30,6 +30,8 @@ _MANY_COPIES = 0.1  # of the tokens
 
 @dataclass(frozen=True, eq=False)
 class Holdout:
+    """The data of a fit, split into a training part and a validation part."""
+
     symbols: tuple[str, ...]
     training: Corpus
     validation: Corpus
@@ -39,18 +41,18 @@ class Holdout:
     warnings: tuple[str, ...]
 
     def loss(self, surprisals: Floats) -> float:
-        """Nats a token, from the surprisal of each validation sequence."""
+        """Return the loss in nats a token, from the surprisal of each validation sequence."""
         return float(surprisals.sum() / self.validation.n_scored)
 
     def standard_error(self, surprisals: Floats) -> float:
-        """That of `loss`, over clusters. Give it a difference to compare two models."""
+        """Return the standard error of `loss`. To compare two models, pass their difference."""
         residuals = surprisals - self.loss(surprisals) * (self.validation.lengths - 1)
         residuals = np.bincount(self.clusters, residuals).astype(float)
         n = len(residuals)
         return float(np.sqrt(residuals @ residuals * n / max(n - 1, 1)) / self.validation.n_scored)
 
     def is_clearly_worse(self, surprisals: Floats, than: Floats, margin: float = 0.0) -> bool:
-        """Whether the gap passes `margin` by more than the luck of these sequences explains."""
+        """Return whether one loss passes another by `margin` and two standard errors."""
         gap = surprisals - than
         return self.loss(gap) > _CLEAR * self.standard_error(gap) + margin + 1e-6
 
@@ -58,7 +60,7 @@ class Holdout:
 def split_data(
     sequences: Any, symbols: Any, validation: Any, chunk_length: int | None, seed: int
 ) -> Holdout:
-    """`validation` is a share of the pieces, drawn at random, or sequences of its own."""
+    """Split sequences for fitting. `validation` is a share to hold out, or sequences of its own."""
     is_share = isinstance(validation, Real) or validation is None
     if is_share and not (validation and 0 < validation < 1):
         raise ProbekitError(
@@ -112,7 +114,7 @@ def _about_overlap(training: Corpus, held: Corpus) -> tuple[str, ...]:
 
 
 def process_surprisals(process: Process, corpus: Corpus) -> Floats:
-    """-log P(the rest of a sequence | its first token) under any process, for each sequence."""
+    """Return each sequence's -log P(the rest | its first token), under any process."""
     found = np.empty(len(corpus))
     for chosen, tokens in corpus.rectangles(_BATCH_VALUES // process.n_states):
         found[chosen] = -process.log_prob(tokens)[:, 1:].sum(axis=1)
@@ -120,7 +122,7 @@ def process_surprisals(process: Process, corpus: Corpus) -> Floats:
 
 
 def baseline_surprisals(data: Holdout) -> dict[str, Floats]:
-    """What counting alone achieves on each validation sequence: single symbols, and pairs."""
+    """Return each validation sequence's surprisal under counts of single symbols, and of pairs."""
     size = len(data.symbols)
     before, after = data.training.windows(2)
     singles = np.bincount(after, minlength=size) + 1 / size
@@ -164,7 +166,7 @@ def _stated_alphabet(symbols: Any) -> tuple[str, ...]:
 
 
 def _found_alphabet(parts: list[Any]) -> tuple[str, ...]:
-    """The names that occur, sorted; or for integers, 0 up to the largest."""
+    """Return the names that occur, sorted; or for integers, 0 up to the largest."""
     if isinstance(parts[0], Sequences):
         records = [part for part in parts if isinstance(part, Sequences)]
         return tuple(dict.fromkeys(symbol for record in records for symbol in record.symbols))

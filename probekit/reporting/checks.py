@@ -40,7 +40,7 @@ def summary_of(finding: str, checks: Iterable[Check] = (), remarks: Iterable[str
 
 
 def wrapped(summary: str) -> str:
-    """A summary for a terminal, with each test's line hanging from its outcome."""
+    """Wrap a summary for a terminal, with each test's line hanging from its outcome."""
     return "\n".join(
         textwrap.fill(
             line,
@@ -53,7 +53,7 @@ def wrapped(summary: str) -> str:
 
 
 def prose_of(summary: str) -> list[str]:
-    """The finding and then the remarks, without the lines of the tests."""
+    """Return the finding and then the remarks, without the lines of the tests."""
     return [line for line in summary.splitlines() if not line.startswith(_INDENT)] or [""]
 
 
@@ -64,7 +64,6 @@ def checks_in(summary: str) -> tuple[Check, ...]:
     return tuple(Check(claim, claim, passed[outcome], figures) for outcome, claim, figures in lines)
 
 
-def opening(verdict: str | None, is_doubted: bool = False) -> str:
-    """A verdict as the first words of a summary."""
-    words = (verdict or "no_verdict").replace("_", " ").capitalize()
-    return f"{words}, but see the warnings" if is_doubted else words
+def opening(verdict: str | None) -> str:
+    """Return a verdict as the first words of a summary."""
+    return (verdict or "no_verdict").replace("_", " ").capitalize()

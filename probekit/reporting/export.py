@@ -36,7 +36,7 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 
 
 def as_csv(table: pd.DataFrame, digits: int | None = None) -> str:
-    """A missing value is an empty cell, and true and false are as pandas reads them."""
+    """Return a table as CSV, with an empty cell for each missing value."""
     columns = [
         [spreadsheet_text(column.heading), *map(_csv_cell, column.cells, column.texts)]
         for column in columns_of(table, digits)
@@ -70,7 +70,7 @@ def as_latex(
 
 
 def latex_text(text: object) -> str:
-    """Text in ASCII that LaTeX prints as it is. A character that it lacks becomes U+4E2D."""
+    """Escape text so that LaTeX prints it as it is. A character that it lacks becomes [U+4E2D]."""
     escaped = "".join(map(_latex_character, unicodedata.normalize("NFC", str(text))))
     return escaped if "--" not in str(text) else re.sub(r"(?<!\{)(?<!\{-)-(?=-)", "-{}", escaped)
 

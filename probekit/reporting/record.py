@@ -62,7 +62,7 @@ def shown_table(section: Mapping[str, Any]) -> pd.DataFrame:
 
 
 def table_record(table: pd.DataFrame) -> dict[str, Any]:
-    """A table with the order of its lines and columns kept."""
+    """Return a table in a form for JSON that keeps the order of its lines and columns."""
     labels = {"index": map(_key, table.index), "columns": map(_key, table.columns)}
     return {axis: list(names) for axis, names in labels.items()} | {
         "data": table.astype(object).values
@@ -70,7 +70,7 @@ def table_record(table: pd.DataFrame) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's types. A table becomes {row: {column: cell}}; missing becomes null."""
+    """Convert to JSON's types. A table becomes {row: {column: cell}}, and a missing value null."""
     if isinstance(value, pd.DataFrame):
         return plain(value.astype(object).to_dict(orient="index"))
     if isinstance(value, Mapping | pd.Series):

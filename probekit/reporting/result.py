@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,6 +23,8 @@ from probekit.reporting.folder import output_folder
 from probekit.reporting.record import table_record
 from probekit.reporting.report import render_fragment
 from probekit.reporting.tables import described, unrounded
+
+_RECORDED = pd.DataFrame | pd.Series | str | int | float | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Plot:
 class Result(ABC):
     """The outcome of an analysis. It prints as a table, and renders in a notebook.
 
+    A result is plain data. To add a kind, declare its fields and its `plots`, and name it in
+    `kinds.py`, so that `load_result` can open it.
+
     Attributes:
         summary: The finding in plain words, with a line for each of `checks`.
         checks: The tests behind the finding, each with `name`, `passed` and `figures`.
@@ -61,6 +66,7 @@ class Result(ABC):
 
     key: ClassVar[str]  # its section of results.json
     title: ClassVar[str]
+    table_key: ClassVar[str] = "table"  # the name of `table` in that section
     extra_files: ClassVar[tuple[str, ...]] = ()  # names or glob patterns; see write_extra_files
 
     summary: str
@@ -76,14 +82,22 @@ class Result(ABC):
 
     @abstractmethod
     def plots(self) -> dict[str, Plot]:
-        """The figures that this result can draw, by name, the main one first."""
+        """Return the figures that this result can draw, by name, the main one first."""
 
-    @abstractmethod
     def record(self) -> dict[str, Any]:
-        """The figures for results.json. Arrays and DataFrames are converted on writing."""
+        """Return what results.json holds of it. Arrays and tables are converted on writing.
+
+        By default that is `table`, and each other public field that is a table, a number or text.
+        """
+        common = {field.name for field in fields(Result)}
+        return {self.table_key: self.table} | {
+            name: value
+            for name, value in vars(self).items()
+            if name not in common and not name.startswith("_") and isinstance(value, _RECORDED)
+        }
 
     def full_record(self) -> dict[str, Any]:
-        """Its section of results.json: what every result has, and then `record()`."""
+        """Return its section of results.json: what every result has, and then `record()`."""
         common = {"summary": self.summary, "warnings": self.warnings, "settings": self.settings}
         return common | {"shown_table": table_record(self.shown_table())} | self.record()
 
@@ -91,15 +105,15 @@ class Result(ABC):
         """Write the files that `extra_files` names, which are saved with the report."""
 
     def shown_table(self) -> pd.DataFrame:
-        """The table as it is printed, where that is shorter than `table`."""
+        """Return the table as it is printed, where that is shorter than `table`."""
         return self.table
 
     def details(self) -> dict[str, pd.DataFrame | str]:
-        """Further tables and paragraphs for the report, by heading."""
+        """Return further tables and paragraphs for the report, by heading."""
         return {}
 
     def explorer(self) -> dict[str, Any] | None:
-        """Point clouds for the report's slider and site switch, if this result has any."""
+        """Return point clouds for the report's slider and site switch, if this result has any."""
         return None
 
     def plot(
@@ -158,7 +172,7 @@ class Result(ABC):
         label: str | None = None,
         overwrite: bool = False,
     ) -> str:
-        """The printed table as LaTeX, which needs only the package booktabs.
+        """Return the printed table as LaTeX, which needs only the package booktabs.
 
         Args:
             path: A file to write it to as well.
@@ -183,14 +197,14 @@ class Result(ABC):
         digits: int | None = None,
         overwrite: bool = False,
     ) -> str:
-        """Every column of `table` as CSV. The arguments are those of `to_latex`."""
+        """Return every column of `table` as CSV. The arguments are those of `to_latex`."""
         chosen = self._chosen(
             [self.table, self.shown_table()] if table is None else [table], columns
         )
         return _written(as_csv(chosen, digits), path, overwrite)
 
     def _unrounded_columns(self) -> Sequence[str]:
-        """Those whose numbers are settings, not measurements."""
+        """Return the columns whose numbers are settings, and so are never rounded."""
         return ()
 
     def _chosen(
@@ -198,7 +212,7 @@ class Result(ABC):
         tables: Sequence[str | pd.DataFrame],
         columns: Sequence[str] | Mapping[str, str] | None,
     ) -> pd.DataFrame:
-        """The `columns` of the first of `tables` that has them all."""
+        """Return the `columns` of the first of `tables` that has them all."""
         found = [self._table_named(table) for table in tables]
         if columns is None:
             return unrounded(found[0], self._unrounded_columns())
@@ -220,7 +234,7 @@ class Result(ABC):
         return table
 
     def _with_other_columns(self, table: pd.DataFrame) -> pd.DataFrame:
-        """A column may be named as it prints, or as it is in `self.table`."""
+        """Add the columns of the printed and the full table, so that either name may be used."""
         for other in (self.table, self.shown_table()):
             if other.index.names == table.index.names != [None]:
                 other = other[other.index.isin(table.index)]  # only some lines may print

@@ -19,7 +19,7 @@ class _Unrounded(float):
 
 
 def unrounded(table: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
-    """The table, with the numbers of those `columns` that it has kept from rounding."""
+    """Return the table with the numbers in those `columns` kept from rounding."""
     table = table.copy()
     for name in (name for name in columns if name in table):
         cells = [_Unrounded(cell) if is_float(cell) else cell for cell in table[name]]
@@ -46,7 +46,7 @@ def format_cell(value: Any) -> str:
 
 
 def format_column(cells: Sequence[Any], digits: int | None = None) -> list[str]:
-    """A column with one number of decimals: `digits`, or the most that any of its numbers needs.
+    """Write a column with `digits` decimals, or the most that any of its numbers needs.
 
     A number that those decimals cannot show takes an exponent, as does a column of tiny ones.
     """
@@ -116,7 +116,7 @@ class Column:
 
 
 def columns_of(table: pd.DataFrame, digits: int | None = None) -> list[Column]:
-    """The index leads, unless it only counts the lines."""
+    """Return a table's columns, led by its index unless that only counts the lines."""
     if digits is not None:
         require_int("digits", digits, 0, 17)
     columns = []

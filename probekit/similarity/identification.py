@@ -124,7 +124,7 @@ def identifiability(
     weights: ArrayLike | None = None,
     seed: int = 0,
 ) -> Identifiability:
-    """The subspace that outputs fix, the map between two models there, d_LLV, d_fg and the bound.
+    """Find the subspace that outputs fix, the map between two models there, d_LLV and d_fg.
 
     Args:
         log_probs_a: [inputs, labels]
@@ -196,7 +196,7 @@ def _checked(unembedding: Any, model: Predictions) -> Floats | None:
 
 
 def _subspace(model: Predictions, unembedding: Floats | None) -> tuple[Floats | None, Floats]:
-    """The basis, and the matrix that takes the model's whitened coordinates to that basis."""
+    """Return a basis of the identified subspace, and the map from whitened coordinates to it."""
     scale = np.diag(model.deviations)
     if unembedding is None:
         return None, scale

@@ -249,7 +249,7 @@ def _flagged_pair(rows: PairedRows) -> Pair:
 
 
 def _debiased_cka(rows: PairedRows, pair: Pair) -> float:
-    """The cosine between two Gram matrices off their diagonals, less effects of the form aᵢ + aⱼ.
+    """Return the cosine between two Gram matrices off their diagonals, less effects aᵢ + aⱼ.
 
     Entry (i, j) has the weight wᵢwⱼ. With equal weights that is the U-centring of the unbiased
     HSIC, and with any weights it averages 0 on unrelated rows. It needs only each row's norm.

@@ -14,7 +14,7 @@ _BATCH_VALUES = 2**21  # 16 MB of float64
 
 
 class PairedRows:
-    """Neither array is copied whole, so either may be memory-mapped or on a GPU.
+    """Two arrays on the same rows. Neither is copied whole, so either may be memory-mapped.
 
     Attributes:
         used: The rows of positive weight. The others are never read.
@@ -56,7 +56,7 @@ class PairedRows:
         return PairedRows(x, y, self.weights[self.used], self.names)
 
     def _rotated(self, side: int) -> Floats:
-        """With X' = QR, the rows of R' are those of X in the basis Q. R is updated by columns."""
+        """Return one array in the basis Q of X' = QR, which is R'. R is updated by columns."""
         n = len(self.used)
         r, size = np.empty((0, n)), max(n, _BATCH_VALUES // n)
         for start in range(0, self.widths[side], size):
@@ -97,19 +97,19 @@ class PairedRows:
         return joint
 
     def repeats(self, columns: slice = slice(None)) -> Ints:
-        """A number for each used row, shared by equal rows, in order of first appearance."""
+        """Number the used rows in order of first appearance, giving equal rows one number."""
         alike = equal_rows(batch[:, columns] for _, batch in self.batches())
         _, first, inverse = np.unique(alike, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[inverse]
 
 
 def effective_rows(weights: np.ndarray) -> float:
-    """How many equally weighted rows would average out as much noise (Kish)."""
+    """Return how many equally weighted rows would average out as much noise (Kish)."""
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
 def weighted_sample(weights: Floats, size: int, seed: int) -> tuple[Ints, Floats]:
-    """At most `size` rows in order, weighted to stand for all. Heavy rows are always among them.
+    """Sample at most `size` rows, in order, with weights that stand for all the rows.
 
     This is the priority sampling of Duffield, Lund and Thorup.
     """

@@ -18,7 +18,7 @@ from probekit.linear.moments import Moments
 from probekit.similarity.covariances import Pair, svd_distance_of
 from probekit.similarity.predictions import Predictions
 
-SCALE_WEIGHT = 1e-5  # lambda
+SCALE_WEIGHT = 1e-5  # the paper's λ, which weighs the scale terms of d_LLV
 _INPUT_SETS = 200
 _LABEL_SUBSETS = 200
 _SPANS = 1e-4  # the least singular value, in standard deviations, of a set that spans
@@ -39,18 +39,22 @@ def choose_pivots(models: Models, rank: int, seed: int) -> Pivots:
 
 
 def llv_terms(models: Models, pivots: Pivots) -> Floats:
-    """t1, t2, t3 and t4."""
+    """Return the four terms of d_LLV: two for directions (t1, t2) and two for scales (t3, t4)."""
     t1, t3 = _terms(models, *_over_inputs(models, pivots.labels))
     t2, t4 = _terms(models, *_over_labels(models, pivots.inputs))
     return np.array([t1, t2, t3, t4])
 
 
 def llv_of(terms: Floats) -> float:
+    """Return d_LLV = max(t1, t2, λ t3, λ t4)."""
     return float((terms * [1, 1, SCALE_WEIGHT, SCALE_WEIGHT]).max())
 
 
 def bound_conditions(models: Models, pivots: Pivots, rank: int) -> dict[str, bool]:
-    """What d_fg <= 2 M d_LLV needs. Sets that span give nonsingular covariances as well."""
+    """Return whether each condition of the bound d_fg <= 2 M d_LLV holds.
+
+    Sets that span also give the nonsingular covariances that the bound needs.
+    """
     views = _over_inputs(models, pivots.labels), _over_labels(models, pivots.inputs)
     positive = (
         (_psi(table, weights) > model.noise).all()
@@ -66,7 +70,7 @@ def bound_conditions(models: Models, pivots: Pivots, rank: int) -> dict[str, boo
 
 
 def fg_distance(models: Models, pivots: Pivots, rank: int, seed: int) -> float:
-    """d_fg, for pivots with positive psi. Of too many subsets of labels, a sample is tried."""
+    """Return d_fg, for pivots with positive psi. Of many subsets of labels, a sample is tried."""
     embeddings = _correlation(*_over_inputs(models, pivots.labels))
     size = len(embeddings)
     if comb(size, rank) <= _LABEL_SUBSETS:
@@ -92,11 +96,15 @@ def _deviation(columns: Floats, weights: Floats) -> Floats:
 
 
 def _psi(table: Floats, weights: Floats) -> Floats:
+    """Return the paper's psi: the deviation of each column's difference from the pivot column."""
     return _deviation(table[:, 1:] - table[:, :1], weights)
 
 
 def _terms(models: Models, tables: list[Floats], weights: Floats) -> tuple[float, float]:
-    """t1 and t3 for tables [inputs, labels], or t2 and t4 for [labels, inputs]. Pivots first."""
+    """Return t1 and t3 for tables [inputs, labels], or t2 and t4 for [labels, inputs].
+
+    The first column of each table is the pivot.
+    """
     (a, b), (psi_a, psi_b) = tables, (_psi(table, weights) for table in tables)
     scale_term = float(np.abs(psi_a - psi_b).max())
     # A twin of the pivot in both models says nothing. In one alone, the term grows without limit.
@@ -116,12 +124,12 @@ def _correlation(tables: list[Floats], weights: Floats) -> Floats:
 
 
 def _spans(points: Floats, rank: int) -> bool:
-    """Whether the points' differences from the first fill `rank` dimensions."""
+    """Return whether the points' differences from the first fill `rank` dimensions."""
     return bool(np.linalg.matrix_rank(points[1:] - points[0], tol=_SPANS) >= rank)
 
 
 def _choose_labels(models: Models, rank: int) -> Ints:
-    """The pivot and the label to leave out that give the least t1, among those that span."""
+    """Return the labels that span and give the least t1, the pivot first and one left out."""
     costs = _label_costs(models)
     n_labels = len(costs)
     # Leaving out a label of leverage 1 would lose a direction, and hide any change along it.
@@ -139,7 +147,7 @@ def _choose_labels(models: Models, rank: int) -> Ints:
 
 
 def _label_costs(models: Models) -> Floats:
-    """The square of t1's term for each [pivot, label], from one pass over the inputs."""
+    """Return the square of t1's term for each [pivot, label], from one pass over the inputs."""
     joint = Moments.of(np.hstack([model.log_probs for model in models]), None, models[0].weights)
     (aa, ab), (_, bb) = (np.hsplit(half, 2) for half in np.vsplit(joint.covariance, 2))
     va, vb, vab = np.diag(aa), np.diag(bb), np.diag(ab)
@@ -151,7 +159,7 @@ def _label_costs(models: Models) -> Floats:
 
 
 def _choose_inputs(models: Models, rank: int, seed: int) -> Ints:
-    """Of many random sets, the one with the least t2 that spans in both models."""
+    """Return the random set of inputs with the least t2, among those that span in both models."""
     rng, n = np.random.default_rng(seed), len(models[0].weights)
     sets = [rng.choice(n, rank + 1, replace=False) for _ in range(_INPUT_SETS)]
     sets.sort(key=lambda inputs: _terms(models, *_over_labels(models, inputs))[0])

@@ -23,7 +23,9 @@ _FLOAT32_NOISE = 2.0**-20  # even float64 log probabilities mostly come from flo
 
 
 class Predictions:
-    """Centred over labels and inputs, log probabilities are f(x).g(y) with f and g centred too.
+    """A model's log probabilities, and the subspace of its embedding that they identify.
+
+    Centred over labels and inputs, they are f(x)·g(y), with f and g centred too.
 
     So their rank is the number of directions of the embedding that the outputs fix.
 
@@ -50,7 +52,7 @@ class Predictions:
         return len(self.deviations)
 
     def confine_to(self, unembedding: Floats) -> bool:
-        """Drop, as noise, any rank past the unembedding's [V, d]. False if it is not theirs."""
+        """Drop any rank past that of an unembedding [V, d], and return whether it fits them."""
         if len(unembedding) != len(self.axes):
             return False
         reach = orth(unembedding - unembedding.mean(axis=0))
@@ -62,7 +64,7 @@ class Predictions:
         return True
 
     def coordinates(self, inputs: Any = slice(None)) -> Floats:
-        """Uncorrelated coordinates of variance 1 in the identified subspace. [n, M]"""
+        """Return uncorrelated coordinates of variance 1 in the identified subspace. [n, M]"""
         return self.centred[inputs] @ self.axes / self.deviations
 
 
@@ -100,5 +102,5 @@ def check_size(n_inputs: int, n_labels: int) -> None:
 
 
 def mean_kl(log_p: Floats, log_q: Floats, weights: Floats) -> float:
-    """The weighted mean of KL(p ‖ q), in nats."""
+    """Return the weighted mean of KL(p ‖ q), in nats."""
     return float(weights @ kl(log_p, log_q))

@@ -54,6 +54,7 @@ class StateCost(Result):
 
     key = "state_cost"
     title = "State error and predictive cost"
+    table_key = "spans"
 
     site: str
     by_position: pd.DataFrame
@@ -84,10 +85,6 @@ class StateCost(Result):
             "By steps since a rare token": self.by_steps_since_rare,
             "By the decoder's sensitivity": self.by_sensitivity,
         }
-
-    def record(self) -> dict[str, Any]:
-        tables = ("site", "by_position", "by_steps_since_rare", "by_sensitivity")
-        return {"spans": self.table} | {name: getattr(self, name) for name in tables}
 
 
 def state_cost(
@@ -146,7 +143,7 @@ def state_cost(
     warnings = [*prediction_warnings(error, process, rows), *evaluation.notes, *model.assumptions]
 
     def measured(network: Model, readout: AffineMap | None) -> pd.DataFrame:
-        """On the same fresh sequences for every network."""
+        """Measure one network. Every network gets the same fresh sequences."""
         rng, size = generator(seed, Draws.FRESH_SEQUENCES), max(1, model.batch_cells // length)
         counts = [min(size, n_sequences - start) for start in range(0, n_sequences, size)]
         batches = (process.sample(count, length, int(rng.integers(2**62))) for count in counts)
@@ -199,7 +196,7 @@ def state_cost(
 def _cells(
     model: Model, readout: AffineMap, site: str, process: Process, batch: Batch, rare: float
 ) -> pd.DataFrame:
-    """A line for each token of some sequences."""
+    """Return the readout's gap and the model's KL, with a line for each token of some sequences."""
     tokens, beliefs = batch.tokens, batch.beliefs
     position = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
     is_rare = np.exp(process.log_prob(tokens)) < rare - 1e-12

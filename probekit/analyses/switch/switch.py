@@ -45,6 +45,7 @@ class SwitchResult(Result):
 
     key = "switch"
     title = "Following a switch"
+    table_key = "sites"
 
     site: str
     curves: pd.DataFrame
@@ -56,9 +57,6 @@ class SwitchResult(Result):
             "changes sides where it crosses 0."
         )
         return {"curves": Plot(caption, self._draw_curves)}
-
-    def record(self) -> dict[str, Any]:
-        return {"site": self.site, "sites": self.table, "curves": self.curves}
 
     def _draw_curves(self, site: str | None = None, ax: Axes | None = None) -> Axes:
         curves = self.curves[site_among(site or self.site, self.table.index)].dropna(axis=1)

@@ -13,7 +13,7 @@ from probekit.plots.style import GREY, axes_or_new, legend_beside, literal, pane
 def permuted_classes(
     embeddings: ArrayLike, rhos: ArrayLike, curves: Mapping[str, ArrayLike]
 ) -> Figure:
-    """Two models' embeddings [2, classes, inputs, 2], and some distances against rho."""
+    """Draw two models' embeddings [2, classes, inputs, 2], and some distances against rho."""
     figure, (*planes, ax) = panels(1, 3, size=(3.4, 3.2))
     for plane, name, classes in zip(planes, "AB", np.asarray(embeddings), strict=True):
         centres = classes.mean(axis=1)
@@ -36,7 +36,7 @@ def permuted_classes(
 def gap_and_cost(
     log_odds: ArrayLike, n_states: Iterable[int], gaps: ArrayLike, kls: ArrayLike
 ) -> Figure:
-    """State errors and KLs, each [log odds, numbers of states], side by side."""
+    """Draw state errors and KLs, each [log odds, numbers of states], side by side."""
     figure, (left, right) = panels(1, 2, size=(4.2, 3.2))
     for index, k in enumerate(n_states):
         for ax, values in ((left, gaps), (right, kls)):
@@ -54,7 +54,7 @@ def gap_and_cost(
 def filter_costs(
     names: Iterable[str], gaps: ArrayLike, kls: ArrayLike, *, ax: Axes | None = None
 ) -> Axes:
-    """One point for each filter: its state error against its predictive cost."""
+    """Draw one point for each filter: its state error against its predictive cost."""
     ax = axes_or_new(ax)
     for index, (name, gap, kl) in enumerate(zip(names, np.ravel(gaps), np.ravel(kls), strict=True)):
         style = series(index)

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,7 +26,7 @@ _STEPS_PER_LOG_ODDS = 1 / 0.225
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FilterComparison(Result):
-    """`table` has a row for each approximate filter: means over paths, at the last step.
+    """Approximate filters beside the exact one. `table` has means over paths, at the last step.
 
     The columns are `gap` (the distance between centred logits), `quotient_distance`, `kl`
     (exact ‖ filter), `reverse_kl`, and `predictive_kl` with its standard error: KL one transition
@@ -36,18 +35,18 @@ class FilterComparison(Result):
 
     key = "filters"
     title = "Approximate filters"
+    table_key = "filters"
 
     def plots(self) -> dict[str, Plot]:
         draw = partial(filter_costs, self.table.index, self.table.gap, self.table.predictive_kl)
         return {"cost": Plot("Each filter's state error against its predictive cost.", draw)}
 
-    def record(self) -> dict[str, Any]:
-        return {"filters": self.table}
-
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GapWithoutCost(Result):
-    """`table` has, for each number of states, the slopes in L of the gap and of log KL.
+    """A state error that grows while its cost falls.
+
+    `table` has, for each number of states, the slopes of the gap and of log KL in the log odds.
 
     Attributes:
         curves: The radial filter's figures at each number of states and each L.
@@ -55,6 +54,7 @@ class GapWithoutCost(Result):
 
     key = "gap_without_cost"
     title = "A large state error with a falling cost"
+    table_key = "slopes"
 
     curves: pd.DataFrame
 
@@ -66,9 +66,6 @@ class GapWithoutCost(Result):
 
     def details(self) -> dict[str, pd.DataFrame | str]:
         return {"At each L": self.curves}
-
-    def record(self) -> dict[str, Any]:
-        return {"slopes": self.table, "curves": self.curves}
 
 
 def compare_filters(
@@ -112,7 +109,7 @@ def gap_without_cost(
     seed: int = 0,
     progress: bool = True,
 ) -> GapWithoutCost:
-    """A filter whose state error grows without limit while its KL from the exact one falls.
+    """Show a filter whose state error grows without limit while its KL from the exact one falls.
 
     Args:
         n_states: The sizes of switching HMM to try.
@@ -152,7 +149,7 @@ _NO_SWITCH = "No sampled path switched state, so the cost after a switch is not 
 def _against_exact(
     hmm: SwitchingHMM, kinds: Sequence[str], length: int, n_paths: int, seed: int
 ) -> tuple[pd.DataFrame, float]:
-    """Each filter's figures at the last step, and the share of paths that switched."""
+    """Return each filter's figures at the last step, and the share of paths that switched."""
     states, observations = hmm.sample(require_int("n_paths", n_paths, 2), length, seed)
 
     def finish(kind: str) -> tuple[Floats, Floats]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,7 +21,9 @@ _INPUTS_PER_CLASS = 500
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class PermutedClasses(Result):
-    """`table` has, for each norm rho: kl, llv, cca, svd_distance and fg.
+    """Two classifiers that predict alike and represent differently.
+
+    `table` has, for each norm rho of the embeddings: kl, llv, cca, svd_distance and fg.
 
     Attributes:
         embeddings: Each model's. [2, classes, inputs, 2]
@@ -30,6 +31,7 @@ class PermutedClasses(Result):
 
     key = "kl_not_similarity"
     title = "A small KL does not make representations similar"
+    table_key = "rho"
 
     embeddings: Floats
 
@@ -43,14 +45,11 @@ class PermutedClasses(Result):
         )
         return {"circles": Plot(caption, draw, several_panels=True)}
 
-    def record(self) -> dict[str, Any]:
-        return {"rho": self.table}
-
 
 def kl_not_similarity(
     *, rhos: Sequence[float] = (3, 6, 9, 12, 15, 18), seed: int = 0
 ) -> PermutedClasses:
-    """Two classifiers whose KL vanishes while no linear map relates their embeddings.
+    """Show two classifiers whose KL vanishes while no linear map relates their embeddings.
 
     Args:
         rhos: The norms of the unembedding vectors to try. Larger makes both models more certain.

@@ -25,7 +25,7 @@ _MAX_VALUES = 2**27  # 1 GB of float64
 
 
 class SwitchingHMM:
-    """Stays in its state or, rarely, switches to any other. Each state emits a Gaussian number.
+    """An HMM that stays in its state or, rarely, switches to any other, and emits Gaussians.
 
     Its emissions are continuous, so it is not a process that a model can be trained on.
 
@@ -64,7 +64,7 @@ class SwitchingHMM:
         self.log_odds = float(np.log1p(-q) - self._log_switch)
 
     def sample(self, n: int, length: int, seed: int = 0) -> tuple[Ints, Floats]:
-        """The hidden states and the observations of `n` paths, each [n, length]."""
+        """Return the hidden states and the observations of `n` paths, each [n, length]."""
         n, length = require_int("n", n), require_int("length", length)
         _check_size(n * length)
         rng = np.random.default_rng(require_int("seed", seed, 0))
@@ -76,7 +76,7 @@ class SwitchingHMM:
         return states, rng.normal(self.means[states], self.sigma)
 
     def mix(self, logits: ArrayLike, kind: str = "exact") -> Floats:
-        """Centred logits [..., K] one transition later, as the filter `kind` reckons them.
+        """Return centred logits [..., K] one transition later, as the filter `kind` reckons them.
 
         With r = √2 ‖z‖ and a = 1 - Kq/(K - 1), the approximations keep the direction of z and take
         r to L tanh(ar/L) (`"radial"`), min(ar, L) (`"clipped"`), ar (`"affine"`) or r
@@ -96,7 +96,7 @@ class SwitchingHMM:
         return z * shrunk / np.where(r > 0, r, 1)
 
     def filter(self, observations: ArrayLike, kind: str = "exact") -> Floats:
-        """The filter's centred logits [n, T, K] after each of the observations [n, T]."""
+        """Return the filter's centred logits [n, T, K] after each of the observations [n, T]."""
         observations = as_numbers("observations", observations, ("path", "step"))
         _check_size(observations.size * self.n_states)
         return np.stack(list(self._steps(observations, kind)), axis=1)
@@ -113,13 +113,13 @@ class SwitchingHMM:
 
 
 def quotient_distance(u: ArrayLike, v: ArrayLike) -> Floats:
-    """The largest minus the smallest entry of u - v, for logits [..., K]. It ignores shifts."""
+    """Return max(u - v) - min(u - v) for logits [..., K], a distance that ignores shifts."""
     u, v = _same_shape(u, v)
     return np.ptp(u - v, axis=-1)
 
 
 def margin_bound(u: ArrayLike, v: ArrayLike) -> Floats:
-    """An upper bound on the KL, either way, between the softmaxes of logits [..., K].
+    """Return an upper bound on the KL, either way, between the softmaxes of logits [..., K].
 
     It is K(K - 1) R² exp(-m), where R is their quotient distance and m is the lesser margin by
     which their shared winner leads. Where the winners differ, it is infinite.
