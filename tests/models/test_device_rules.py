@@ -12,7 +12,7 @@ from torch import nn
 import probekit as pk
 from probekit.models.causality import check_causal
 from probekit.models.devices import on_device, seeded
-from probekit.models.twins import permuting
+from probekit.models.twins import on_demand
 from tests.device_rules import pretend_device
 from tests.models.modules import Encoder, Lstm, Mixed, built
 from tests.models.test_causality import by_fourier
@@ -154,7 +154,7 @@ def test_the_twin_of_a_large_model_is_no_second_copy(monkeypatch):
 
     model = pk.wrap(built(deep))
     expected = model.untrained(0).logits(TOKENS)
-    monkeypatch.setattr(permuting, "LARGE_BYTES", 2**20)
+    monkeypatch.setattr(on_demand, "LARGE_BYTES", 2**20)
     with pretend_device("cuda") as rules:
         moved = on_device(model, None)
         weights = rules.held_bytes

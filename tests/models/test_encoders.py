@@ -6,6 +6,7 @@ import transformers
 
 import probekit as pk
 from probekit.models.causality import check_causal
+from probekit.models.twins import on_demand
 from tests.models.modules import built
 from tests.models.test_hugging_face import CONFIGS, IDS, language_model
 
@@ -74,3 +75,16 @@ def test_a_fresh_twin_is_drawn_as_a_new_network_is(kind):
     assert not torch.equal(first.get_input_embeddings().weight, other.get_input_embeddings().weight)
     for (name, ours), theirs in zip(first.named_parameters(), new.parameters(), strict=True):
         assert 0.6 * theirs.norm() <= ours.norm() <= 1.6 * theirs.norm(), name
+
+
+def test_the_fresh_twin_of_a_large_model_is_no_second_copy(monkeypatch):
+    monkeypatch.setattr(on_demand, "LARGE_BYTES", 0)
+    config = transformers.GPT2Config(**SIZES | {"hidden_size": 256, "n_inner": 4096})
+    new = built(transformers.GPT2LMHeadModel, config)
+    model = pk.wrap(new)
+    twin = model.reinitialised(0)
+    assert twin.n_parameters < model.n_parameters / 4
+    assert torch.equal(twin.logits(IDS), twin.logits(IDS))
+    for name in ("0.mlp.c_fc", "1.mlp.c_proj"):  # GPT-2 makes the second smaller
+        ours, theirs = (n.transformer.h.get_submodule(name).weight for n in (twin.network, new))
+        assert ours.shape == theirs.shape and abs(ours.std() / theirs.std() - 1) < 0.02

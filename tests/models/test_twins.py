@@ -188,7 +188,7 @@ def test_constants_and_an_unused_head_are_no_obstacle():
 
 
 def test_a_huge_weight_is_permuted_evenly(monkeypatch):
-    monkeypatch.setattr(permuting, "_LARGE_ENTRIES", 2**11)
+    monkeypatch.setattr(permuting, "LARGE_ENTRIES", 2**11)
     monkeypatch.setattr(permuting, "_HUGE_ENTRIES", 2**14)
     table = nn.Embedding.from_pretrained(torch.arange(256 * 64.0).view(256, 64))
     drawn = permuting.permuted(table, 0, {}).weight

@@ -1,6 +1,7 @@
 """A copy of a Hugging Face network with its weights as they were drawn before training."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -8,14 +9,22 @@ from torch import Tensor, nn
 
 from probekit.errors import ProbekitError
 from probekit.models.copying import copy_module
+from probekit.models.torch_state import seeded
+from probekit.models.twins.on_demand import Draw, DrawnOnDemand, draw_on_demand, weights_not_to_hold
+
+_SAMPLE_SIZE = 2**16  # entries, which give the spread to within half a per cent
 
 
 def initialised_afresh(network: Any) -> nn.Module:
     """Return a copy whose weights the network's own initialiser has drawn, from torch's generator.
 
     Building the class anew would draw each weight two or three times, and lose the user's hooks.
+    In a large network only a few rows of each large matrix are initialised. The matrix is then
+    drawn at each use, from the normal distribution with their mean and spread.
     """
-    blank = {weight: _blank(weight) for weight in network.parameters()}
+    tables = {part.weight for part in network.modules() if isinstance(part, nn.Embedding)}
+    sampled = weights_not_to_hold(network) - tables  # a table's padding row may be any
+    blank = {w: _blank(w, w in sampled) for w in network.parameters()}
     twin: Any = copy_module(network, blank)
     for module in twin.modules():
         module._is_hf_initialized = False
@@ -26,12 +35,27 @@ def initialised_afresh(network: Any) -> nn.Module:
     for name, weight in left.items():
         if name not in built:
             raise ProbekitError(f"Its class does not say how to initialise {name}.")
-        weight.copy_(built[name])
+        weight.copy_(built[name][: len(weight)] if weight.ndim else built[name])
+    draws = {blank[w]: _normal_like(blank[w], w.shape) for w in blank if w in sampled}
+    draw_on_demand(twin, {rows: DrawnOnDemand(draw, rows) for rows, draw in draws.items()})
     return twin
 
 
-def _blank(weight: Tensor) -> Tensor:
+def _blank(weight: Tensor, is_sampled: bool) -> Tensor:
     """Return a parameter of NaN, which shows whether the initialiser has filled it."""
     if not weight.is_floating_point():
         raise ProbekitError("Its weights are quantised.")
-    return nn.Parameter(torch.full_like(weight, torch.nan), weight.requires_grad)
+    like = weight[: math.ceil(_SAMPLE_SIZE / weight[0].numel())] if is_sampled else weight
+    return nn.Parameter(torch.full_like(like, torch.nan), weight.requires_grad)
+
+
+def _normal_like(sample: Tensor, shape: torch.Size) -> Draw:
+    """Return a function that always draws the same matrix, with the sample's mean and spread."""
+    spread, mean = map(float, torch.std_mean(sample.float()))
+    seed = int(torch.randint(2**62, (), device="cpu"))
+
+    def draw() -> Tensor:
+        with seeded(seed, sample.device):
+            return sample.new_empty(shape).normal_(mean, spread)
+
+    return draw

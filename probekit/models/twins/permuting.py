@@ -2,41 +2,44 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from probekit.errors import ProbekitError
-from probekit.models.copying import LARGE_BYTES, copy_module, held_tensors, n_bytes
+from probekit.models.copying import copy_module, held_tensors
+from probekit.models.twins.on_demand import (
+    LARGE_ENTRIES,
+    Draw,
+    DrawnOnDemand,
+    draw_on_demand,
+    weights_not_to_hold,
+)
 
-_LARGE_ENTRIES = 2**18  # of one weight
-_HUGE_ENTRIES = 2**23
-
-Draw = Callable[..., Tensor]
+_HUGE_ENTRIES = 2**23  # of one weight
 
 
 def permuted(network: nn.Module, seed: int, rows: Mapping[Tensor, list[int]]) -> nn.Module:
-    """A copy with the entries of each parameter permuted. Tied weights stay tied.
+    """Return a copy with the entries of each parameter permuted. Tied weights stay tied.
 
-    Of a large network it holds no large weight, but permutes the original's each time it is used.
+    The copy of a large network holds no large weight, but permutes the original's as it is used.
 
     Args:
         network: Left as it is.
         seed: Sets the permutations.
-        rows: For tables of which only some rows are used: those. The others are left at zero.
+        rows: The rows in use, of each table that is used in part. The others are left at zero.
     """
     _check_weights(network)
     shuffler, masks = _Shuffler(seed), _pruning_masks(network)
     aliases: dict[tuple[Any, ...], list[Tensor]] = {}
     for tensor in (*network.parameters(), *held_tensors(network).values()):
         aliases.setdefault(_memory(tensor), []).append(tensor)
-    on_demand = _plain_weights(network) if n_bytes(network) > LARGE_BYTES else set()
+    on_demand = weights_not_to_hold(network)
     replacing: dict[Tensor, Tensor] = {}
-    deferred: dict[Tensor, _DrawnOnDemand] = {}
+    deferred: dict[Tensor, DrawnOnDemand] = {}
     for weight in network.parameters():
         if weight in replacing or not _is_learned(weight):
             continue
@@ -49,7 +52,7 @@ def permuted(network: nn.Module, seed: int, rows: Mapping[Tensor, list[int]]) ->
                 replacing[masks[weight]] = draw(masks[weight])
         if weight in on_demand and len(shared) == 1:
             replacing[weight] = nn.Parameter(source.new_empty(0), requires_grad=False)
-            deferred[replacing[weight]] = _DrawnOnDemand(draw, source)
+            deferred[replacing[weight]] = DrawnOnDemand(draw, source)
             continue
         drawn = draw()
         for alias in shared:
@@ -58,14 +61,13 @@ def permuted(network: nn.Module, seed: int, rows: Mapping[Tensor, list[int]]) ->
             is_parameter = isinstance(alias, nn.Parameter)
             replacing[alias] = nn.Parameter(view, alias.requires_grad) if is_parameter else view
     twin = copy_module(network, replacing)
-    for module in list(twin.modules()):
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight in deferred:
-                parametrize.register_parametrization(module, name, deferred[weight], unsafe=True)
+    draw_on_demand(twin, deferred)
     return twin
 
 
 class _Shuffler:
+    """Draws the permutations of one twin, from one seed."""
+
     def __init__(self, seed: int) -> None:
         self.generator = torch.Generator().manual_seed(seed)
         self.random = np.random.default_rng(seed)
@@ -76,7 +78,7 @@ class _Shuffler:
         size = weight.numel()
         if size >= _HUGE_ENTRIES:
             return self._in_piles(weight)
-        if size < _LARGE_ENTRIES:
+        if size < LARGE_ENTRIES:
             order = torch.randperm(size, generator=self.generator, device="cpu").to(weight.device)
             return lambda x=weight: x.flatten()[order].view(x.shape)
         order, shift = self._shared_order(size, weight.device), int(self.random.integers(size))
@@ -99,7 +101,7 @@ class _Shuffler:
         sample of all the rows and columns.
         """
         size = weight.numel()
-        counts = itertools.count(min(size // _LARGE_ENTRIES, 128))
+        counts = itertools.count(min(size // LARGE_ENTRIES, 128))
         n_piles = next(n for n in counts if math.gcd(n, size) == 1)
         height = size // n_piles
         order = self._shared_order(height, weight.device)
@@ -130,30 +132,6 @@ class _Shuffler:
             return drawn
 
         return draw
-
-
-class _DrawnOnDemand(nn.Module):
-    """A parametrization of an empty tensor, which gives the weight only its device and dtype."""
-
-    def __init__(self, draw: Draw, source: Tensor) -> None:
-        super().__init__()
-
-        def version() -> int:
-            return 0 if source.is_inference() else source._version  # such tensors keep none
-
-        first = version()
-        self.draw, self.is_outdated = draw, lambda: version() != first
-
-    def forward(self, empty: Tensor) -> Tensor:
-        if self.is_outdated() or (self.training and torch.is_grad_enabled()):
-            raise ProbekitError(
-                "The untrained twin of a large model reads that model's weights, so neither can "
-                "be trained while it is in use. Make another twin, or build a fresh network."
-            )
-        return self.draw().to(empty)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
 
 def _check_weights(network: nn.Module) -> None:
@@ -190,22 +168,11 @@ def _memory(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _pruning_masks(network: nn.Module) -> dict[Tensor, Tensor]:
-    """The mask that torch's pruning keeps for each weight. It was learned, and moves with it."""
+    """Return torch's pruning mask for each weight. It was learned, so it is permuted too."""
     return {
         weight: mask
         for module in network.modules()
         for name, weight in module.named_parameters(recurse=False)
         if name.endswith("_orig")
         and (mask := getattr(module, name.removesuffix("orig") + "mask", None)) is not None
-    }
-
-
-def _plain_weights(network: nn.Module) -> set[Tensor]:
-    """The large weights that their modules look up by name each time they are used."""
-    return {
-        weight
-        for module in network.modules()
-        if not isinstance(module, nn.RNNBase | parametrize.ParametrizationList)
-        for weight in module.parameters(recurse=False)
-        if weight.numel() >= _LARGE_ENTRIES
     }
