@@ -50,7 +50,7 @@ class BeliefNet(nn.Module):
 
     @classmethod
     def from_process(cls, process: HMM, *, dtype: torch.dtype = torch.float32) -> Self:
-        """The network that filters exactly as `process` does, such as one from `fit_hmm`."""
+        """Return the network that filters exactly as `process` does, such as a fitted HMM."""
         if not isinstance(process, HMM) or not (form := state_emitting(process)).exact:
             raise ProbekitError(
                 "A Belief Net is an HMM whose token depends only on the state it reaches, and "
@@ -64,7 +64,7 @@ class BeliefNet(nn.Module):
         return network
 
     def to_process(self, *, symbols: Sequence[str] | None = None) -> HMM:
-        """The HMM that the weights stand for now."""
+        """Return the HMM that the weights stand for now."""
         initial, transition, emission = (
             torch.tensor(to_numpy(logits)).double().softmax(-1) for logits in self._logits()
         )
@@ -75,14 +75,14 @@ class BeliefNet(nn.Module):
         return process
 
     def as_model(self) -> BeliefNetModel:
-        """A model with these same weights, to train, probe, compare or save."""
+        """Return a model with these same weights, to train, probe, compare or save."""
         return BeliefNetModel(self)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self._predict(self._filter(tokens)[1])
 
     def beliefs(self, tokens: Tensor) -> Tensor:
-        """The posterior of the state that emitted each token. [n, L, S]"""
+        """Return the posterior [n, L, S] of the state that emitted each token."""
         return self._filter(tokens)[0]
 
     def _logits(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,7 +91,7 @@ class BeliefNet(nn.Module):
     def _filter(
         self, tokens: Tensor, edit: Callable[[str, int, Tensor], Tensor] = lambda site, t, x: x
     ) -> tuple[Tensor, Tensor]:
-        """The posteriors and the priors for the next state, each [n, L, S]."""
+        """Return the posteriors, and the priors for the next state, each [n, L, S]."""
         transition = self.transition_logits.softmax(-1)
         evidence = nn.functional.embedding(tokens, self.emission_logits.log_softmax(-1).T)
         prior, posteriors, priors = self.initial_logits.softmax(-1), [], []

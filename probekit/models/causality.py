@@ -27,10 +27,12 @@ _ROUNDING_IN_FLOAT64 = 1e-11
 
 
 class SeesLaterTokens(ProbekitError):
-    """A model that is read as causal is not."""
+    """A model that was taken to be causal depends on later tokens."""
 
 
 class _Trial(NamedTuple):
+    """A batch, and the same batch with the tokens after each row's cut changed."""
+
     tokens: np.ndarray  # [n, l]
     changed: np.ndarray  # [n, l]: the same up to and including each row's cut
     cuts: np.ndarray  # [n]: the last position for a row that is left whole
@@ -129,6 +131,7 @@ def _in_float64(
 
 
 def _refusal(model: Model, trial: _Trial, site: str, moved: np.ndarray) -> ProbekitError:
+    """Return the error that names why a site's values moved."""
     where = site if site == _LOGITS else f"the activations at {site}"
     for ids in (trial.tokens, trial.changed):
         if _values(model, ids, [site])[site].isnan().any():  # NaN passes through a causal mask

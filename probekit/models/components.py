@@ -33,13 +33,13 @@ def head_site(block: int, head: int) -> str:
 
 
 def short_names(sites: Iterable[str]) -> dict[str, str]:
-    """Each of `sites` that has a short name, by that name, in the order of writing."""
+    """Return the sites that have a short name, by that name, in the order of writing."""
     parsed = sorted((found, site) for site in sites if (found := _parse(site)) and found[1])
     return {name: site for (_, name), site in parsed}
 
 
 def site_among(name: str, sites: Iterable[str]) -> str:
-    """The one of a result's `sites` that a name or a short name stands for."""
+    """Return the one of a result's `sites` that a name or a short name stands for."""
     sites = list(sites)
     site = short_names(sites).get(str(name), name)
     require_choice("site", site, sites)
@@ -47,14 +47,14 @@ def site_among(name: str, sites: Iterable[str]) -> str:
 
 
 def components_among(sites: Iterable[str]) -> dict[str, str]:
-    """As `short_names`, with nothing counted twice: heads stand in for their attention layer."""
+    """Return the components by short name. Heads, where they are sites, replace their layer."""
     named = short_names(sites)
     split = {name.replace(".head.0", ".attn") for name in named if name.endswith(".head.0")}
     return {name: site for name, site in named.items() if name not in split}
 
 
 def written_before(components: dict[str, str], stream: str) -> dict[str, str] | None:
-    """The components that come before a residual site, or None if `stream` is not one."""
+    """Return the components that come before a residual site, or None if `stream` is not one."""
     found = _parse(stream)
     if found is None or found[1]:
         return None
@@ -62,13 +62,13 @@ def written_before(components: dict[str, str], stream: str) -> dict[str, str] | 
 
 
 def stream_up_to(sites: Iterable[str], last: str | None = None) -> list[str]:
-    """The residual sites among `sites` in order, as far as `last` if that is one of them."""
+    """Return the residual sites among `sites` in order, up to `last` if that is one of them."""
     stream = sorted((site for site in sites if written_before({}, site) is not None), key=place)
     return stream[: stream.index(last) + 1] if last in stream else stream
 
 
 def place(site: str) -> Place:
-    """When a forward pass reaches a component or a residual site."""
+    """Return a key that sorts components and residual sites in the order of a forward pass."""
     found = _parse(site)
     assert found is not None
     return found[0]

@@ -22,7 +22,7 @@ def n_bytes(module: nn.Module) -> int:
 
 
 def held_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its buffers, and the tensors in its other attributes, by name. Not its parameters."""
+    """Return a module's buffers and the tensors in its other attributes, but no parameters."""
     found = dict(module.named_buffers())
     for path, part in module.named_modules():
         for name, value in vars(part).items():
@@ -36,7 +36,7 @@ def held_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def moved_module(module: nn.Module, device: torch.device, double: bool = False) -> nn.Module:
-    """A copy on a device, perhaps in float64. Each tensor goes straight there."""
+    """Return a copy on a device, perhaps in float64. Each tensor goes straight there."""
 
     def move(x: Tensor) -> Tensor:
         there = x.detach().to(device, copy=True)
@@ -49,7 +49,7 @@ def moved_module(module: nn.Module, device: torch.device, double: bool = False) 
 
 
 def copy_module(module: nn.Module, replacing: dict[Tensor, Tensor] | None = None) -> nn.Module:
-    """A deep copy whose hooks and patched methods act on the copy.
+    """Return a deep copy whose hooks and patched methods act on the copy.
 
     Args:
         module: Left as it is.
@@ -79,7 +79,7 @@ def copy_module(module: nn.Module, replacing: dict[Tensor, Tensor] | None = None
 
 
 def _reachable(values: list[Any]) -> Iterator[Any]:
-    """These values, and those inside their containers, closures and bound methods."""
+    """Yield these values, and those inside their containers, closures and bound methods."""
     seen = set()
     while values:
         value = values.pop()
@@ -119,7 +119,7 @@ def _with_closure(function: FunctionType, cells: tuple[CellType, ...]) -> Functi
 
 
 def _counterpart(value: Any, memo: dict[int, Any]) -> Any:
-    """The copy's version of something in a closure, or the thing itself if it has none."""
+    """Return the copy's version of a value in a closure, or the value itself if it has none."""
     if isinstance(value, MethodType):
         return MethodType(value.__func__, memo.get(id(value.__self__), value.__self__))
     return memo.get(id(value), value)
@@ -127,7 +127,7 @@ def _counterpart(value: Any, memo: dict[int, Any]) -> Any:
 
 @contextmanager
 def operands(test: Callable[[Tensor], bool]) -> Iterator[list[Tensor]]:
-    """Lists the tensors that pass `test`, of those that torch computes with inside the block."""
+    """Collect the tensors that torch computes with inside the block, if they pass `test`."""
     found: list[Tensor] = []
 
     class Watcher(TorchFunctionMode):

@@ -12,7 +12,7 @@ __all__ = ["on_device", "resolve_device", "seeded"]
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
-    """The device asked for, else CUDA where present, else the CPU."""
+    """Return the device asked for, else CUDA where present, else the CPU."""
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -27,7 +27,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 
 def on_device(model: Model, device: str | torch.device | None) -> Model:
-    """The model itself if it is there already, else a copy that is. The original never moves.
+    """Return the model if it is on the device, else a copy that is. The original never moves.
 
     With no device named, a model stays where it is if it was put there or cannot run elsewhere.
     """

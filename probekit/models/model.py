@@ -47,6 +47,8 @@ LARGE_HEAD = 1000  # logits; from here on it pays to compute only those that are
 
 
 class Outputs(NamedTuple):
+    """What one pass gives: the logits, if there are any, and the activations by site."""
+
     logits: Tensor | None
     activations: dict[str, Tensor]
 
@@ -75,7 +77,7 @@ class Model(HasSites, HasVocabulary, ABC):
     training_length: int | None = None
     training_objective: str | None = None  # "exact", "sampled" or "labels", where known
     causal: bool = True
-    batch_cells: int = 16_384  # how many tokens to run at once, with their logits
+    batch_cells: int = 16_384  # how many tokens to run at once with logits, whatever the length
     _by_prefix = False
 
     @abstractmethod

@@ -23,6 +23,8 @@ _HOLD_OUT = 1  # a random stream that the batches do not use
 
 @dataclass(frozen=True, eq=False)
 class Examples:
+    """A batch of sequences, with what the model should predict at each position."""
+
     tokens: Ints  # [n, L]
     targets: Floats | Ints  # distributions [n, L, outputs], or labels [n, L]
     ideal: Floats | None  # [n, L, outputs]; zero at padding. Only where it was asked for.
@@ -50,7 +52,7 @@ class Lesson(ABC):
         return False
 
     def observe(self, logits: Tensor, examples: Examples) -> None:  # noqa: B027
-        """Called after each step, with that step's batch."""
+        """Take note of the model's logits on the batch of the step that has just ended."""
 
 
 class FromProcess(Lesson):

@@ -34,6 +34,8 @@ _LONGEST_UNCUT = 1024  # tokens that a model with no context is trained on unask
 
 @dataclass(frozen=True)
 class _Defaults:
+    """The settings of training that depend on what the model predicts."""
+
     steps: int
     batch_size: int
     learning_rate: float

@@ -155,7 +155,7 @@ def convert_earlier_run(
 
 
 def _described(model: Model) -> dict[str, Any]:
-    """What tells models apart though their trainable weights are alike, in JSON's types."""
+    """Return, in JSON's types, what tells apart models whose trainable weights are alike."""
     frozen = {n: p.real > 0 for n, p in model.network.named_parameters() if not p.requires_grad}
     found = {"bos": model.bos, "symbols": model.symbols, "frozen": tensors_digest(frozen, None)}
     described = json.loads(json.dumps(found))
@@ -165,7 +165,7 @@ def _described(model: Model) -> dict[str, Any]:
 
 
 def tensors_digest(tensors: Mapping[str, torch.Tensor], description: Any) -> str:
-    """Of every bit of the tensors, whatever their device, and of a description in JSON's types."""
+    """Return a hash of every bit of the tensors, and of a description in JSON's types."""
     digest = hashlib.sha256(json.dumps(description).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())

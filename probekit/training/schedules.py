@@ -51,7 +51,7 @@ class Plateau:
 
 
 def log_spaced(steps: int, count: int) -> set[int]:
-    """At most `count` steps: the last, the untrained start, and others evenly spaced in log."""
+    """Return at most `count` steps: the last, the start, and others evenly spaced in log."""
     if count < 3:
         return set([steps, 0][:count])
     spaced = np.geomspace(steps, max(1, steps / 300), count - 1)

@@ -36,6 +36,8 @@ Callback = Callable[[dict[str, float]], object]
 
 @dataclass(frozen=True)
 class Recipe:
+    """The settings of the optimiser and of the run, once they have been checked."""
+
     steps: int
     batch_size: int
     learning_rate: float
@@ -224,7 +226,7 @@ class Trainer:
         self.model.training_length = saved["training_length"]
 
     def fingerprint(self, initial: Iterable[Tensor] | None = None) -> str:
-        """Differs between runs with other settings, data or initial weights.
+        """Return a hash that differs between runs with other settings, data or initial weights.
 
         Real numbers are left out or rounded, since their last bits vary between machines.
         """

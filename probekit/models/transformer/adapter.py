@@ -43,7 +43,7 @@ def transformer(process: Process | int, seed: int = 0, **options: Any) -> Transf
 
 
 class Transformer(Model):
-    """Its sites are the residual stream, each component, and the output of the final norm."""
+    """The built-in transformer. Its sites are the stream, each component and the final norm."""
 
     kind = "transformer"
     name = "transformer"
@@ -138,6 +138,7 @@ class Transformer(Model):
         return self.network.head.weight, self.network.head.bias
 
     def _may_share(self, length: int) -> bool:
+        """Return whether sequences of this length can be run as a tree of their prefixes."""
         looks_ahead = not self.causal or self.config.attention_dir != "causal"
         return not looks_ahead and length <= _MAX_TREE_LENGTH
 

@@ -24,7 +24,7 @@ class Sequences:
         return self.positions[:, None] - self.positions
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-        """On and to [n, l, h, e]."""
+        """Return each head's mix of the values. Queries, keys, values and mix are [n, l, h, e]."""
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         mask = None if bias is None else self._masked(bias)
         return F.scaled_dot_product_attention(
@@ -32,7 +32,7 @@ class Sequences:
         ).transpose(1, 2)
 
     def pattern(self, q: Tensor, k: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-        """The weights that `attend` uses without ever holding them. [n, h, l, l]"""
+        """Return the weights [n, h, l, l] that `attend` uses without ever holding them."""
         scores = torch.einsum("nqhe,nkhe->nhqk", q, k) * scale
         return self._masked(scores if bias is None else scores + bias).softmax(dim=-1)
 
@@ -44,7 +44,7 @@ Batch = Sequences | PrefixTree
 
 
 class Attention(nn.Module):
-    """Its methods take the normalised stream, [n, l, d] or a tree's [m, d]."""
+    """An attention layer, on the normalised stream: [n, l, d], or a prefix tree's [m, d]."""
 
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class Attention(nn.Module):
         self.o = nn.Linear(config.n_heads * config.d_head, config.d_model)
 
     def forward(self, x: Tensor, placed: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The layer's output [..., d], and each head's mix of the values [..., h, e].
+        """Return the layer's output [..., d], and each head's mix of the values [..., h, e].
 
         The queries and keys come from `placed`, which is `x` but for shortformer's positions.
         """
@@ -70,7 +70,7 @@ class Attention(nn.Module):
         return batch.pattern(q, k, self.scale, self._bias(batch, q.dtype))
 
     def head_output(self, mixed: Tensor, head: int) -> Tensor:
-        """What one head writes to the stream. The output's bias belongs to no head."""
+        """Return what one head writes to the stream. The output's bias belongs to no head."""
         return F.linear(mixed[..., head, :], self.o.weight.chunk(self.config.n_heads, dim=1)[head])
 
     def _queries_and_keys(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -80,13 +80,13 @@ class Attention(nn.Module):
         return _rotate(q, batch.positions, self.config), _rotate(k, batch.positions, self.config)
 
     def _by_head(self, x: Tensor) -> Tensor:
-        """To [..., h, e], with shared keys or values repeated for each head that uses them."""
+        """Split x into heads [..., h, e], and repeat the keys or values that heads share."""
         x = x.unflatten(-1, (-1, self.config.d_head))
         repeats = self.config.n_heads // x.shape[-2]
         return x if repeats == 1 else x.repeat_interleave(repeats, dim=-2)
 
     def _bias(self, batch: Batch, dtype: torch.dtype) -> Tensor | None:
-        """What ALiBi and a local window add to the scores. [..., h or 1, queries, keys]"""
+        """Return what ALiBi and a local window add to the scores. [..., h or 1, queries, keys]"""
         alibi = self.config.positional_embedding_type == "alibi"
         if self.window is None and not alibi:
             return None

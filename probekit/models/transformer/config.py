@@ -14,7 +14,7 @@ MAX_MASK_BYTES = 2**31  # in transformer-lens, each layer has a mask of n_ctx ×
 
 
 class TransformerConfig(BaseModel):
-    """`checked` makes one, and refuses a misspelled key or value by name."""
+    """The options of the built-in transformer. `checked` makes one from a user's options."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -45,6 +45,7 @@ class TransformerConfig(BaseModel):
 
     @classmethod
     def checked(cls, options: dict[str, Any]) -> Self:
+        """Return the config, or refuse a misspelled key or a bad value by name."""
         try:
             config = cls(**options)
         except ValidationError as error:
@@ -74,12 +75,12 @@ class TransformerConfig(BaseModel):
         return self.positional_embedding_type in ("standard", "shortformer")
 
     def score_divisor(self, layer: int) -> float:
-        """What a layer divides the products of its queries and keys by."""
+        """Return what a layer divides the products of its queries and keys by."""
         scale = self.attn_scale or math.sqrt(self.d_head)
         return scale * (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale
 
     def window(self, layer: int) -> int | None:
-        """How many positions a layer attends to, its own included. None is all of them."""
+        """Return how many positions a layer attends to, its own included, or None for all."""
         return self.window_size if self.attn_types and self.attn_types[layer] == "local" else None
 
     def _check_size(self) -> None:

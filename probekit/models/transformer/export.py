@@ -24,7 +24,7 @@ _BRIDGE_NAMES = {
 
 
 def to_transformer_lens(network: Network) -> Any:
-    """A copy of the network, checked against it on random tokens."""
+    """Return the network as a transformer-lens model, checked against it on random tokens."""
     try:
         lens, version = import_module("transformer_lens"), metadata.version("transformer-lens")
     except ImportError as error:
@@ -59,7 +59,7 @@ def _hooked_transformer(lens: Any, network: Network, options: dict[str, Any]) ->
 
 
 def _hooked_weights(network: Network) -> dict[str, Tensor]:
-    """HookedTransformer's matrices multiply from the right, and keep each head apart."""
+    """Return HookedTransformer's weights, which multiply from the right and keep heads apart."""
     config, ours, theirs = network.config, _renamed(network), {}
     for name, x in ours.items():
         module, part, kind = f".{name}".rsplit(".", 2)
@@ -119,7 +119,7 @@ def _renamed(network: Network) -> dict[str, Tensor]:
 
 
 def _check_same(network: Network, exported: Any, version: str) -> None:
-    """transformer-lens passes over an option that it does not compute, so compare the results."""
+    """Raise if the logits differ, since transformer-lens ignores options that it lacks."""
     config = network.config
     ids = torch.randint(config.d_vocab, (4, min(config.n_ctx, _TRIAL_LENGTH)))
     ids = ids.to(network.head.weight.device)

@@ -52,7 +52,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def initialise(self, seed: int) -> None:
-        """Normal weights of scale 0.8/√d_model, and zero biases.
+        """Draw normal weights of scale 0.8/√d_model, and set the biases to zero.
 
         As in GPT-2, the matrices that write to the stream are smaller by √(2 n_layers).
         """
@@ -69,7 +69,7 @@ class Network(nn.Module):
                 module.bias.zero_()
 
     def sites(self) -> list[str]:
-        """Every site, in the order that a pass visits them."""
+        """Return every site, in the order that a pass visits them."""
         config, sites = self.config, ["hook_embed"]
         if config.positional_embedding_type == "standard":
             sites.append("hook_pos_embed")
@@ -101,7 +101,7 @@ class Network(nn.Module):
         return self.head(visit(FINAL_SITE, self.ln_out(x)))
 
     def patterns(self, ids: Tensor) -> dict[str, Tensor]:
-        """Each block's attention pattern. [n, heads, l, l]"""
+        """Return each block's attention pattern. [n, heads, l, l]"""
         batch = self.sequences(ids)
         patterns: dict[str, Tensor] = {}
         shortformer = self._shortformer(batch)
@@ -116,12 +116,14 @@ class Network(nn.Module):
         return patterns
 
     def _shortformer(self, batch: Batch) -> Tensor | None:
-        """The positions that join each block's queries and keys, and never the stream."""
+        """Return Shortformer's positions, which join queries and keys but never the stream."""
         is_shortformer = self.config.positional_embedding_type == "shortformer"
         return self.pos(batch.positions) if is_shortformer else None
 
 
 class Block(nn.Module):
+    """One pre-norm block: attention and then an MLP, each added to the residual stream."""
+
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
         self.config, self.name = config, f"blocks.{layer}"
@@ -158,6 +160,8 @@ class Block(nn.Module):
 
 
 class MLP(nn.Module):
+    """Two linear layers with an activation between them."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.activation = _ACTIVATIONS[config.act_fn]
@@ -176,6 +180,8 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    """An MLP whose hidden layer is activation(gate(x)) * in(x)."""
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.activation = _ACTIVATIONS[config.act_fn]

@@ -48,7 +48,7 @@ class PrefixTree:
         self._mask = visible[:, None].float().log()  # 0 or -inf
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-        """Each prefix attends to its own ancestors, on and to [m, h, e]."""
+        """Let each prefix attend to its ancestors. Queries, keys, values and mix are [m, h, e]."""
         k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
         q, k, v = (x.unflatten(0, (len(self.lag), -1)).transpose(1, 2) for x in (q, k, v))
         mask = self._mask.to(q.dtype) if bias is None else self._mask.to(q.dtype) + bias

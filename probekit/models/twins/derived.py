@@ -24,7 +24,7 @@ Run = Callable[[int], object]  # runs the twin on that many random sequences
 
 
 def rederive(twin: nn.Module, original: nn.Module, run: Run) -> None:
-    """Change the twin in place, and leave it in eval mode. Raises if something cannot be redone."""
+    """Recompute what the twin derives from its weights, and leave it in eval mode."""
     twin.train()  # with `eval`, this is where a module drops or rebuilds its caches
     twin.eval()
     for path, module in twin.named_modules():
@@ -39,6 +39,7 @@ def rederive(twin: nn.Module, original: nn.Module, run: Run) -> None:
 
 
 def _redo_parametrizations(chain: ParametrizationList) -> None:
+    """Draw a new orthogonal weight, and estimate each spectral norm again."""
     if any(isinstance(step, _Orthogonal) for step in chain):
         # Its parameter holds signs on the diagonal, and its buffer holds an orthogonal matrix.
         with suppress(NotImplementedError):  # then it has neither, and any parameter will do
@@ -52,7 +53,7 @@ def _redo_parametrizations(chain: ParametrizationList) -> None:
 
 
 def _redo_spectral_norm(hook: SpectralNorm, twin: nn.Module, original: nn.Module) -> None:
-    """The older form, whose estimate of the norm is arbitrary until it has trained for a while."""
+    """Redo torch's older spectral norm, whose estimate is arbitrary until it has trained."""
 
     def parts(module: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
         weight, u, v = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
@@ -76,7 +77,7 @@ def _leading_vectors(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _redo_running_statistics(twin: nn.Module, run: Run) -> None:
-    """Measure the twin's own, in each batch norm that has measured any."""
+    """Measure the twin's own mean and variance, in each batch norm that has measured any."""
     momenta = {
         norm: norm.momentum
         for norm in twin.modules()
@@ -91,7 +92,7 @@ def _redo_running_statistics(twin: nn.Module, run: Run) -> None:
 
 
 def _unexplained(network: nn.Module) -> dict[str, Tensor]:
-    """The tensors that are not parameters: constants, caches, or something else learned."""
+    """Return the tensors that are not parameters: constants, caches or something learned."""
     known = set()
     for module in network.modules():
         spectral = any(

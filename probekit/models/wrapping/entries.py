@@ -18,12 +18,14 @@ from probekit.models.wrapping.taps import Placement, Tap
 
 
 class Choice(NamedTuple):
+    """How a site that returns several tensors is read, and the keys of those tensors."""
+
     read_as: str
     keys: tuple[Any, ...]
 
 
 def choose_entries(model: Tapped, found: Mapping[Tap, list[Placement]]) -> dict[str, Choice]:
-    """Set the placement of each such site, and add a site such as `blocks.0[1]` for each tensor."""
+    """Choose how to read each site with several tensors, and give each tensor its own site."""
     choices, added = {}, {}
     for site, tap in model.taps.items():
         placements = found.get(tap, [])
@@ -39,7 +41,7 @@ def choose_entries(model: Tapped, found: Mapping[Tap, list[Placement]]) -> dict[
 
 
 def describe_choices(choices: Mapping[str, Choice], sites: Sequence[str]) -> list[str]:
-    """A sentence for each kind of choice that was made among `sites`."""
+    """Return a sentence for each kind of choice that was made among `sites`."""
     alike: dict[Choice, list[str]] = {}
     for site in sites:
         if site in choices:
@@ -54,6 +56,7 @@ def describe_choices(choices: Mapping[str, Choice], sites: Sequence[str]) -> lis
 
 
 def _choose(model: Tapped, tap: Tap, placements: list[Placement]) -> tuple[Placement, str]:
+    """Return the placement that the rest of the network uses, and a phrase that describes it."""
     ids = model.trial_ids()
 
     def matters(*nudges: tuple[Placement, int]) -> bool:
@@ -83,5 +86,5 @@ def _choose(model: Tapped, tap: Tap, placements: list[Placement]) -> tuple[Place
 
 
 def _ripple(cells: Tensor) -> Tensor:
-    """A fixed change that no norm removes."""
+    """Return a fixed change to the activations that no norm removes."""
     return torch.arange(cells.numel(), device="cpu").sin().view(cells.shape).to(cells)

@@ -50,7 +50,7 @@ def check_faithful(model: Tapped) -> None:
 
 
 def returned_by(model: Tapped, visitors: Sequence[Visitor]) -> dict[Any, Tensor]:
-    """The tensors that the network returns for a small input."""
+    """Return the tensors that the network gives for a small input, with these visitors."""
     returned = model.call_tapped(model.trial_ids(), visitors)
     return {key: x.detach().clone() for key, x in tensors_in(returned).items()}
 

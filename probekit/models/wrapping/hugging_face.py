@@ -20,12 +20,13 @@ from probekit.models.model import PassEnded
 from probekit.models.twins.fresh import initialised_afresh
 from probekit.models.wrapping.chunked_scans import mixer_paths, scan_width, short_chunks
 from probekit.models.wrapping.stream.search import find_components
+from probekit.models.wrapping.survey import survey
 from probekit.models.wrapping.tapped import BATCH_ENTRIES, ROOT, Tapped
 from probekit.models.wrapping.taps import Tap, Visitor, tensors_in
 
 
 class HuggingFaceModel(Tapped):
-    """Sites are `blocks.N.hook_resid_pre` and `_post`, `ln_final.hook_out`, and components."""
+    """A Hugging Face model. Its sites are the stream, the components and the head's input."""
 
     _large_head = 0  # its twins draw fewer rows too, so narrowing always pays
 
@@ -52,7 +53,7 @@ class HuggingFaceModel(Tapped):
         if self._output_layer is not None:
             taps["ln_final.hook_out"] = Tap(self._output_layer, before=True)
         parts = [Tap(path) for path in paths.values() if path not in ("", self._output_layer)]
-        outputs = self.survey([*taps.values(), *parts])[ROOT]
+        outputs = survey(self, [*taps.values(), *parts])[ROOT]
         self.name_sites(taps)
         self.default_sites = tuple(site for site in self.sites if site.endswith("_post"))
         self.output = next((placement for placement in outputs if placement.key == "logits"), None)
@@ -105,6 +106,7 @@ class HuggingFaceModel(Tapped):
         return {table: rows for table in tables if rows[-1] < len(table)}
 
     def _blocks(self, n_layers: int | None) -> list[str]:
+        """Return the path of each block, from the one list that has as many members."""
         lists = [
             path
             for path, part in self.network.named_modules()
@@ -127,6 +129,7 @@ class HuggingFaceModel(Tapped):
         return [self.network.get_submodule(path) for path in self._mixer_paths]
 
     def _study_head(self, path: str) -> None:
+        """Count the logits, and find whether a linear head alone makes them."""
         with self.evaluating():
             logits = self._forward(self.trial_ids(), (), ()).logits
         assert logits is not None

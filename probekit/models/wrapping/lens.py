@@ -18,6 +18,7 @@ from probekit.models.model import Model
 from probekit.models.torch_state import seeded
 from probekit.models.wrapping.stream.search import sum_error
 from probekit.models.wrapping.stream.summands import Summands
+from probekit.models.wrapping.survey import survey
 from probekit.models.wrapping.tapped import ROOT, Tapped
 from probekit.models.wrapping.taps import Tap
 
@@ -25,7 +26,7 @@ _FINAL_SITE = "ln_final.hook_out"
 
 
 def is_instance(module: nn.Module, library: str, name: str) -> bool:
-    """`isinstance`, without the seconds that importing the class would take."""
+    """Test a module's class by name, since importing its library would take seconds."""
     classes = type(module).__mro__
     return any(c.__name__ == name and c.__module__.startswith(f"{library}.") for c in classes)
 
@@ -50,7 +51,7 @@ class LensModel(Tapped):
         self._points = {} if self._is_native else _hook_points(module)
         taps = _native_taps(module) if self._is_native else self._hook_taps()
         parts = [Tap(path) for path, _ in module.named_modules() if path]
-        self.output = self.survey([*taps.values(), *parts])[ROOT][0]
+        self.output = survey(self, [*taps.values(), *parts])[ROOT][0]
         # Except in a HookedTransformer, a change to the middle would reach only the MLP's input.
         middles = [site for site in taps if site.endswith("_mid") and not self._is_hooked]
         self.name_sites(taps, read_only=middles)

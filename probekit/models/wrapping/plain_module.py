@@ -15,6 +15,7 @@ from probekit.models.model import Outputs
 from probekit.models.wrapping.entries import choose_entries
 from probekit.models.wrapping.stream.heads import multihead_pattern
 from probekit.models.wrapping.stream.search import ancestors, attention_layers, find_components
+from probekit.models.wrapping.survey import survey
 from probekit.models.wrapping.tapped import ROOT, Tapped, same_predictions
 from probekit.models.wrapping.taps import Placement, Tap
 from probekit.processes.process import Process
@@ -24,7 +25,7 @@ _CONTEXT_NAMES = ("block_size", "n_ctx", "max_position_embeddings", "max_seq_len
 
 
 class PlainModule(Tapped):
-    """Sites are the names of submodules, and `<head>.input` for the input of the output layer."""
+    """A user's module. Its sites are its submodules, and `<head>.input` before its last layer."""
 
     _needs_targets = False
     _gives_probabilities = False
@@ -38,10 +39,10 @@ class PlainModule(Tapped):
         inputs = [Tap(path, before=True) for path in self._paths_of(nn.Linear)]
         holders = {path for layer in attention_layers(module) for path in ancestors(layer)}
         inputs += [Tap(path, before=True) for path in sorted(holders)]
-        found = self.survey([*taps.values(), *inputs])
+        found = survey(self, [*taps.values(), *inputs])
         if not found[ROOT] and "targets" in inspect.signature(module.forward).parameters:
             self._needs_targets = True
-            found = self.survey([*taps.values(), *inputs])
+            found = survey(self, [*taps.values(), *inputs])
             self.assume(
                 f"{self.name} gives its output at every position only when it has targets, so it "
                 "is called with targets= all zero."
@@ -113,7 +114,7 @@ class PlainModule(Tapped):
             return self._forward(ids, self.sites, ()).activations
 
     def _takes_time_first(self) -> bool:
-        """Time is the axis along which a changed token spreads, or else along which states vary."""
+        """Return whether time is the first axis: a change spreads, or states vary, down it."""
         stepped = [
             self.placements[tap] for tap in self.taps.values() if self.placements[tap].stepped
         ]
@@ -138,7 +139,7 @@ class PlainModule(Tapped):
         return down and not across
 
     def _read_embeddings(self) -> None:
-        """The table that is given the ids is the vocabulary; one given positions is the context."""
+        """Take the vocabulary and the context from the tables that are given ids and positions."""
         ids = self.trial_ids(-1, 0)
 
         def note(table: Any, value: Any) -> None:
@@ -155,7 +156,7 @@ class PlainModule(Tapped):
             self.call_tapped(self.as_taken(ids), visitors)
 
     def _longest_input(self) -> int | None:
-        """The context, where a mask or a table of positions ends before the default length."""
+        """Return the longest input that runs, or None if that is past the default length."""
 
         def fails(length: int) -> bool:
             ids = torch.full((2, length), self.two_ids[1], device="cpu")
@@ -287,7 +288,7 @@ def _declared_context(module: nn.Module) -> int | None:
 
 
 def _counts_up(ids: Tensor) -> bool:
-    """Whether the ids are positions, and not the distances between them."""
+    """Return whether the ids are positions, and not the distances between them."""
     return all(bool((ids.diff(dim=axis) >= 0).all()) for axis in range(ids.dim()))
 
 

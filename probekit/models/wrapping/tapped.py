@@ -6,9 +6,8 @@ It runs the network's own `forward`, with hooks that last for that one call.
 from __future__ import annotations
 
 import copy
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -31,10 +30,7 @@ from probekit.models.wrapping.taps import (
     Tap,
     Visitor,
     close,
-    find_flat_placement,
-    find_placement,
     tapping,
-    tensors_in,
 )
 
 BATCH_ENTRIES = 2**24  # in the widest tensor of a pass: 64 MB of float32
@@ -43,7 +39,7 @@ _WHOLE = Placement(None, (0, 1))
 
 
 class Tapped(Model):
-    """Subclasses say where the sites are, and `survey` finds how each is laid out.
+    """A model read through hooks. A subclass says where its sites are, and has them surveyed.
 
     Attributes:
         taps: Where each site is.
@@ -81,10 +77,11 @@ class Tapped(Model):
         self.max_positions, self.two_ids = context, _two_ids(network)
 
     def call(self, ids: Tensor) -> Any:
-        """What the network returns for ids laid out as it takes them."""
+        """Return the network's own output, for ids laid out as it takes them."""
         return self.network(ids)
 
     def call_tapped(self, ids: Tensor, visitors: Sequence[Visitor]) -> Any:
+        """Call the network with these visitors, and name the likely cause if it raises."""
         try:
             with tapping(self.network, visitors), uncompiled() if visitors else nullcontext():
                 return self.call(ids)
@@ -138,58 +135,10 @@ class Tapped(Model):
         mixture = (rows[:, None] + 1) * (columns + 2) // 3 % 2
         return torch.tensor(np.take(self.two_ids, mixture), device=self.device)
 
-    def survey(self, taps: Sequence[Tap]) -> dict[Tap, list[Placement]]:
-        """Run small inputs, to find the tensors at each tap that have a vector for each token."""
-        inputs = self.trial_ids(0, -1), self.trial_ids(-1, 0)
-        tall, wide = (self._watch(ids, taps, _shapes) for ids in inputs)
-        size, n_cells = len(self.trial_ids()), inputs[0].numel()
-        found: dict[Tap, list[Placement]] = {}
-        flat = {}  # the entries that may be [n * l, d]
-        for tap, calls in tall.items():
-            shapes = calls[0] if calls else {}
-            placements = (find_placement(calls, wide[tap], size, key) for key in shapes)
-            found[tap] = [placement for placement in placements if placement is not None]
-            if len(calls) == 1 and wide[tap]:
-                same = [key for key, shape in shapes.items() if wide[tap][0].get(key) == shape]
-                flat[tap] = [key for key in same if shapes[key][:-1] == (n_cells,)]
-        if watched := [tap for tap in flat if flat[tap]]:
-            runs = [
-                (ids, self._watch(ids, watched, _copies)) for ids in (self.trial_ids(), *inputs)
-            ]
-            for tap in watched:
-                given = [(ids, seen[tap][0] if len(seen[tap]) == 1 else {}) for ids, seen in runs]
-                found[tap] += filter(None, (find_flat_placement(key, given) for key in flat[tap]))
-        self.called = {tap.path for tap, calls in tall.items() if calls}
-        self.placements = {tap: placements[0] for tap, placements in found.items() if placements}
-        self.widths = {
-            tap: max(map(math.prod, tall[tap][0].values())) * len(tall[tap]) // n_cells
-            for tap in self.placements
-        }
-        self.batch_cells = self._cells_within_budget(whole_head=True)
-        return found
-
-    def _watch(
-        self, ids: Tensor, taps: Sequence[Tap], note: Callable[[Any], Any]
-    ) -> dict[Tap, list[Any]]:
-        """Run the ids, and return a note of each call at each tap and of what is returned."""
-        notes: dict[Tap, list[Any]] = {tap: [] for tap in (*taps, ROOT)}
-
-        def visit(tap: Tap, value: Any) -> None:
-            notes[tap].append(note(value))
-
-        with self.evaluating():
-            visitors = [(tap, partial(visit, tap)) for tap in notes if tap != ROOT]
-            visit(ROOT, self.call_tapped(ids, visitors))
-        return notes
-
     def cells_per_batch(self, length: int, logits: bool = True) -> int:
-        if logits or not self.stops_early:
-            return self.batch_cells
-        return self._cells_within_budget(whole_head=False)
-
-    def _cells_within_budget(self, whole_head: bool) -> int:
-        """Return how many tokens to run at once: the fewer, the wider the tensors of a pass."""
-        widths = [n for n in self.widths.values() if whole_head or n != self.n_logits]
+        # The wider the tensors that a pass makes, the fewer tokens it takes.
+        skips_head = self._narrows if logits else self.stops_early
+        widths = [n for n in self.widths.values() if not (skips_head and n == self.n_logits)]
         widest = max([1, len(self.symbols or ()), *widths])
         return min(max(BATCH_ENTRIES // widest, 128), Model.batch_cells)
 
@@ -200,7 +149,7 @@ class Tapped(Model):
         self.editable_sites = tuple(site for site in self.sites if site not in read_only)
 
     def with_submodules(self, names: Sequence[str]) -> Self:
-        """This model with a site for each of `names` that is a submodule."""
+        """Return this model with a site for each of `names` that is a submodule."""
         twin, parts = copy.copy(self), self._submodules()
         added = {name: parts[name] for name in names if name in parts and name not in self.sites}
         for name, tap in added.items():
@@ -243,7 +192,7 @@ class Tapped(Model):
         twin = super().translated(bos, symbols)
         if symbols is not None:
             twin._narrows = twin._can_narrow()
-            twin.batch_cells = twin._cells_within_budget(whole_head=not twin._narrows)
+        twin.batch_cells = twin.cells_per_batch(1)
         return twin
 
     def _can_narrow(self) -> bool:
@@ -299,6 +248,7 @@ class Tapped(Model):
         afterwards: Sequence[Visitor],
         logits: bool = True,
     ) -> Outputs:
+        """Run one pass that reads and edits the sites, with the visitors `afterwards` last."""
         logits = logits and self.output is not None
         terms = SummandPass(self, self.summands, ids, sites, edits)
         edits = terms.edits
@@ -342,7 +292,7 @@ class Tapped(Model):
         return Outputs(self._joined("its output", [scores], ids), found)
 
     def as_taken(self, ids: Tensor) -> Tensor:
-        """Ids [n, l] laid out as the network takes them."""
+        """Return ids [n, l] laid out as the network takes them."""
         return ids.T.contiguous() if self.time_first else ids
 
     def placement_at(self, tap: Tap) -> Placement:
@@ -383,14 +333,6 @@ class Tapped(Model):
             self.head = None
 
 
-def _shapes(value: Any) -> dict[Any, tuple[int, ...]]:
-    return {key: tuple(x.shape) for key, x in tensors_in(value).items()}
-
-
-def _copies(value: Any) -> dict[Any, Tensor]:
-    return {key: x.clone() for key, x in tensors_in(value).items()}
-
-
 def _two_ids(network: nn.Module) -> list[int]:
     """Return the lowest two ids that are not padding, which a network may skip."""
     tables = [part for part in network.modules() if isinstance(part, nn.Embedding)]
@@ -416,7 +358,7 @@ def _load_tokenizer(name: str) -> Any:
 
 
 def same_predictions(a: Tensor, b: Tensor) -> bool:
-    """Whether two arrays of logits give the same probabilities, up to rounding."""
+    """Return whether two arrays of logits give the same probabilities, up to rounding."""
     tolerance = max(1e-4, 8 * torch.finfo(a.dtype).eps)
     return a.shape == b.shape and torch.allclose(
         a.float().log_softmax(-1), b.float().log_softmax(-1), atol=tolerance, rtol=tolerance

@@ -94,7 +94,7 @@ Shapes = list[dict[Any, tuple[int, ...]]]  # for each call, the shape of each te
 
 
 def find_placement(tall: Shapes, wide: Shapes, size: int, key: Any) -> Placement | None:
-    """Place an entry, from its shapes for ids [size, size - 1] and [size - 1, size]."""
+    """Find an entry's axes, from its shapes for ids [size, size - 1] and [size - 1, size]."""
     if not tall or not wide or len({call.get(key) for call in tall}) != 1:
         return None
     first, second = tall[0].get(key), wide[0].get(key)

@@ -83,7 +83,7 @@ def configured(
     sites: Sequence[str] | None,
     causal: bool,
 ) -> Model:
-    """The model with the options that every door takes."""
+    """Return the model with the options that `wrap` and `load` share, and check its reading."""
     if token_ids is not None and (np.ndim(token_ids) != 1 or not len(token_ids)):
         raise ProbekitError(f"token_ids must be a list, one for each symbol, got {token_ids!r}.")
     model = model.translated(
@@ -109,6 +109,8 @@ def configured(
 
 def _note_unused_bos(model: Tapped) -> None:
     usual = getattr(model.tokenizer, "bos_token_id", model.usual_bos)
+    if not model.causal and model.symbols is None:
+        return  # an encoder's ids come from its tokenizer, which adds the special ones
     if model.bos is None and isinstance(usual, int) and usual < (model.n_embeddings or 0):
         model.assume(
             f"{model.name} has a BOS token, id {usual}, which is not put before the sequences. "

@@ -17,6 +17,8 @@ START = "blocks.0.hook_resid_pre"
 
 
 def token_embedding(tap: Tap, scale: float = 1.0) -> Summands:
+    """Return the tokens' term of the first block's input: what passes `tap`, times `scale`."""
+
     def compute(model: Tapped, ids: Tensor, seen: Any, _wanted: list[int]) -> list[Tensor]:
         return [scale * model.placement_at(tap).cells(seen, ids)]
 
@@ -24,7 +26,7 @@ def token_embedding(tap: Tap, scale: float = 1.0) -> Summands:
 
 
 def position_embedding(tokens: Tap) -> Summands:
-    """What is left with the tokens' embedding at zero, be it a table, a parameter or a formula."""
+    """Return the positions' term: the first block's input with the tokens' embedding at zero."""
 
     def compute(model: Tapped, ids: Tensor, _seen: None, _wanted: list[int]) -> list[Tensor]:
         start, placement, left = model.taps[START], model.placement_at(tokens), []
@@ -45,7 +47,7 @@ def position_embedding(tokens: Tap) -> Summands:
 
 
 def split_embeddings(start: Tensor, earlier: Mapping[Tap, Tensor]) -> list[Summands] | None:
-    """None if none of the earlier activations accounts for all that the tokens change."""
+    """Return the terms of `start`, or None if no earlier tap gives all that tokens change."""
     tolerance = max(1e-4, 8 * torch.finfo(start.dtype).eps)
     start = start.float()
     for tap, tokens in earlier.items():

@@ -17,12 +17,12 @@ from probekit.models.wrapping.taps import Tap
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Hugging Face's Conv1D is a linear layer with its weight transposed."""
+    """Return whether a module is a linear layer. Hugging Face's Conv1D is one, transposed."""
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
 def projected_heads(block: int, n_heads: int, projection: str) -> Summands:
-    """For attention that hands its heads, side by side, to the linear layer at `projection`."""
+    """Return the heads of attention that hands them, side by side, to the layer `projection`."""
 
     def compute(model: Tapped, ids: Tensor, mixed: Tensor, heads: list[int]) -> list[Tensor]:
         layer: Any = model.network.get_submodule(projection)
@@ -33,12 +33,12 @@ def projected_heads(block: int, n_heads: int, projection: str) -> Summands:
 
 
 def multihead_heads(block: int, n_heads: int, path: str) -> Summands:
-    """For an `nn.MultiheadAttention`, which shows nothing between its input and its output."""
+    """Return the heads of an `nn.MultiheadAttention`, which are computed again from its input."""
     return _heads(block, n_heads, Tap(path, arguments=True), partial(_multihead_writes, path))
 
 
 def multihead_pattern(attention: Any, given: BoundArguments) -> Tensor:
-    """The pattern [n, h, l, l] of one call, from running it again without its hooks."""
+    """Return the pattern [n, h, l, l] of one call, by running it again without its hooks."""
     arguments = given.arguments | {"need_weights": True, "average_attn_weights": False}
     return attention.forward(**arguments)[1]
 
@@ -58,7 +58,7 @@ def _multihead_writes(
 
 
 def _written(mixed: Tensor, weight: Tensor, heads: list[int]) -> list[Tensor]:
-    """From [n, l, h, e] and [h * e, d]."""
+    """Return each head's write, from mixed values [n, l, h, e] and a projection [h * e, d]."""
     by_head = weight.unflatten(0, mixed.shape[2:])
     return [mixed[:, :, head] @ by_head[head] for head in heads]
 

@@ -22,6 +22,8 @@ from probekit.models.wrapping.taps import Tap, close
 
 
 class BlockTaps(NamedTuple):
+    """Where a block's attention and MLP write, and whether its output is the sum of them."""
+
     path: str | None  # None for attention that no module holds together with its stream
     attention: str
     attn_out: Tap
@@ -30,7 +32,7 @@ class BlockTaps(NamedTuple):
 
 
 def attention_layers(network: nn.Module) -> list[str]:
-    """Each `nn.MultiheadAttention`, and the innermost modules that are named as attention."""
+    """Return the paths of the innermost modules whose class is named as attention."""
     paths = [
         path
         for path, part in network.named_modules()
@@ -42,7 +44,7 @@ def attention_layers(network: nn.Module) -> list[str]:
 
 
 def ancestors(path: str) -> list[str]:
-    """The innermost first, and without the root."""
+    """Return the paths of the modules around `path`, the innermost first, without the root."""
     return [path[: dot.start()] for dot in re.finditer(r"\.", path)][::-1]
 
 
@@ -72,6 +74,8 @@ def find_components(
 
 
 class _Search:
+    """The activations of one small pass, and the blocks and components that they show."""
+
     def __init__(self, model: Tapped) -> None:
         self.model, self.ids = model, model.trial_ids()
         self.modules = dict(model.network.named_modules())
@@ -92,7 +96,7 @@ class _Search:
         self.attentions = [tap.path for tap in self._outputs() if tap.path in self.attentions]
 
     def block_at(self, path: str) -> BlockTaps | None:
-        """The module at `path` as a block, if it has one attention layer and keeps its shape."""
+        """Return the module at `path` as a block, if it has one attention layer and one shape."""
         inside = [attention for attention in self.attentions if _inside(attention, path)]
         before, after = self.seen.get(Tap(path, before=True)), self.seen.get(Tap(path))
         if len(inside) != 1 or before is None or after is None or before.shape != after.shape:
@@ -146,7 +150,7 @@ class _Search:
             return close(layer.forward(x.to(layer.weight)), self.seen[tap])
 
     def block_around(self, attention: str) -> BlockTaps | None:
-        """For a module of the user's own, in which the blocks are not known."""
+        """Return the block around an attention layer, in a module whose blocks are not known."""
         blocks = [block for path in ancestors(attention) if (block := self.block_at(path))]
         sums = [block for block in blocks if block.is_sum]
         if sums:
@@ -192,7 +196,7 @@ class _Search:
             model._not_found = f"In {model.name}, probekit cannot find {'; or '.join(missing)}."
 
     def _heads(self, blocks: dict[int, BlockTaps], n_heads: int | None) -> dict[int, Summands]:
-        """The heads of each block in which they add up to what the attention writes."""
+        """Return the heads of each block in which they add up to what the attention writes."""
         heads = {}
         for index, block in blocks.items():
             attention = self.modules[block.attention]
@@ -265,7 +269,7 @@ def _check_stream(model: Tapped) -> None:
 
 
 def sum_error(total: Tensor, terms: Sequence[Tensor]) -> float:
-    """How far [n, l, d] is from the terms' sum plus one vector. Rounding explains up to 1."""
+    """Return how far [n, l, d] is from the terms' sum plus a vector. Rounding explains up to 1."""
     if any(term.shape != total.shape for term in terms):
         return torch.inf
     rest = total.float() - sum(term.float() for term in terms)
