@@ -30,7 +30,7 @@ FAMILIES = {
     "gemma": ("gemma", LLAMA, "1.self_attn.o_proj", "1.mlp.down_proj"),
     "gpt_neo": (
         "gpt_neo",
-        {"attention_types": [[["global", "local"], 1]], "window_size": 3},
+        {"attention_types": [[["global", "local"], 1]], "window_size": 3, "num_layers": 2},
         "1.attn.attention.out_proj",
         "1.mlp.c_proj",
     ),
@@ -144,7 +144,7 @@ def test_experts_are_a_blocks_mlp_in_any_precision(kind, dtype):
     options = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
     options |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
     config = transformers.AutoConfig.for_model(
-        kind, **SIZES | LLAMA | options | {"initializer_range": 0.02}
+        kind, **SIZES | LLAMA | options | {"initializer_range": 0.02, "head_dim": 4}
     )
     network, written = built(transformers.AutoModelForCausalLM.from_config, config).to(dtype), []
     model = pk.wrap(network)

@@ -36,8 +36,9 @@ def initialised_afresh(network: Any) -> nn.Module:
         if name not in built:
             raise ProbekitError(f"Its class does not say how to initialise {name}.")
         weight.copy_(built[name][: len(weight)] if weight.ndim else built[name])
-    draws = {blank[w]: _normal_like(blank[w], w.shape) for w in blank if w in sampled}
-    draw_on_demand(twin, {rows: DrawnOnDemand(draw, rows) for rows, draw in draws.items()})
+    large = [weight for weight in blank if weight in sampled]  # in an order that does not vary
+    draws = {blank[w]: DrawnOnDemand(_normal_like(blank[w], w.shape)) for w in large}
+    draw_on_demand(twin, draws)
     return twin
 
 

@@ -29,16 +29,16 @@ def weights_not_to_hold(network: nn.Module) -> set[Tensor]:
 
 
 class DrawnOnDemand(nn.Module):
-    """A parametrization that calls `draw`, for as long as `source` has not changed.
+    """A parametrization that calls `draw`, for as long as any `source` has not changed.
 
     The parameter under it is a stand-in, which gives the weight only its device and dtype.
     """
 
-    def __init__(self, draw: Draw, source: Tensor) -> None:
+    def __init__(self, draw: Draw, source: Tensor | None = None) -> None:
         super().__init__()
 
         def version() -> int:
-            return 0 if source.is_inference() else source._version  # such tensors keep none
+            return 0 if source is None or source.is_inference() else source._version
 
         first = version()
         self.draw, self.is_outdated = draw, lambda: version() != first
