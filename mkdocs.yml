@@ -31,8 +31,6 @@ nav:
       - groups.md
       - checkpoints.md
       - wrapping.md
-      - language-models.md
-      - transformer-lens.md
       - components.md
       - untrained-twins.md
       - devices.md

@@ -15,6 +15,7 @@ from probekit.arrays import to_numpy
 from probekit.errors import ProbekitError, require_int
 from probekit.models.edit import Edit
 from probekit.models.model import Model, Outputs
+from probekit.models.torch_state import isolated
 from probekit.processes.hmm import HMM
 from probekit.processes.operators import check_size
 from probekit.processes.state_emitting import state_emitting
@@ -44,11 +45,14 @@ class BeliefNet(nn.Module):
         generator = None
         if seed is not None:
             generator = torch.Generator().manual_seed(require_int("seed", seed, 0, 2**63 - 1))
-        self.initial_logits = nn.Parameter(torch.randn(n_states, generator=generator))
-        self.transition_logits = nn.Parameter(torch.randn(n_states, n_states, generator=generator))
-        self.emission_logits = nn.Parameter(torch.randn(n_states, n_symbols, generator=generator))
+        with isolated():
+            self.initial_logits, self.transition_logits, self.emission_logits = (
+                nn.Parameter(torch.randn(shape, generator=generator))
+                for shape in [(n_states,), (n_states, n_states), (n_states, n_symbols)]
+            )
 
     @classmethod
+    @isolated()
     def from_process(cls, process: HMM, *, dtype: torch.dtype = torch.float32) -> Self:
         """Return the network that filters exactly as `process` does, such as a fitted HMM."""
         if not isinstance(process, HMM) or not (form := state_emitting(process)).exact:
@@ -63,6 +67,7 @@ class BeliefNet(nn.Module):
                 logits.copy_(torch.tensor(chances).clamp(min=_ZERO).log())
         return network
 
+    @isolated()
     def to_process(self, *, symbols: Sequence[str] | None = None) -> HMM:
         """Return the HMM that the weights stand for now."""
         initial, transition, emission = (

@@ -26,6 +26,7 @@ STATES = {
 MAKERS = {
     "transformer": (lambda: None, lambda _: pk.transformer(MESS3, n_layers=1, d_model=8)),
     "recurrent": (lambda: None, lambda _: pk.recurrent(MESS3, d_model=8)),
+    "belief net": (lambda: None, lambda _: pk.BeliefNet(2, 3, seed=0).as_model()),
     "module": (lambda: built(Lstm), pk.wrap),
     "hugging face": (language_model, lambda network: pk.wrap(network, token_ids=[3, 4, 5])),
 }

@@ -16,12 +16,14 @@ from probekit.arrays import Ints
 from probekit.errors import ProbekitError, require_number
 from probekit.models.recurrent.adapter import Blueprint, Recurrent
 from probekit.models.recurrent.diagonal import Rotation
+from probekit.models.torch_state import isolated
 from probekit.processes.groups import Group
 
 # The residual stream: two angles that the token asks for, then what the layers write.
 _TURN, _FLIP, _COS, _SIN, _SIGN = range(5)
 
 
+@isolated()
 def exact_tracker(group: Group, *, drift: float = 0.0) -> Recurrent:
     """Build an affine recurrent model, in float64, that tracks a cyclic or dihedral group exactly.
 
