@@ -24,7 +24,8 @@ class HasSites:
     state_sites: tuple[str, ...] = ()
     final_site: str | None = None
 
-    # Sentences that an adapter with components sets where they apply.
+    # Sentences that an adapter sets where they apply.
+    _sites_needed: str | None = None  # why no sites can be read unless the user names them
     _not_found: str | None = None  # which components it has but cannot offer
     _not_a_sum: str | None = None  # why its stream is not the sum of its components
 
@@ -36,6 +37,8 @@ class HasSites:
 
     def resolve_sites(self, sites: str | Sequence[str] | None) -> tuple[str, ...]:
         """Return the sites that these names stand for, each once. None gives the default ones."""
+        if sites is None and self._sites_needed:
+            raise ProbekitError(self._sites_needed)
         if sites is None:
             return self.default_sites
         given = [sites] if isinstance(sites, str) else sites

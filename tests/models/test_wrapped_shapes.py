@@ -71,8 +71,9 @@ class ByHand(Lstm):
 @pytest.mark.parametrize("kind", [Looped, ByHand])
 def test_the_embedding_never_stands_in_for_a_layer_that_cannot_be_read(kind):
     module = built(kind)
+    torch.testing.assert_close(pk.wrap(module).logits(TOKENS), module(TOKENS))
     with pytest.raises(pk.ProbekitError, match=r"cannot be read.*sites=\['head.input'\]"):
-        pk.wrap(module)
+        pk.probe(module, pk.mess3())
     found = pk.wrap(module, sites=["head.input"]).activations(TOKENS)["head.input"]
     torch.testing.assert_close(module.head(found), module(TOKENS))
 

@@ -121,9 +121,9 @@ class HuggingFaceModel(Tapped):
             )
         return [f"{lists[0]}.{layer}" for layer in range(n_layers)]
 
-    def _cells_within_budget(self, whole_head: bool) -> int:
+    def cells_per_batch(self, length: int, logits: bool = True) -> int:
         within_scans = [max(1, BATCH_ENTRIES // scan_width(mixer)) for mixer in self._mixers()]
-        return min([super()._cells_within_budget(whole_head), *within_scans])
+        return min([super().cells_per_batch(length, logits), *within_scans])
 
     def _mixers(self) -> list[Any]:
         return [self.network.get_submodule(path) for path in self._mixer_paths]

@@ -237,7 +237,7 @@ class PlainModule(Tapped):
         return tuple(outermost or inner or self.sites)
 
     def check_default_sites(self) -> None:
-        """Raise if the default sites miss a layer that does the work.
+        """Require that sites be named, if the default ones miss a layer that does the work.
 
         What is left, such as the embedding, would get a verdict that says nothing of the model.
         """
@@ -253,7 +253,8 @@ class PlainModule(Tapped):
         else:
             return
         example = self.final_site or [*self.sites, *mixing][-1]
-        raise ProbekitError(
+        self.default_sites = (example,)
+        self._sites_needed = (
             f"The layer that does the work of {self.name} cannot be read: {cause}. Name what to "
             f"read, as in sites=[{example!r}], or pass that layer's output [batch, time, width] "
             "through an nn.Identity and name that."
