@@ -1,12 +1,15 @@
 """Turns what earlier releases stored into today's form, as it is opened.
 
-Everything here takes plain data and returns plain data, so that any layer may call it. Tensors are
-used through their own methods, and torch is never imported.
+Everything here takes plain data or a path and returns plain data, so that any layer may call it.
+Tensors are used through their own methods, and torch is never imported.
 """
 
+import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 # Tasks
@@ -232,3 +235,56 @@ def _line_key(text: str, level: str) -> Any:
     """JSON's keys are text, so a step or a position is made a number again."""
     is_number = level not in _NAMED_LEVELS and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", text)
     return json.loads(text) if is_number else text
+
+
+# Folders
+
+_RESULTS, _REPORT = "results.json", "report.html"
+# A report of format 1 is known by its style, and a later one by its generator.
+_REPORT_MARKS = (
+    b"padding: 1rem 1rem 4rem; max-width: 68rem; color: #1b1b1b",
+    b'<meta name="generator" content="probekit">',
+)
+_STEP = f"step-{'[0-9]' * 8}"
+_TRAINING = [
+    f"{folder}/{file}"
+    for folder in ("checkpoints", "checkpoints-seed-[0-9]*")
+    for file in ("resume.state", f"{_STEP}.safetensors", f"{_STEP}.json")
+]
+
+
+def recognised_files(folder: Path) -> list[str]:
+    """Return the files that probekit wrote in a folder that has no record of them."""
+    patterns = []
+    if _begins_with(folder / "task.toml", "# The resolved task of this run, written by probekit."):
+        patterns += ["task.toml", _RESULTS, "process.npz", *_TRAINING]
+    if _begins_with(folder / "sweep.toml", "# The sweep of this folder, written by probekit."):
+        patterns += ["sweep.toml", _RESULTS, "table.csv"]
+    if sections := _sections(folder / _RESULTS):
+        patterns += [_RESULTS, "stored-results.npz", *["process.npz"] * ("fit_hmm" in sections)]
+    files = [file for pattern in patterns for file in folder.glob(pattern)]
+    report = _content(folder / _REPORT)
+    if any(mark in report for mark in _REPORT_MARKS):
+        files += [folder / _REPORT, folder / _RESULTS]
+        for png in folder.glob("figures/*.png"):
+            # The report holds a copy of each of its figures, whose names begin with their section.
+            is_named_so = not sections or png.name.startswith(tuple(f"{s}-" for s in sections))
+            if is_named_so and b"base64," + base64.b64encode(_content(png)) + b'"' in report:
+                files += [png, png.with_suffix(".pdf")]
+    return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
+
+
+def _sections(results: Path) -> set[str]:
+    with suppress(ValueError, TypeError, KeyError):
+        record = json.loads(_content(results))
+        if "belief-probekit" in record["versions"]:
+            return set(record)
+    return set()
+
+
+def _begins_with(file: Path, header: str) -> bool:
+    return _content(file).startswith(header.encode())
+
+
+def _content(file: Path) -> bytes:
+    return file.read_bytes() if file.is_file() and file.stat().st_size < 2**30 else b""

@@ -28,11 +28,13 @@ from probekit.files import (
     refuse_to_overwrite,
     write_file,
 )
-from probekit.reporting.format_1 import TASK_FILE, recognised_files
+from probekit.migrations import recognised_files
 from probekit.reporting.record import RESULTS_FILE
 from probekit.reporting.report import REPORT_FILE, Reportable, write_report
 from probekit.reporting.storage import STORED_FILE
 
+TASK_FILE, TASK_HEADER = "task.toml", "# The resolved task of this run, written by probekit.\n"
+SWEEP_FILE, SWEEP_HEADER = "sweep.toml", "# The sweep of this folder, written by probekit.\n"
 STATE = ".probekit"
 RECORD, LOCK = f"{STATE}/written", f"{STATE}/lock"
 _NEW, _OLD = f"{STATE}/new", f"{STATE}/old"
@@ -189,7 +191,7 @@ class OutputFolder:
         self._write_record()
 
     def _undo(self, source: str, old: list[str], new: list[str]) -> None:
-        """Safe to repeat, since it may itself be killed."""
+        """Undo a replacement that was cut short. It is safe to repeat, as it too may be killed."""
         origin = self.path / STATE / source
         arrived = [name for name in _results_last(new)[::-1] if not (origin / name).exists()]
         _move(self.path, origin, arrived)
@@ -210,7 +212,7 @@ class OutputFolder:
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged, or names anything outside the folder."""
+    """Return the record. It is empty if missing or damaged, or if it leads out of the folder."""
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
         record = json.loads((folder / RECORD).read_bytes())
         plan = record.get("replacing", {"source": "", "old": [], "new": []})
@@ -237,7 +239,7 @@ def _move(source: Path, target: Path, names: Iterable[str]) -> None:
 
 
 def _move_aside(file: Path) -> None:
-    """The names of figures are known only after the work, too late to refuse the folder."""
+    """Rename a user's file. A figure's name is known too late to refuse the folder for it."""
     if file.exists():
         names = (file.with_stem(f"{file.stem}-yours-{number}") for number in count(1))
         kept = file.rename(next(name for name in names if not name.exists()))

@@ -62,8 +62,8 @@ def load_result(folder: PathLike, section: str | None = None) -> Any:
             f"{stored} and the {RESULTS_FILE} beside it were not saved together. Delete the first "
             "to open what the second holds."
         )
-    # A sweep's cells are wherever its folder is now.
-    return replace(result, folder=folder) if "folder" in vars(result) else result
+    moved: dict[str, Any] = {"folder": folder}  # a sweep's cells are wherever its folder is now
+    return replace(result, **moved) if "folder" in vars(result) else result
 
 
 class NotRecorded(ProbekitError, AttributeError):

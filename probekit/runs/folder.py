@@ -10,8 +10,14 @@ import tomli_w
 
 from probekit.errors import ProbekitError
 from probekit.files import PARTIAL_SUFFIX, PathLike, as_path, read_text
-from probekit.reporting.folder import STATE, OutputFolder, locked
-from probekit.reporting.format_1 import SWEEP_FILE, TASK_FILE, TASK_HEADER
+from probekit.reporting.folder import (
+    STATE,
+    SWEEP_FILE,
+    TASK_FILE,
+    TASK_HEADER,
+    OutputFolder,
+    locked,
+)
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.reporting.report import REPORT_FILE
 from probekit.runs.inputs import input_files, inputs_digest

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.errors import ProbekitError, notify
-from probekit.reporting.format_1 import TASK_FILE
+from probekit.reporting.folder import TASK_FILE
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.runs.inputs import with_paths
 from probekit.runs.stage import Options, Run

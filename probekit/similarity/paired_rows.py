@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy.linalg import qr
 
 from probekit.arrays import Floats, Ints, equal_rows, is_tensor, precision, to_numpy
 from probekit.errors import ProbekitError
@@ -64,7 +65,7 @@ class PairedRows:
             # A column that moves only by rounding is constant, which cannot be seen once shifted.
             noise = min(self.epsilons[side], COARSEST_PRECISION) * np.abs(part[0])
             part = (part - part[0]) * (part.std(axis=0) > noise)
-            r = np.linalg.qr(np.vstack([r, part.T]), mode="r")
+            r = qr(np.vstack([r, part.T]), mode="r")[0][:n]
         return r.T
 
     def _part(self, side: int, rows: Ints, columns: slice = slice(0, None)) -> np.ndarray:

@@ -125,7 +125,8 @@ def _run(setup: Setup, switches: SwitchTrials, progress: bool) -> SwitchResult:
         for family, own in evaluation.untrained.items()
     }
     families, notes = for_each_untrained(draws, lambda readings: readings)
-    lines, curves, gains = {}, {}, {}
+    curves: dict[tuple[str, str], Any] = {}
+    lines, gains = {}, {}
     for site, own in trained.items():
         twins = [[draw[site] for draw in family] for family in families.values()]
         twin = max(map(Reading.mean, twins), key=switches.r2, default=switches.missing)

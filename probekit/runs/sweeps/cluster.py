@@ -17,8 +17,7 @@ from typing import Any
 from probekit import __version__
 from probekit.errors import ProbekitError, notify
 from probekit.files import read_file, write_file
-from probekit.reporting.folder import OutputFolder
-from probekit.reporting.format_1 import TASK_FILE
+from probekit.reporting.folder import TASK_FILE, OutputFolder
 from probekit.runs.folder import claimed
 from probekit.runs.inputs import input_files, named_paths, with_paths
 from probekit.runs.sweeps.grid import Cell

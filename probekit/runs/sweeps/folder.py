@@ -7,8 +7,15 @@ from pathlib import Path
 import tomli_w
 
 from probekit.errors import ProbekitError
-from probekit.reporting.folder import LOCK, RECORD, OutputFolder, locked
-from probekit.reporting.format_1 import SWEEP_FILE, SWEEP_HEADER, TASK_FILE
+from probekit.reporting.folder import (
+    LOCK,
+    RECORD,
+    SWEEP_FILE,
+    SWEEP_HEADER,
+    TASK_FILE,
+    OutputFolder,
+    locked,
+)
 from probekit.reporting.record import RESULTS_FILE
 from probekit.reporting.report import REPORT_FILE
 from probekit.runs import folder as run_folder
