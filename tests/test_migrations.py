@@ -84,3 +84,15 @@ def test_only_the_same_training_goes_on_with_an_earlier_layer(layer, d_state, tm
         assert history.table["kl"].iloc[-1] == pytest.approx(EXPECTED[f"{layer}-run"]["kl"], 0.01)
         start = load_file(stored / "step-00000000.safetensors")["embed.weight"]
         assert torch.equal(history.checkpoints[0].network.embed.weight, start)
+
+
+def test_fine_tuning_of_an_earlier_layer_goes_on_from_the_same_checkpoint_alone(tmp_path):
+    folder = shutil.copytree(EARLIER / "fine-tuning", tmp_path / "checkpoints")
+    start = EARLIER / "fine-tuning" / "step-00000000.safetensors"
+    other = pk.load(start)
+    other.network.head.bias.data += 1
+    options = {"length": 4, "checkpoints": 2, "folder": folder, "progress": False}
+    with pytest.raises(pk.ProbekitError, match="another training run"):
+        pk.train(other, pk.mess3(), 8, **options)
+    history = pk.train(pk.load(start), pk.mess3(), 8, **options)
+    assert history.table["kl"].iloc[-1] == pytest.approx(0.278966, rel=1e-4)  # as it was

@@ -123,34 +123,42 @@ def convert_earlier_run(
     The resume file is rewritten in today's form, once, and the model takes the run's architecture.
     `fingerprint(model, initial)` identifies the requested run, from these initial weights if given.
     """
-    if not isinstance(model, Recurrent) or model.training_length is not None:
+    if not isinstance(model, Recurrent):
         return False
-    path, first = folder / RESUME_FILE, folder / f"step-{0:08d}.safetensors"
+    path, is_fresh = folder / RESUME_FILE, model.training_length is None
     try:
         stored, tensors = read_description(path) or {}, read_tensors(path)
         earlier = migrations.earlier_architecture(model.architecture(), tensors)
         if earlier is None:
             return False
-        twin = Recurrent.from_architecture(migrations.recurrent_architecture(earlier), _CONVERTED)
+        todays = migrations.recurrent_architecture(earlier)
+        twin = Recurrent.from_architecture(todays, _CONVERTED) if is_fresh else model.copy()
     except ProbekitError:  # there is no run, or it is damaged, which resuming reports
         return False
-    names = [name for name, _ in twin.network.named_parameters()]
-    if stored.get("fingerprint") != (todays := fingerprint(twin, None)):
-        untrained = stored.get("untrained", {})  # the first release did not record it
-        if any(untrained.get(key, value) != value for key, value in earlier.items()):
-            return False
-        if first.is_file():
-            start = safetensors.torch.load_file(first)
+    untrained = stored.get("untrained", {})  # the first release did not record it
+    if all(untrained.get(key, value) == value for key, value in earlier.items()):
+        names = [name for name, _ in twin.network.named_parameters()]
+        if (first := folder / f"step-{0:08d}.safetensors").is_file():
+            start = safetensors.torch.load_file(first)  # as it was stored, and not converted
             initial = [start[name] for name in names if name in start]
             is_same_run = stored.get("fingerprint") == fingerprint(twin, initial)
+            starts = (read_tensors(first), model.network.state_dict())
+            is_same_run &= is_fresh or len({tensors_digest(x, None) for x in starts}) == 1
         else:  # a run folder's own task has been compared already
             is_same_run = (folder.parent / "task.toml").is_file()
         checksum = tensors_digest(tensors, [stored.get(k) for k in _CHECKSUMMED])
         if not is_same_run or stored.get("checksum", checksum) != checksum:
             return False
-        converted = migrations.resume_tensors(earlier, tensors, names)
-        write_tensors(path, converted, {"fingerprint": todays, "progress": stored["progress"]})
-    model.blueprint, model.network = twin.blueprint, twin.network.to(model.device)
+        described = {
+            "fingerprint": fingerprint(twin, None),
+            "progress": stored["progress"],
+            "untrained": todays,
+        }
+        write_tensors(path, migrations.resume_tensors(earlier, tensors, names), described)
+    elif not is_fresh or stored.get("fingerprint") != fingerprint(twin, None):
+        return False  # otherwise it was converted before
+    if is_fresh:
+        model.blueprint, model.network = twin.blueprint, twin.network.to(model.device)
     return True
 
 
