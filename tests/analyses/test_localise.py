@@ -9,6 +9,7 @@ from torch import nn
 import probekit as pk
 from probekit.analyses.localise.attention import decay_table, predicted_decay
 from probekit.analyses.localise.components import _reaches
+from probekit.models.wrapping.replay import run_each
 from tests.analyses.copying import ENTROPY, LENGTH, copier, echo, previous
 from tests.models.modules import Encoder, built
 
@@ -96,6 +97,19 @@ def test_the_shares_sum_to_one_and_the_readout_is_the_probes(make):
     np.testing.assert_allclose(table["r2"], result.r2, atol=1e-6)
     assert (table["share_low"] <= table["share_high"]).all()
     assert set(table.index[table["mean"] == "overall"]) <= {"pos_embed"}
+
+
+def test_blocks_before_an_ablation_are_skipped_without_changing_its_outputs():
+    network, calls = gpt2(), []
+    model, site = pk.wrap(network), "blocks.1.hook_resid_post"
+    tokens = MESS3.sample(4, 5).tokens
+    edits = [pk.Edit(name, lambda x: 0 * x) for name in model.components.values()]
+    expected = [model.run(tokens, site, own).logits for own in ([], *([e] for e in edits))]
+    network.transformer.h[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    found = [outputs.logits for outputs in run_each(model, tokens, site, edits)]
+    np.testing.assert_allclose(np.stack(found), np.stack(expected), atol=1e-6)
+    assert len(calls) == len(expected) - 3  # the second block has two heads and an MLP
+    assert "forward" not in vars(network.transformer.h[0])
 
 
 def test_whatever_supplies_a_target_that_is_the_position_is_needed_to_read_it():

@@ -25,8 +25,10 @@ from probekit.linear.cross_validation import members_by_fold
 from probekit.linear.ridge import AffineMap
 from probekit.models.edit import Edit
 from probekit.models.model import Model
+from probekit.models.wrapping.replay import run_each
 
 _MAX_LOGITS = 2**24  # held at once
+_CACHED_LOGITS = 2**18
 _LEAST_LOG = -1e4  # stands for the log of 0, so that 0 log 0 is 0
 _ALL_POSITION = 0.99  # the share of its variance that makes a component little but position
 _LEAST_SEQUENCES = 5  # with fewer at a position, their mean is too like each of them
@@ -164,12 +166,12 @@ def ablate(
     }
     share = targets.scored_weight / targets.scored_weight.sum()
     mean_prediction, entropy = np.zeros(n_outputs), 0.0
+    edits = [Edit(site, mean) for site, mean in means.items()]
 
     for batch in rows.batches(min(model.cells_per_batch(rows.length), _MAX_LOGITS // n_outputs)):
         part, reference = batch.rows, None
-        for site, score in scores.items():
-            edits = [] if site is None else [Edit(site, means[site])]
-            logits, activations = model.run(batch.tokens, readout.site, edits)
+        runs = run_each(model, batch.tokens, readout.site, edits)
+        for (site, score), (logits, activations) in zip(scores.items(), runs, strict=True):
             found = readout(batch.pick(activations[readout.site]), part)
             if target.is_classes:  # floored, so that one confident mistake has a finite loss
                 found = softmax(found, axis=1).clip(min=1 / (len(rows) * target.width))
@@ -195,9 +197,13 @@ def ablate(
 
 
 def _cross_entropy(chances: torch.Tensor, logits: torch.Tensor) -> Floats:
-    """Return -Σ p log q for each row. NumPy is several times slower on a whole vocabulary."""
-    log_q = logits.cpu().double().log_softmax(dim=1).clamp_(min=_LEAST_LOG)
-    return -log_q.mul_(chances).sum(dim=1).numpy()
+    """Return -Σ p log q for each row, taking as many rows at once as fit the processor's cache."""
+    size = max(1, _CACHED_LOGITS // logits.shape[1])
+    sums = [
+        part.double().log_softmax(dim=1).clamp_(min=_LEAST_LOG).mul_(p).sum(dim=1)
+        for p, part in zip(chances.split(size), logits.cpu().split(size), strict=True)
+    ]
+    return -torch.cat(sums).numpy()
 
 
 def component_table(
