@@ -86,7 +86,7 @@ class LensModel(Tapped):
     def untrained(self, seed: int) -> Model:
         twin = super().untrained(seed)
         # A bridge keeps this bias in a buffer, and loads or folds trained values into it.
-        bias = getattr(getattr(twin.network, self._output_layer, None), "b_U", None)
+        bias = getattr(getattr(twin.network, str(self._output_layer), None), "b_U", None)
         if bias is not None and not isinstance(bias, nn.Parameter):
             with seeded(int(seed) % 2**63):
                 bias.copy_(bias[torch.randperm(len(bias), device="cpu")])
