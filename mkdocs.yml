@@ -31,7 +31,6 @@ nav:
       - groups.md
       - checkpoints.md
       - wrapping.md
-      - components.md
       - untrained-twins.md
       - devices.md
   - Evidence:

@@ -20,7 +20,7 @@ from probekit.plots.style import (
     label_box,
     literal,
     marker_for,
-    panels,
+    panels_in_rows,
     set_title,
 )
 
@@ -123,14 +123,3 @@ def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Fig
             ax.set_ylabel("")
             ax.tick_params(labelleft=False)
     return figure
-
-
-def panels_in_rows(
-    count: int, abreast: int, size: tuple[float, float]
-) -> tuple[Figure, list[Axes]]:
-    """Return a figure of `count` panels, in rows of at most `abreast`, and its axes."""
-    rows = -(-count // abreast)
-    figure, axes = panels(rows, -(-count // rows), size=size)
-    for spare in axes[count:]:
-        spare.remove()
-    return figure, axes[:count]

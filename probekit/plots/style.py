@@ -102,3 +102,14 @@ def literal(text: object, limit: int = 48) -> str:
     if shown.startswith("_"):
         shown = " " + shown
     return shown.replace("$", r"\$")
+
+
+def panels_in_rows(
+    count: int, abreast: int, size: tuple[float, float]
+) -> tuple[Figure, list[Axes]]:
+    """Return a figure of `count` panels, in rows of at most `abreast`, and its axes."""
+    rows = -(-count // abreast)
+    figure, axes = panels(rows, -(-count // rows), size=size)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]

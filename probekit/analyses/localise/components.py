@@ -184,7 +184,7 @@ def ablate(
                     reference = logits.cpu().double().softmax(dim=1)
                     floor = _cross_entropy(reference, logits)
                 else:
-                    reference = torch.tensor(process.ideal_from(rows.beliefs[part]).clip(min=0))
+                    reference = torch.from_numpy(process.ideal_from(rows.beliefs[part]).clip(min=0))
                     floor = entr(reference.numpy()).sum(axis=1)
                 mean_prediction += share[part] @ reference.numpy()
                 entropy += share[part] @ floor

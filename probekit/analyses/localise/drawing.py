@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from probekit.plots.beliefs import panels_in_rows
-from probekit.plots.style import GREY, PALETTE, literal, panels, series
+from probekit.plots.style import GREY, PALETTE, literal, panels, panels_in_rows, series
 
 if TYPE_CHECKING:
     import pandas as pd
