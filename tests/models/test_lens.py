@@ -245,3 +245,12 @@ def test_training_gives_a_bridge_its_modes_back():
     lens = bridge_of(transformers.GPT2Config(**HUGGING_FACE, bos_token_id=0, eos_token_id=0)).eval()
     pk.train(pk.wrap(lens), pk.mess3(), 2, length=4, progress=False)
     assert torch.equal(lens(TOKENS), lens(TOKENS))
+
+
+def test_a_large_head_computes_only_the_symbols():
+    lens, kept = small(d_vocab=1000, d_vocab_out=1000).to_transformer_lens(), [900, 5, 17]
+    model, sizes, tokens = pk.wrap(lens, token_ids=kept), [], torch.tensor([[0, 2, 1]])
+    expected = lens(torch.tensor(kept)[tokens])[..., kept]
+    lens.unembed.register_forward_hook(lambda _m, _args, output: sizes.append(output.numel()))
+    close(model.logits(tokens), expected)
+    assert sizes == [0]

@@ -200,7 +200,7 @@ class Tapped(Model):
         kept, path, ids = self._output_ids(), self._output_layer, self.trial_ids()
         if kept is None or path is None or (self.n_logits or 0) < self._large_head:
             return False
-        if type(self.network.get_submodule(path)) is not nn.Linear:
+        if self.head is None and type(self.network.get_submodule(path)) is not nn.Linear:
             return False
         with self.evaluating():
             full = super()._forward_over(kept, ids, (), ()).logits
@@ -228,6 +228,7 @@ class Tapped(Model):
         """
         path = str(self._output_layer)
         head: Any = self.network.get_submodule(path)
+        weight, bias = self._unembedding() or (head.weight, head.bias)
         held: list[Tensor] = []
 
         def hold(final: Tensor) -> Tensor:
@@ -235,8 +236,8 @@ class Tapped(Model):
             return final[:0]
 
         def answer(_: Tensor) -> Tensor:
-            bias = None if head.bias is None else head.bias[kept]
-            return nn.functional.linear(held.pop(), head.weight[kept], bias)
+            rows = weight[kept], None if bias is None else bias[kept]
+            return nn.functional.linear(held.pop(), *rows)
 
         return self._run(ids, sites, edits, [(Tap(path, True), hold), (Tap(path), answer)])
 
