@@ -60,7 +60,7 @@ def trained_on_independent_tokens(family, process, length, seed):
 
 
 def cases(name, seed):
-    """Yield what each case is, and a function that makes its model. `expected` is its own verdict."""
+    """Yield each case's description, with its `expected` verdict, and a maker of its model."""
     (process, length, other), noise = PROCESSES[name], NOISES[seed % 2]
     rng, widest = np.random.default_rng(seed), widest_order(process)
 
@@ -152,7 +152,7 @@ def figures(result):
 
 
 def collected(lines, path):
-    """Return the lines as a table. It is written after each, so that a stopped run keeps what it has."""
+    """Return the lines as a table. Each is written at once, so that a stopped run keeps it."""
     found = []
     for line in lines:
         if path:

@@ -92,8 +92,8 @@ CASES = [
     _own("whole label", "flip-flop", "held", flip_flop),
     _own("whole label", "the first token", "held", lambda t: np.repeat(t[:, :1], LENGTH, axis=1)),
     _own("whole label", "depth, as a quantity", "held", lambda t: depth(t) * 1.0),
-    ("whole label", "depth, as classes on a line", "held", of_tokens(lambda t: depth(t).clip(max=4)),
-     lambda t: depth(t).clip(max=4) * 1.0),
+    ("whole label", "depth, as classes on a line", "held",
+     of_tokens(lambda t: depth(t).clip(max=4)), lambda t: depth(t).clip(max=4) * 1.0),
     *[("noisy label", f"parity, {chance:.0%} flipped", "partial", partial(flipped, chance), parity)
       for chance in (0.1, 0.25, 0.4)],
     ("noisy label", "depth plus noise", "partial",

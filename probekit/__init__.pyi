@@ -2,8 +2,8 @@
 from . import plots as plots
 from . import similarity as similarity
 from .analyses.compare.compare import compare as compare
-from .analyses.extract.extract import extract_checkpoints as extract_checkpoints
 from .analyses.extract.extract import extract as extract
+from .analyses.extract.extract import extract_checkpoints as extract_checkpoints
 from .analyses.intervene.intervene import intervene as intervene
 from .analyses.localise.localise import localise as localise
 from .analyses.probe.activations import probe_activations as probe_activations

@@ -67,8 +67,7 @@ def by_character(name: str, example: str) -> str:
     """Return the notice that strings of labels were read a character at a time."""
     return (
         f"{name} has a string for each sequence, such as {example[:40]!r}, and each character was "
-        "read as the label of one token. For one label a sequence, put it at the last token and "
-        "leave gaps before it."
+        "read as the label of one token. For one label a sequence, use names of other lengths."
     )
 
 

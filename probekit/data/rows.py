@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from probekit.data.prefixes import dictionary_order
 from probekit.errors import ProbekitError
 
 MAX_ROWS = 100_000  # the default budget
+POOLS = ("last", "first", "mean")  # the ways to make one activation of a span's
 MIN_SEQUENCES = 20  # however small the budget
 
 
@@ -40,10 +42,22 @@ class RowBatch:
     rows: slice  # where their rows stand in Rows
     sequence: Ints  # [m], into tokens
     position: Ints  # [m]
+    start: Ints | None = None  # [m]: where each row's span begins, if it is more than its token
 
     def pick(self, values: Any) -> Any:
         """Take this batch's rows [m, ...] from an array or tensor [b, l, ...]."""
         return values[self.sequence, self.position]
+
+    def pooled(self, values: Any, pool: str) -> Any:
+        """Pool an array or tensor [b, l, d] over each row's span. [m, d]"""
+        if self.start is None or pool == "last":
+            return self.pick(values)
+        if pool == "first":
+            return values[self.sequence, self.start]
+        sizes = self.position - self.start + 1
+        row, step, _ = piece_bounds(sizes, 1)
+        spans = to_numpy(values[self.sequence[row], self.start[row] + step]).astype(np.float32)
+        return np.add.reduceat(spans, np.cumsum(sizes) - sizes) / sizes[:, None].astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +78,18 @@ class Rows:
     n_tokens: float  # how many the rows stand for, repeats and all; meaningless if enumerated
     split: str = "none"  # "subtrees", "blocks", "beliefs", "groups" or "none"
     notes: tuple[str, ...] = ()
-    vocabulary: Ints | None = None  # without a process, the ids that occur: they are the symbols
+    symbols: Ints | None = None  # [total]: without a process, a number for each token or its word
     is_causal: bool = True  # False where a row's activations depend on its whole sequence
+    unit: str = "token"  # what a row is: a "token", or the "word" or "text" that ends at it
+    span_starts: Ints | None = None  # [total]: the position where each token's unit begins
+    pools: tuple[str, ...] = ("last",)
 
     def __len__(self) -> int:
         return len(self.weight)
 
-    @property
+    @cached_property
     def length(self) -> int:
-        return int(self.offsets[-1] - self.offsets[-2])
+        return int(np.diff(self.offsets).max())
 
     @property
     def n_groups(self) -> int:
@@ -103,22 +120,38 @@ class Rows:
         weight = self.weight[allowed]
         return rng.choice(np.flatnonzero(allowed), count, p=weight / weight.sum())
 
-    def recent(self, rows: slice, count: int) -> Ints:
-        """Return the last `count` tokens of each row, the latest first, and -1 before the start."""
-        back = self.position[rows, None] - np.arange(count)
-        cells = self.offsets[self.sequence[rows], None] + np.maximum(back, 0)
-        ids = self.tokens[cells]
-        symbols = ids if self.vocabulary is None else np.searchsorted(self.vocabulary, ids)
-        return np.where(back >= 0, symbols, -1)
+    @property
+    def start(self) -> Ints:
+        """The position where each row's span begins."""
+        return self.position if self.span_starts is None else self.span_starts[self.cell]
+
+    def pooled_names(self, site: str) -> list[str]:
+        """Return a site's name under each pool. With one pool it keeps its own."""
+        return [f"{site}:{pool}" for pool in self.pools] if len(self.pools) > 1 else [site]
+
+    def site_and_pool(self, name: str) -> tuple[str, str]:
+        """Undo `pooled_names`."""
+        site, _, pool = name.rpartition(":")
+        return (site, pool) if len(self.pools) > 1 else (name, self.pools[0])
 
     def with_own_vocabulary(self) -> Rows:
-        """Count only the ids that occur as symbols, so that large ids do not make wide controls."""
-        vocabulary = np.unique(self.tokens)
-        return replace(self, vocabulary=vocabulary, n_symbols=len(vocabulary))
+        """Count only the ids that occur as symbols, so that large ids do not make wide controls.
+
+        Where the labels are on words, so are the symbols: a control then knows the whole word.
+        """
+        symbols = np.unique(self.tokens, return_inverse=True)[1]
+        if self.unit == "word" and self.span_starts is not None:
+            position = piece_bounds(np.diff(self.offsets), 1)[1]
+            words = np.split(self.tokens, np.flatnonzero(self.span_starts == position)[1:])
+            number: dict[bytes, int] = {}
+            numbers = [number.setdefault(word.tobytes(), len(number)) for word in words]
+            symbols = np.repeat(numbers, list(map(len, words)))
+        return replace(self, symbols=symbols, n_symbols=int(symbols.max()) + 1)
 
     def batches(self, max_cells: int = 16_384) -> Iterator[RowBatch]:
         """Yield the sequences in batches of one length, each of at most `max_cells` tokens."""
         lengths = np.diff(self.offsets)
+        span_start = None if self.unit == "token" else self.start
         start = 0
         while start < len(lengths):
             length = int(lengths[start])
@@ -128,7 +161,8 @@ class Rows:
             tokens = self.tokens[self.offsets[start] : self.offsets[stop]].reshape(-1, length)
             if rows.stop > rows.start:
                 cells = self.sequence[rows] - start, self.position[rows]
-                yield RowBatch(tokens, slice(start, stop), rows, *cells)
+                first = None if span_start is None else span_start[rows]
+                yield RowBatch(tokens, slice(start, stop), rows, *cells, first)
             start = stop
 
     def gather(self, function: Callable[[Ints], Any]) -> np.ndarray:

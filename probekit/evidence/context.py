@@ -48,11 +48,13 @@ def windows(rows: Rows) -> Iterator[Ints]:
             yield window
 
 
-def window_words(size: int, is_causal: bool) -> str:
+def window_words(size: int, rows: Rows) -> str:
     """Name a window of `windows` in a sentence."""
     if size == 1:
-        return "the current token"
-    return f"the last {size} tokens" if is_causal else f"the {2 * size - 1} nearest tokens"
+        return {"word": "the current word", "text": "the last token"}.get(
+            rows.unit, "the current token"
+        )
+    return f"the last {size} tokens" if rows.is_causal else f"the {2 * size - 1} nearest tokens"
 
 
 def paired(first: Ints, second: Ints) -> Ints:
@@ -91,19 +93,19 @@ def history(rows: Rows) -> Any:
 def history_depth(rows: Rows) -> int:
     """Return how many tokens the history sees one by one."""
     depth = min(HISTORY_TOKENS, rows.length if rows.is_causal else 2 * rows.length - 1)
-    if rows.vocabulary is not None:
+    if rows.symbols is not None:
         return depth
     return min(depth, max(MAX_CONTROL_WIDTH // max(rows.n_symbols, 1), WHOLE_TOKENS))
 
 
 def has_rare_tokens(rows: Rows) -> bool:
     """Return whether the history tells only the commonest tokens apart, past the nearest few."""
-    is_large = rows.vocabulary is not None and rows.n_symbols > COMMON_TOKENS
+    is_large = rows.symbols is not None and rows.n_symbols > COMMON_TOKENS
     return is_large and rows.length > WHOLE_TOKENS
 
 
 def _symbols(rows: Rows) -> Ints:
-    return rows.tokens if rows.vocabulary is None else np.searchsorted(rows.vocabulary, rows.tokens)
+    return rows.tokens if rows.symbols is None else rows.symbols
 
 
 def _counts(rows: Rows, counted: Ints) -> np.ndarray:

@@ -115,8 +115,9 @@ class Embedding(Control):
 
     name, label, words = "embedding", "embedding", "the embedding alone"
     meaning = (
-        "the trained embedding without any context, or where there is none to read, the site's "
-        "mean for each token. Unlike a table, it knows a rare token from those like it"
+        "the trained embedding of the token, or its mean over a word or text. Where there is none "
+        "to read, the site's mean for each token. "
+        "Unlike a table, it knows a rare token from those like it"
     )
 
 
@@ -148,5 +149,8 @@ def control_columns(measure: str = "r2") -> dict[str, str]:
 
 
 def next_token_features(process: Process, beliefs: Floats) -> Floats:
-    chances = process.next_token_from(beliefs)
+    return with_logarithms(process.next_token_from(beliefs))
+
+
+def with_logarithms(chances: Floats) -> Floats:
     return np.hstack([chances, np.log(np.maximum(chances, _LOG_FLOOR))])

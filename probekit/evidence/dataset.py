@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -17,6 +17,7 @@ from probekit.data.labelled_rows import every_labelled, split_labelled
 from probekit.data.labels import Labels, are_named, by_character, named_labels, read_labels
 from probekit.data.layout import Layout
 from probekit.data.rows import Rows, distinct_prefixes
+from probekit.data.texts import Tokenised
 from probekit.errors import ProbekitError, notify, require_choice, require_int
 from probekit.evidence.data_checks import unlikely_data_warnings
 from probekit.evidence.named_targets import HIDDEN_STATE
@@ -39,11 +40,13 @@ _MAX_FINITE_BELIEFS = 500
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
-    """What is to be read, and how it is held out. The fields are arguments of `probe`, but one.
+    """What is to be read, and how it is held out. Most fields are arguments of `probe`.
 
     Attributes:
         is_scored: False where only the targets' values are needed. Every labelled row is then
             kept, and a target may have too few groups to hold any out.
+        unit: What a row is, where a fitted probe has settled that. By default the labels say.
+        is_by_prefix: Likewise, whether a model that looks both ways reads each prefix alone.
     """
 
     process: Process | None = None
@@ -55,11 +58,19 @@ class Request:
     protocol: str = "held_out"
     split: str = "prefixes"
     seed: int = 0
+    texts: Any = None
+    pool: str | Sequence[str] | None = None
     is_scored: bool = True
+    unit: str | None = None
+    is_by_prefix: bool = False
 
     def __post_init__(self) -> None:
         if self.process is not None:
             require_process(self.process)
+        if self.process is not None and self.texts is not None:
+            raise ProbekitError("A process has tokens of its own. Pass it or texts=, not both.")
+        if self.pool not in (None, "last", ("last",)) and not self.is_by_position:
+            raise ProbekitError("pool is for labels on texts, sequences or words. Leave it out.")
         require_choice("protocol", self.protocol, PROTOCOLS)
         require_choice("split", self.split, ("prefixes", "beliefs"))
         require_int("seed", self.seed, 0)
@@ -92,7 +103,8 @@ class Request:
     @property
     def reads_whole_sequences(self) -> bool:
         """Whether a model that looks both ways may see later tokens, as it may for a label."""
-        return self.process is None or (self.labels is not None and not self.specs)
+        is_own = self.process is None or (self.labels is not None and not self.specs)
+        return is_own and not self.is_by_prefix
 
     @property
     def needs_folds(self) -> bool:
@@ -127,6 +139,8 @@ class Dataset:
         graph: The process's beliefs, where there are finitely many.
         restarts: For a learned process, the beliefs under each other fit.
         doubts: Warnings about the data that rule out a verdict.
+        places: For labels, each row's sequence in the user's data, and its position or word there.
+        texts: What the sequences were made from, if anything.
     """
 
     request: Request
@@ -135,6 +149,8 @@ class Dataset:
     graph: BeliefGraph | None = None
     restarts: list[Target] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    places: tuple[Ints, Ints] | None = None
+    texts: Tokenised | None = None
 
     def __post_init__(self) -> None:
         if self.protocol == "in_sample" and any(target.is_classes for target in self.targets):
@@ -174,7 +190,7 @@ class Dataset:
 
 
 def dataset_of_prefixes(request: Request, rows: Rows) -> Dataset:
-    """For distinct prefixes that have their beliefs and no folds yet."""
+    """Make the dataset of distinct prefixes that have their beliefs and no folds yet."""
     process = require_process(request.process)
     graph = _finite_graph(process, rows)
     is_users = rows.source == "data" and request.protocol == "held_out"
@@ -187,7 +203,7 @@ def dataset_of_prefixes(request: Request, rows: Rows) -> Dataset:
 
 
 def dataset_with_targets(dataset: Dataset, target: Any) -> Dataset:
-    """The same rows and folds, for targets that could only be chosen once those were known."""
+    """Keep the rows and folds, for targets that could only be chosen once those were known."""
     request = replace(dataset.request, target=target)
     return _finished(request, dataset.rows, {}, dataset.graph, dataset.doubts)
 
@@ -201,15 +217,15 @@ def dataset_of_positions(
     per_row: bool = False,
     default_groups: Ints | None = None,
 ) -> Dataset:
-    """For a row at every position.
+    """Make the dataset of rows that each stand at a place in the user's sequences.
 
     Args:
         request: Its labels, groups and mask are laid out like the user's sequences.
-        rows: Without beliefs or folds.
-        layout: Of the user's sequences.
+        rows: They have no beliefs or folds yet.
+        layout: Where the padding of the user's sequences is.
         cells: Each row's sequence and position among those, not counting padding.
         per_row: Whether the user's arrays have no axis of positions.
-        default_groups: For each row, where the request has none.
+        default_groups: Each row's group, where the request names none.
     """
     flat = layout.flat(*cells)
 
@@ -251,13 +267,15 @@ def dataset_of_positions(
         unmasked = distinct_prefixes(np.split(rows.tokens, rows.offsets[1:-1]), rows.n_symbols)
         doubts = unlikely_data_warnings(process, unmasked) if rows.source == "data" else []
     labels = {name: label[kept] for name, label in labels.items()}
-    return _finished(request, rows, labels, None, doubts)
+    dataset = _finished(request, rows, labels, None, doubts)
+    dataset.places = layout.locate(cells[0][kept], cells[1][kept])
+    return dataset
 
 
 def _groups_at(
     groups: Any, layout: Layout, cells: tuple[Ints, Ints], per_row: bool, used: np.ndarray
 ) -> Ints:
-    """Groups are given for each sequence, or for each position."""
+    """Return each row's group, from names given for each sequence or for each position."""
     is_listed = isinstance(groups, list | tuple) or getattr(groups, "ndim", 0) == 1
     is_nested = any(map(np.ndim, islice(groups, 1))) if is_listed else np.ndim(groups) > 1
     if is_nested and not per_row:

@@ -7,12 +7,11 @@ the label.
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 from scipy import sparse
 
 from probekit.arrays import Ints, LazyRows, to_numpy
+from probekit.data.holdout import piece_bounds
 from probekit.data.rows import Rows
 from probekit.evidence.controls import EMBEDDING
 from probekit.evidence.readouts.features import Features
@@ -23,17 +22,21 @@ _LEAST_SYMBOLS = 33  # with fewer, a table has seen them all
 
 
 def needs_embedding(rows: Rows) -> bool:
-    return rows.vocabulary is not None and rows.n_symbols >= _LEAST_SYMBOLS
+    return rows.symbols is not None and rows.n_symbols >= _LEAST_SYMBOLS
 
 
 def embedding_of(model: Model, rows: Rows) -> Features | None:
-    """Return the trained embedding of each row's token, or None if unwanted or not found."""
+    """Return the mean embedding over each row's span, or None if unwanted or not found."""
     if not needs_embedding(rows) or _SITE not in model.sites:
         return None
-    ids, token = np.unique(rows.tokens[rows.cell], return_inverse=True)
+    sizes = rows.position - rows.start + 1
+    row, back, _ = piece_bounds(sizes, 1)
+    ids, token = np.unique(rows.tokens[rows.cell[row] - back], return_inverse=True)
+    shares = sparse.csr_array(((1 / sizes[row]).astype(np.float32), (row, token)))
     batches = np.array_split(ids[:, None], -(-len(ids) // model.batch_cells))
     table = np.vstack([to_numpy(model.activations(b, _SITE)[_SITE][:, 0]) for b in batches])
-    return Features.of({EMBEDDING.name: _looked_up(table, token)})
+    means = LazyRows((len(rows), table.shape[1]), lambda part: shares[part] @ table)
+    return Features.of({EMBEDDING.name: means})
 
 
 def token_means(features: Features, rows: Rows) -> Features:
@@ -41,20 +44,16 @@ def token_means(features: Features, rows: Rows) -> Features:
 
     It uses no label. A token that occurs once keeps its context, so on few rows this is severe.
     """
-    _, token, counts = np.unique(rows.tokens[rows.cell], return_inverse=True, return_counts=True)
+    assert rows.symbols is not None
+    _, token, counts = np.unique(rows.symbols[rows.cell], return_inverse=True, return_counts=True)
     shares = sparse.csc_array((1 / counts[token], token, np.arange(len(token) + 1)))
     means = {site: np.zeros((len(counts), width)) for site, width in features.widths.items()}
     for part, found in features.batches(list(means)):
         seen = np.unique(token[part])
         for site, x in found.items():
             means[site][seen] += shares[:, part][seen] @ to_numpy(x).astype(float)
-    matrices = {site: _looked_up(x.astype(np.float32), token) for site, x in means.items()}
-    return Features.of(matrices, features.concat)
+    return Features.of({site: _looked_up(x, token) for site, x in means.items()}, features.concat)
 
 
 def _looked_up(table: np.ndarray, token: Ints) -> LazyRows:
-    return LazyRows((len(token), table.shape[1]), partial(_at, table, token))
-
-
-def _at(table: np.ndarray, token: Ints, part: slice | Ints) -> np.ndarray:
-    return table[token[part]]
+    return LazyRows((len(token), table.shape[1]), lambda part: table[token[part]].astype("f4"))

@@ -193,12 +193,14 @@ def evaluate(
     """
     dataset, memory_gb = scorer.dataset, source.memory_gb
     is_tested = bool(source.untrained) and dataset.protocol == "held_out" and not scores_only
+    rows = dataset.rows
+    has_token_means = not source.embedding and needs_embedding(rows) and rows.unit != "text"
     n_networks = 1 + sum(map(len, source.untrained.values()))
     with progress_bar(n_networks, "Probing", progress) as bar:
 
         def scored(features: Features, wanted: Wanted, model: Scores | None = None) -> Scores:
             if is_tested:
-                means = not model and not source.embedding and needs_embedding(dataset.rows)
+                means = model is None and has_token_means
                 scores = scorer.score_with_rivals(features, wanted, memory_gb, model, means)
             else:
                 scores = scorer.score(features, wanted, memory_gb=memory_gb)
@@ -206,6 +208,8 @@ def evaluate(
             return scores
 
         own, twins = Wanted.EVERYTHING, Wanted.LOSS
+        if dataset.places is not None:
+            own |= Wanted.READINGS
         if scores_only:
             own, twins = Wanted.NESTED | Wanted.REFIT, Wanted.REFIT
         model, error = _with_prediction_error(source, dataset, lambda found: scored(found, own))

@@ -39,6 +39,7 @@ SHORT_WINDOW = 3
 SAMPLE_ROWS = 8192  # the tests cost as much as a probe of this many rows each
 _LEAST_MATCHED = 200  # rows that share a window with another past
 _LEAST_FREEDOM = 30
+_LARGE_CELL = 25  # rows, on average
 _LEAST_VARYING = 20  # rows whose target differs from that of a match
 _PREDICTION_CELLS = 32
 _EXACT = 1e-14  # a share of the variance that only rounding leaves
@@ -49,7 +50,7 @@ class Remainder:
     """What a rival leaves of one target.
 
     Attributes:
-        values: Each row is scaled by the root of its weight. [n, k]
+        values: [n, k]
         baseline: Its sum of squares by group. [G]
         share: About what share of the target's variance that is.
         follows_belief: As in `Target`.
@@ -130,7 +131,11 @@ def make_rivals(
 
 
 class _Sample:
-    """The scored rows of some targets, or a sample of them with weights that stand for the rest."""
+    """The scored rows of some targets, or a sample of them drawn by weight.
+
+    In a test each of these rows counts once. Whether a site knows more than a rival does not depend
+    on how often a row occurs, and a few heavy rows would take most of the test's power.
+    """
 
     def __init__(self, targets: TargetSet) -> None:
         self.targets, rows = targets, targets.rows
@@ -175,9 +180,11 @@ class _Sample:
         """
         matched, within_fold = self.has_match(cell), paired(cell, self.fold)
         taken = len(np.unique(within_fold[matched])) + N_FOLDS * _width(columns)
-        if taken <= matched.sum() / 2 or len(np.unique(cell[matched])) < 2 * MIN_GROUPS:
-            cell, fold, group = within_fold, self.fold, self.group
-            matched = self.has_match(cell)
+        n_cells, fold, group = len(np.unique(cell[matched])), self.fold, self.group
+        if taken <= matched.sum() / 2 or n_cells < 2 * MIN_GROUPS:
+            # A large cell may span the folds, since its mean tells next to nothing of any one row.
+            if matched.sum() < _LARGE_CELL * n_cells:
+                cell, matched = within_fold, self.has_match(within_fold)
         else:  # splitting cells this small among the folds would lose most matches
             group = np.cumsum(np.bincount(cell, matched) > 0)[cell]
             fold = deal(group, self.targets.seed)
@@ -186,9 +193,7 @@ class _Sample:
         if len(np.unique(fold[kept])) < N_FOLDS:
             return None
         weight, rows = self.weight[kept], self.index[kept]
-        removal = Removal(
-            cell[kept], fold[kept], weight, None if columns is None else columns[kept]
-        )
+        removal = Removal(cell[kept], fold[kept], None if columns is None else columns[kept])
         if removal.freedom < _LEAST_FREEDOM:
             return None
         group = np.unique(group[kept], return_inverse=True)[1]
@@ -200,9 +205,9 @@ class _Sample:
             whole = target.expected(self.index)
             variance = self.weight @ (whole - np.average(whole, 0, self.weight)) ** 2
             values = removal(whole[kept])
-            baseline = np.bincount(group, np.einsum("nk,nk->n", values, values))
-            share = scale * baseline.sum() / (variance.sum() or 1.0)
-            return Remainder(values, baseline, share, target.follows_belief)
+            squares = np.einsum("nk,nk->n", values, values)
+            share = scale * (weight @ squares) / (variance.sum() or 1.0)
+            return Remainder(values, np.bincount(group, squares), share, target.follows_belief)
 
         remainders = {t.name: remainder(t) for t in targets or self.targets.targets}
         coverage, power = len(kept) / eligible.sum(), removal.freedom / len(self)

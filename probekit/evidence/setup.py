@@ -11,7 +11,7 @@ import numpy as np
 
 from probekit.arrays import Ints
 from probekit.data.folds import MIN_GROUPS
-from probekit.data.layout import strip_padding
+from probekit.data.layout import Layout, strip_padding
 from probekit.data.rows import (
     MAX_ROWS,
     MIN_SEQUENCES,
@@ -20,11 +20,13 @@ from probekit.data.rows import (
     every_position,
     pieces_within,
 )
+from probekit.data.texts import Tokenised, tokenise
 from probekit.data.tokens import as_sequences
 from probekit.divergence import kl_from_ideal
 from probekit.errors import ProbekitError, require_int
 from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
 from probekit.evidence.embeddings import embedding_of
+from probekit.evidence.origin import ModelIdentity
 from probekit.evidence.predictions import PredictionError
 from probekit.evidence.readouts.features import KL, Batches, Features
 from probekit.evidence.sources import (
@@ -34,14 +36,22 @@ from probekit.evidence.sources import (
     split_concat,
     wants_concat,
 )
+from probekit.evidence.spans import (
+    checked_pools,
+    dataset_of_spans,
+    labels_whole_sequences,
+    unit_of_texts,
+)
 from probekit.evidence.untrained import UNTRAINED_DRAWS, Families, read_like, untrained_families
 from probekit.models.causality import check_causal
 from probekit.models.checkpoints.loading import as_model
 from probekit.models.devices import on_device
+from probekit.models.fingerprint import fingerprint
 from probekit.models.model import Model
 from probekit.models.torch_state import one_thread
 from probekit.processes.process import Process
 from probekit.processes.rows import in_sample_rows, make_rows, readable_pieces, sampled_tokens
+from probekit.seeds import Draws, generator
 from probekit.threads import parallel_map, sharing_cores
 
 _CHECKED_LENGTH = 1024  # how far along to look for dependence on later tokens
@@ -100,9 +110,10 @@ def set_up(
     A `Dataset` in place of the request puts several models on the same rows.
     """
     process, seed = request.process, request.seed
-    model = ready_model(model, process, device)
-    if (request if isinstance(request, Request) else request.request).reads_whole_sequences:
-        model = model.whole()
+    as_given = as_model(model)
+    model = ready_model(as_given, process, device)
+    is_whole = (request if isinstance(request, Request) else request.request).reads_whole_sequences
+    model = model.whole() if is_whole else model.by_prefix()
     asked, demanded = split_concat(sites)
     names = model.resolve_sites(asked)
     listed = untrained if isinstance(untrained, list | tuple) else [untrained]
@@ -127,7 +138,9 @@ def set_up(
             {s: x.shape[-1] for s, x in twin.activations(short, names).items()}, widths
         )
     has_predictions = logits is not None and process is not None and rows.is_causal
-    features = Features(widths, wants_concat(widths, demanded, concat))
+    widths = {name: width for site, width in widths.items() for name in rows.pooled_names(site)}
+    is_joined = wants_concat(widths, demanded, concat if len(rows.pools) == 1 else demanded)
+    features = Features(widths, is_joined)
     check_memory(features, dataset, max_memory_gb)
     check_causal(model, _trial_tokens(process, rows, seed), names, logits=process is not None)
 
@@ -142,7 +155,8 @@ def set_up(
         },
         has_predictions=has_predictions,
         embedding=embedding_of(model, rows),
-        notes=model.assumptions,
+        identity=ModelIdentity(fingerprint(as_given), model.symbols, not is_whole),
+        notes=[n for n in model.assumptions if not (dataset.texts and n == model.bos_note)],
         settings={
             "training_targets": model.training_objective or "unknown",
             **({} if model.causal else {"reading": model.reading}),
@@ -171,6 +185,13 @@ def make_dataset(
     process = request.process
     if length is not None:
         model.check_length(require_int("length", length))
+    if request.texts is not None:
+        if data is not None:
+            raise ProbekitError("Pass texts= or the token ids as data=, not both.")
+        texts = _tokenised(model, request.texts)
+        layout = Layout.unpadded(np.array([len(ids) for ids in texts.ids]))
+        unit = request.unit or unit_of_texts(request.labels, texts)
+        return _dataset_by_span(model, request, texts.ids, layout, unit, length, max_rows, texts)
     if process is None or request.is_by_position:
         return _dataset_by_position(model, request, length, data, max_rows)
     if data is not None:
@@ -196,6 +217,12 @@ def _dataset_by_position(
             raise ProbekitError("There are no sequences to read. Pass yours as data=.")
         data = sampled_tokens(process, length or model.default_length, max_rows, seed)
     sequences, layout = strip_padding(data, None if process is None else process.symbols)
+    if request.unit in ("text", "word") or (
+        request.unit is None and labels_whole_sequences(request.labels, layout.padded)
+    ):
+        unit = request.unit or "text"
+        return _dataset_by_span(model, request, sequences, layout, unit, length, max_rows)
+    checked_pools(request.pool, "token", True)
     # A label may depend on any earlier token, so sequences are cut only where they must be.
     longest = int(layout.lengths.max())
     length = length or min(_uncut(longest, max_rows), model.context or longest)
@@ -210,8 +237,7 @@ def _dataset_by_position(
     piece = rows.origin[rows.sequence]
     cells = pieces.source[piece], pieces.start[piece] + rows.position
     if process is None:
-        row = rows.tokens.argmax()  # every token is a row
-        _check_id(model, rows.tokens[row], *layout.locate(cells[0][row], cells[1][row]))
+        _check_ids(model, rows, layout, cells)
     # The pieces of one sequence have much in common, so they stay together if enough are left.
     stay_together = longest > length and len(np.unique(pieces.source)) >= MIN_GROUPS
     groups = cells[0] if stay_together else None
@@ -220,13 +246,59 @@ def _dataset_by_position(
     )
 
 
-def _check_id(model: Model, token: int, sequence: Ints, position: Ints) -> None:
+def _tokenised(model: Model, given: Any) -> Tokenised:
+    if model.symbols is not None or model.bos is not None:
+        raise ProbekitError(
+            f"{model.name} was set to read a process's symbols, by token_ids= or bos=. For texts, "
+            "load it without those: its tokenizer adds what the model was trained to have."
+        )
+    return tokenise(model.load_tokenizer(), given)
+
+
+def _dataset_by_span(
+    model: Model,
+    request: Request,
+    sequences: list[Ints],
+    layout: Layout,
+    unit: str,
+    length: int | None,
+    max_rows: int,
+    texts: Tokenised | None = None,
+) -> Dataset:
+    """Nothing is cut here, since a piece of a text does not have the whole text's label."""
+    if unit == "word" and (texts is None or texts.words is None):
+        raise ProbekitError("This probe reads words. Pass texts=, each as a list of its words.")
+    limit, longest = length or model.context, int(layout.lengths.argmax())
+    if limit and layout.lengths[longest] > limit:
+        raise ProbekitError(
+            f"{'Text' if texts else 'Sequence'} {longest} has {layout.lengths[longest]:,} tokens, "
+            f"past the {'length' if length else 'context'} of {limit:,}. Shorten or split the "
+            f"{(layout.lengths > limit).sum():,} that are, with their labels."
+        )
+    chosen = generator(request.seed, Draws.ROW_SAMPLE).permutation(len(sequences))
+    sizes = np.array([1 if unit == "text" else len(sequences[number]) for number in chosen])
+    count = max(int((np.cumsum(sizes) <= require_int("max_rows", max_rows)).sum()), MIN_SEQUENCES)
+    chosen = np.sort(chosen[:count])
+    note = f"A random {count:,} of the {len(sequences):,} were used. Raise max_rows to use more."
+    notes = (note,) if count < len(sequences) else ()
+    rows = every_position([sequences[number] for number in chosen], 0)
+    n_symbols = request.process.n_symbols if request.process else int(rows.tokens.max()) + 1
+    rows = replace(rows, origin=chosen[rows.origin], n_symbols=n_symbols, notes=notes)
+    rows = replace(rows, is_causal=not model.sees_later_tokens)
+    _check_ids(model, rows, layout, (rows.origin[rows.sequence], rows.position))
+    return dataset_of_spans(request, rows, layout, unit, texts)
+
+
+def _check_ids(model: Model, rows: Rows, layout: Layout, cells: tuple[Ints, Ints]) -> None:
     """Refuse an id that the model does not have, at its place in the user's data."""
-    try:
-        model.run([[token]])
-    except ProbekitError as error:
-        place = f"position {position} of sequence {sequence}"
-        raise ProbekitError(str(error).replace("position 0 of sequence 0", place)) from error
+    row = rows.tokens.argmax()  # every token is a row
+    limit = model.n_embeddings if model.symbols is None else len(model.symbols)
+    if limit is not None and rows.tokens[row] >= limit:
+        sequence, position = layout.locate(cells[0][row], cells[1][row])
+        raise ProbekitError(
+            f"Token {rows.tokens[row]} at position {position} of sequence {sequence} is outside "
+            f"the model's vocabulary, whose ids are 0 to {limit - 1}."
+        )
 
 
 def _uncut(longest: int, max_rows: int) -> int:
@@ -253,14 +325,20 @@ def _read(
     asked: Sequence[str],
 ) -> Batches:
     """Make one pass over the network. Its head is run only if `KL` is among the sites asked."""
-    sites, has_kl = [site for site in asked if site != KL], KL in asked
-    values = sum(widths[site] for site in sites) or 1
+    reads = {name: rows.site_and_pool(name) for name in asked if name != KL}
+    sites, has_kl = list(dict.fromkeys(site for site, _ in reads.values())), KL in asked
+    values = sum(widths[name] for name in reads) or 1
     cells = min(model.cells_per_batch(rows.length, has_kl), max(1, _MAX_BATCH_VALUES // values))
     is_small = model.device.type == "cpu" and model.n_parameters < _SMALL_MODEL
 
     def read(batch: RowBatch) -> tuple[slice, dict[str, Any]]:
-        logits, activations = model.read(batch, sites, logits=has_kl)
-        found: dict[str, Any] = dict(activations)
+        found: dict[str, Any]
+        if rows.pools == ("last",):
+            logits, found = model.read(batch, sites, logits=has_kl)
+        else:
+            logits, whole = model.run(batch.tokens, sites, logits=has_kl)
+            logits = None if logits is None else batch.pick(logits)
+            found = {name: batch.pooled(whole[site], pool) for name, (site, pool) in reads.items()}
         if has_kl and process is not None:
             found[KL] = kl_from_ideal(process.ideal_from(rows.beliefs[batch.rows]), logits)
         return batch.rows, found

@@ -8,6 +8,7 @@ from typing import Any
 
 from probekit.errors import ProbekitError, require_number
 from probekit.evidence.dataset import Dataset
+from probekit.evidence.origin import ModelIdentity
 from probekit.evidence.readouts.features import CONCAT, Features, has_few_rows, with_concat
 from probekit.linear.moments import MAX_WIDTH
 
@@ -26,6 +27,7 @@ class ActivationSource:
         untrained: The draws of each family. Each is made when it is called.
         has_predictions: Whether `features` can also give each row's `KL`.
         embedding: Each row's embedding without context, where that is a control.
+        identity: What tells the model from any other. Stored activations have none.
         notes: What was assumed.
         doubts: Warnings that rule out a verdict.
         memory_gb: The user's budget for activations and covariances, if they set one.
@@ -36,6 +38,7 @@ class ActivationSource:
     untrained: Mapping[str, Sequence[Callable[[], Features]]]
     has_predictions: bool = False
     embedding: Features | None = None
+    identity: ModelIdentity | None = None
     notes: Sequence[str] = ()
     doubts: Sequence[str] = ()
     settings: dict[str, Any] = field(default_factory=dict)

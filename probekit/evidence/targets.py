@@ -70,6 +70,12 @@ class Target:
             return self.ideal[rows]
         return np.eye(self.width)[self.values[rows]] if self.is_classes else self.values[rows]
 
+    def compact(self, predicted: Any) -> Floats:
+        """Return predictions [m, k], but of classes only the likeliest and its chance. [m, 2]"""
+        if not self.is_classes:
+            return predicted
+        return np.column_stack([predicted.argmax(axis=1), predicted.max(axis=1)]).astype("f4")
+
     @property
     def follows_belief(self) -> bool:
         """Whether the process's belief fixes the target, or all that can be known of it."""

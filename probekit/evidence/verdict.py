@@ -78,10 +78,13 @@ class RivalTest:
     gain: Gain | None = None
     rival: Rival | None = None
     fixes_target: bool = False
+    stands_in_for: RivalName | None = None
+    is_slight: bool = False  # whether it adds too little for `held`
 
     @property
     def verdict(self) -> str:
-        return _NAMED_AFTER.get(str(self.name), "recent_tokens")
+        """The verdict that a failure of this test gives."""
+        return _NAMED_AFTER.get(str(self.stands_in_for or self.name), "recent_tokens")
 
 
 @dataclass(frozen=True)
@@ -137,13 +140,18 @@ class SiteTests:
             # Where only the width of the interval stands in the way, "part" would be false.
             is_all_there = self.beyond_history.value >= WHOLE_R2
             return Verdict("inconclusive" if is_all_there else "partial", "beyond_history")
-        return Verdict("partial", "slight") if self.slight else Verdict("held", "every_test")
+        if self.slight:
+            return Verdict("partial", "slight")
+        # Of many sites one may pass a test by chance, so the strongest claim allows for them all.
+        passed = (test for test in self.rivals if test.outcome is Outcome.ADDS)
+        if lucky := next((t for t in passed if t.gain and t.gain.p_value >= SIGNIFICANCE), None):
+            return Verdict("inconclusive", lucky)
+        return Verdict("held", "every_test")
 
     @property
     def slight(self) -> RivalTest | None:
         """The first rival that the site adds to, but too slightly for `held`."""
-        passed = (test for test in self.rivals if test.outcome is Outcome.ADDS)
-        return next((test for test in passed if test.gain and test.gain.value < SOLID_GAIN), None)
+        return next((test for test in self.rivals if test.is_slight), None)
 
     @property
     def supported(self) -> bool | None:
@@ -164,10 +172,9 @@ class SiteTests:
     def windows(self) -> list[RivalTest]:
         return [test for test in self.rivals if isinstance(test.name, int)]
 
-    @property
-    def recent(self) -> RivalTest | None:
-        """The test of recent tokens that decides: the first not passed, or else the longest."""
-        tests = [t for t in self.rivals if t.verdict == "recent_tokens"]
+    def deciding(self, verdict: str) -> RivalTest | None:
+        """Of the tests that can give a verdict, return the first not passed, or else the last."""
+        tests = [test for test in self.rivals if test.verdict == verdict]
         tested = [test for test in tests if test.outcome is not Outcome.UNTESTED]
         failed = [test for test in tested if test.outcome.fails]
         unsure = [test for test in tested if test.outcome is Outcome.UNDECIDED]
@@ -176,7 +183,8 @@ class SiteTests:
     @property
     def memory(self) -> int | None:
         """The longest window such that the site adds to it and to every shorter one."""
-        if self.has_one_draw or not any(test.gain or test.fixes_target for test in self.windows):
+        recent = self.deciding("recent_tokens")
+        if self.has_one_draw or recent is None or not (recent.gain or recent.fixes_target):
             return None
         return len(list(takewhile(lambda test: test.outcome is Outcome.ADDS, self.windows)))
 
@@ -226,6 +234,8 @@ def _rival_tests(
     rows, name = evaluation.dataset.rows, target.name
     scores, families = evaluation.model[name], evaluation.families(name, site).values()
     score, tests = scores[site], {}
+    baseline = evaluation.dataset.baseline(name).tested
+    error = score.tested.sum() / baseline.sum()
 
     def is_needed(window: int) -> bool:
         """Whether a lack of rows for this window is the user's to mend, and so bars a finding."""
@@ -255,7 +265,11 @@ def _rival_tests(
                     outcome = Outcome.UNDECIDED
                 if outcome is Outcome.UNDECIDED and lacks_rows and not is_needed(int(rival.name)):
                     outcome = Outcome.UNTESTED
-            tests[rival.name] = RivalTest(rival.name, outcome, gain, rival)
+            # Least squares understates classes on a line, as a count's are. A readout that leaves
+            # far less than the rival's ideal observer does is surely more than that rival.
+            is_clear = target.is_classes and error < left.share / 4
+            is_slight = outcome is Outcome.ADDS and gain.value < SOLID_GAIN and not is_clear
+            tests[rival.name] = RivalTest(rival.name, outcome, gain, rival, is_slight=is_slight)
 
     # The first window that could not be made, where the shorter ones left something to add.
     made = [r for r in evaluation.rivals if isinstance(r.name, int) and name in r.remainders]
@@ -264,20 +278,27 @@ def _rival_tests(
     if goes_on and is_needed(window) and window < max(rows.length, 2):
         tests[window] = RivalTest(window, Outcome.UNDECIDED)
 
-    first = tests.get(1)
-    embedding = evaluation.draws(EMBEDDING, name, site)
-    if embedding and (first is None or first.outcome in (Outcome.UNDECIDED, Outcome.UNTESTED)):
-        # Few words recur in a little text, so beating the embedding stands in for matching.
-        baseline = evaluation.dataset.baseline(name).tested
+    # Few words recur in a little text, so beating the embedding stands in for matching. A whole
+    # text must beat its mean embedding, a linear function that knows words the history never saw.
+    is_matched = 1 in tests and tests[1].outcome not in (Outcome.UNDECIDED, Outcome.UNTESTED)
+    if (embedding := evaluation.draws(EMBEDDING, name, site)) and (
+        rows.unit == "text" or not is_matched
+    ):
         gain = gain_over_draws(score.tested, [embedding[0].tested], baseline, len(scores))
-        tests[EMBEDDING.name] = RivalTest(EMBEDDING.name, _outcome(gain, overall), gain)
-        tests.pop(1, None)
+        tests[EMBEDDING.name] = RivalTest(
+            EMBEDDING.name,
+            _outcome(gain, overall),
+            gain,
+            stands_in_for=HISTORY.name if rows.unit == "text" else 1,
+        )
+        if not is_matched:
+            tests.pop(1, None)
     return sorted(tests.values(), key=lambda test: VERDICTS.index(test.verdict))
 
 
 def _outcome(gain: Gain, overall: float) -> Outcome:
     overall = max(overall, 0.0)
-    if gain.p_value < SIGNIFICANCE and gain.value > _COUNTS * overall:
+    if gain.uncorrected_p_value < SIGNIFICANCE and gain.value > _COUNTS * overall:
         return Outcome.ADDS
     if gain.high < _NEGLIGIBLE * overall:
         return Outcome.NEGLIGIBLE

@@ -1,8 +1,8 @@
 """Conditional probing (Hewitt et al. 2021, arXiv 2109.09234): what do features add to a rival?
 
 What the rival explains is removed from both the target and the features, and a ridge readout is
-cross-validated on what is left. The removal is made within each fold. Were it shared, a held-out
-row's residual would be minus the sum of others that the readout was fitted on.
+cross-validated on what is left. Columns are fitted within each fold, and a small cell must lie in
+one. Otherwise a held-out row's residual would be minus the sum of others that the readout saw.
 
 Dimensions: n rows, d features, k targets, c columns of the rival, p penalties.
 """
@@ -27,9 +27,8 @@ class Removal:
     """The projection that removes each cell's mean, and then a least-squares fit on some columns.
 
     Args:
-        cell: Rows that share a number are matched. No cell may span two folds. [n]
+        cell: Rows that share a number are matched. [n]
         fold: In rising order. [n]
-        weight: [n]
         columns: What else the rival knows, as an array or a sparse matrix. [n, c]
 
     Attributes:
@@ -37,35 +36,32 @@ class Removal:
         freedom: How many independent rows are left.
     """
 
-    def __init__(self, cell: Ints, fold: Ints, weight: Floats, columns: Floats | None = None):
-        _, self._cell = np.unique(cell, return_inverse=True)
-        mass = np.bincount(self._cell, weight)
+    def __init__(self, cell: Ints, fold: Ints, columns: Floats | None = None) -> None:
+        _, self._cell, sizes = np.unique(cell, return_inverse=True, return_counts=True)
         self._means = sparse.csc_array(
-            (weight / mass[self._cell], self._cell, np.arange(len(cell) + 1))
+            (1 / sizes[self._cell], self._cell, np.arange(len(cell) + 1))
         )
-        self._root = np.sqrt(weight)[:, None]
         edges = [0, *(np.flatnonzero(np.diff(fold)) + 1), len(fold)]
         self.folds = [slice(*ends) for ends in pairwise(edges)]
         self._bases: list[Floats] = []
         if columns is not None:
             left = self(columns.toarray() if sparse.issparse(columns) else columns)
-            self._bases = [_orthonormal(left[rows], weight[rows].sum()) for rows in self.folds]
-        self.freedom = len(cell) - len(mass) - sum(basis.shape[1] for basis in self._bases)
+            self._bases = [_orthonormal(left[rows]) for rows in self.folds]
+        self.freedom = len(cell) - len(sizes) - sum(basis.shape[1] for basis in self._bases)
 
     def __call__(self, values: np.ndarray) -> Floats:
-        """Return what is left of values [n, k], with each row times the root of its weight."""
+        """Return what is left of values [n, k]."""
         left = values.astype(float)
         left -= (self._means @ left)[self._cell]
-        left *= self._root
         for rows, basis in zip(self.folds, self._bases, strict=False):
             left[rows] -= basis @ (basis.T @ left[rows])
         return left
 
 
-def _orthonormal(columns: Floats, mass: float) -> Floats:
-    """Return an orthonormal basis of columns whose entries were of order 1 before weighting."""
+def _orthonormal(columns: Floats) -> Floats:
+    """Return an orthonormal basis of columns whose entries are of order 1 or less."""
     squares, axes = np.linalg.eigh(columns.T @ columns)
-    real = squares > 1e-11 * max(squares[-1], mass)
+    real = squares > 1e-11 * max(squares[-1], len(columns))
     return columns @ (axes[:, real] / np.sqrt(squares[real]))
 
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from probekit.arrays import Floats, Ints
 
 # An entry that n rows filled has the weight n / (n + prior), and the coarser table has the rest.
-_PRIORS = (1e-3, 0.3, 3.0, 30.0)
+_PRIORS = (1e-3, 0.1, 0.5, 2.0, 8.0, 50.0)
 _LEAST_SEEN = 0.02  # a finer table cannot help once under this share of rows find their entry
 
 

@@ -37,6 +37,7 @@ class HasVocabulary:
     bos: int | None = None
     symbols: tuple[int, ...] | None = None
     assumptions: tuple[str, ...] = ()
+    bos_note: str | None = None  # the one of the assumptions that does not apply to texts
 
     # In the network's own terms, before any BOS or symbols.
     max_positions: int | None = None  # None is unlimited or unknown

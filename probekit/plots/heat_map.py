@@ -22,6 +22,7 @@ def heat_map(
     top: float = 1.0,
     distance: bool = False,
     gamma: float = 1.0,
+    annotated: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """Scores [rows, columns] from 0 to `top`. Darker is more alike, for a `distance` too.
@@ -41,7 +42,7 @@ def heat_map(
             label.set(rotation=35, ha="right", rotation_mode="anchor")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
-    if max(scores.shape) <= MAX_ANNOTATED:
+    if annotated and max(scores.shape) <= MAX_ANNOTATED:
         size = "small" if max(scores.shape) <= 6 else "x-small"
         for (row, column), score in np.ndenumerate(scores):
             is_dark = np.isfinite(score) and (norm(score) > 0.55) != distance

@@ -13,11 +13,21 @@ from numpy.typing import ArrayLike
 from scipy.spatial.distance import pdist
 
 from probekit.plots.heat_map import heat_map
-from probekit.plots.style import GREY, MARKERS, PALETTE, axes_or_new, legend_beside, literal, panels
+from probekit.plots.style import (
+    DASHES,
+    GREY,
+    MARKERS,
+    PALETTE,
+    axes_or_new,
+    legend_beside,
+    literal,
+    panels,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_RANGE = ("least", "most")
 _CLOSEST = 1e-5  # to 1, on the stretched axis
 
 
@@ -29,7 +39,7 @@ def site_scores(
     score: str = "r2",
     ax: Axes | None = None,
 ) -> Axes:
-    """One line for each row of a probe's table. `controls` labels the columns beside the score."""
+    """Draw each row of a probe's table. `controls` labels the columns beside the score."""
     ax = axes_or_new(ax, size=(7.5, max(2.4, 1.5 + 0.5 * len(table))))
     is_crowded = table[score].max() > 0.97
 
@@ -66,6 +76,63 @@ def site_scores(
     return ax
 
 
+def by_layer(
+    table: pd.DataFrame,
+    controls: Mapping[str, str],
+    score: str,
+    *,
+    ylabel: str,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a probe's table against its column `layer`, with a curve for each `pool`."""
+    ax, table = axes_or_new(ax), table.sort_values("layer")
+    for index, (pool, own) in enumerate(table.groupby("pool", sort=False)):
+        style, layer = {"linestyle": DASHES[index], "marker": MARKERS[index]}, own["layer"]
+        suffix = f", {pool}" if pool else ""
+        ax.plot(layer, own[score], color=PALETTE[0], label=f"model{suffix}", zorder=3, **style)
+        if f"{score}_low" in own:
+            ends = own[f"{score}_low"], own[f"{score}_high"]
+            ax.fill_between(layer, *ends, color=PALETTE[0], alpha=0.2, linewidth=0)
+        if own[f"untrained_{score}"].notna().any():
+            label, ends = f"untrained{suffix}", [own[f"untrained_{score}_{e}"] for e in _RANGE]
+            ax.plot(layer, own[f"untrained_{score}"], color=GREY, label=label, ms=3, **style)
+            ax.fill_between(layer, *ends, color=GREY, alpha=0.25, linewidth=0)
+    levels = table.groupby("layer")[list(controls)].max().drop(columns=f"untrained_{score}")
+    for index, (column, level) in enumerate(levels.dropna(axis=1).items()):
+        colour, dashes = PALETTE[1 + index % (len(PALETTE) - 1)], DASHES[1 + index % 3]
+        ax.plot(level, color=colour, linestyle=dashes, linewidth=1.2, label=controls[column])
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="Block", ylabel=ylabel)
+    ax.grid(alpha=0.25)
+    legend_beside(ax)
+    return ax
+
+
+def before_and_after(
+    before: pd.Series,
+    after: pd.Series,
+    interval: tuple[float, float],
+    *,
+    xlabel: str,
+    chance: float,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each readout's score at its source and on new data. `interval` is the first one's."""
+    ax, line = axes_or_new(ax, size=(6.4, 1.2 + 0.38 * len(before))), np.arange(len(before))
+    before, after = before.clip(lower=-1), after.clip(lower=-1)
+    ax.hlines(line, before, after, color="#bbbbbb", linewidth=1)
+    ax.hlines(0, *np.clip(interval, -1, 1), color=PALETTE[1], linewidth=3)
+    ax.plot(before, line, "o", color=PALETTE[0], markerfacecolor="white", label="source, held out")
+    ax.plot(after, line, "s", color=PALETTE[1], label="new data")
+    ax.axvline(chance, color=GREY, linestyle="--", linewidth=1, label="constant guess")
+    ax.set_yticks(line, [literal(name) for name in before.index])
+    ax.set(xlabel=xlabel + " (lower than -1 is drawn at -1)" * bool((after == -1).any()))
+    ax.set_ylim(len(line) - 0.5, -0.5)
+    ax.grid(axis="x", alpha=0.25)
+    legend_beside(ax)
+    return ax
+
+
 def gain_by_window(
     windows: ArrayLike,
     gains: ArrayLike,
@@ -94,10 +161,19 @@ def gain_by_window(
 
 
 def confusion_matrix(shares: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """True classes down and predicted ones across. Each line is scaled to sum to 1."""
-    rates = shares.div(shares.sum(axis=1), axis=0)
-    ax = heat_map(rates, list(shares.index), list(shares.columns), ax=ax)
-    ax.set(xlabel="Predicted class (share of the true one)", ylabel="True class")
+    """Draw true classes down and predicted ones across, each line as percentages of its class."""
+    rates = shares.div(shares.sum(axis=1), axis=0).to_numpy()
+    side = float(np.clip(0.3 * len(rates) + 1.4, 4.2, 9))
+    ax = axes_or_new(ax, size=(side + 0.4, side))
+    heat_map(rates, list(shares.index), list(shares.columns), annotated=False, ax=ax)
+    for (row, column), rate in np.ndenumerate(rates if len(rates) <= 30 else []):
+        if rate >= 0.005 or len(rates) <= 6:
+            ax.text(
+                column, row, f"{100 * rate:.0f}", ha="center", va="center",
+                fontsize="small" if len(rates) <= 12 else "x-small",
+                color="white" if rate > 0.55 else "black",
+            )  # fmt: skip
+    ax.set(xlabel="Predicted class (% of the true one)", ylabel="True class")
     return ax
 
 

@@ -20,6 +20,13 @@ KINDS = {
     "probe_targets": "probekit.evidence.results.several_targets:TargetsResult",
     "probe_checkpoints": "probekit.analyses.probe.checkpoints:CheckpointsResult",
     "points": "probekit.evidence.results.geometry:Points",
+    "probe_origin": "probekit.evidence.origin:Origin",
+    "model_identity": "probekit.evidence.origin:ModelIdentity",
+    "held_out": "probekit.evidence.origin:HeldOut",
+    "places": "probekit.evidence.origin:Places",
+    "rows": "probekit.data.rows:Rows",
+    "target": "probekit.evidence.targets:Target",
+    "transfer": "probekit.evidence.results.transfer_result:TransferResult",
     "belief_graph": "probekit.processes.enumeration:BeliefGraph",
     # extract
     "extract": "probekit.analyses.extract.result:ExtractionResult",

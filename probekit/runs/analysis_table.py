@@ -14,7 +14,9 @@ import probekit
 from probekit.runs import headlines
 
 # Arguments of an analysis that are not keys of its section, because the run or [data] gives them.
-FROM_THE_RUN = ("process", "device", "progress", "data", "labels", "groups", "mask", "lengths")
+FROM_THE_RUN = (
+    "process", "device", "progress", "data", "texts", "labels", "groups", "mask", "lengths",
+)  # fmt: skip
 # How a checkpoint is opened. [model] gives these, also to an analysis that opens several itself.
 LOADING_KEYS = ("config", "bos", "token_ids", "causal", "dtype")
 

@@ -61,7 +61,7 @@ def test_untrained_arrays_from_other_inputs_leave_no_verdict(layout, is_aligned)
 
 
 def test_it_is_said_where_untrained_arrays_cannot_be_checked():
-    result = probe(NOISE, labels=PARITY / 2, untrained=[NOISE[::-1], NOISE[:, ::-1]])
+    result = probe(NOISE, labels=PARITY / 2, untrained=[NOISE[::-1], np.roll(NOISE, 7, axis=0)])
     assert said(result, "could not be checked")
 
 

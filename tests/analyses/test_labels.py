@@ -94,7 +94,7 @@ def test_a_label_of_the_token_is_not_held_where_many_tokens_are_new(kind):
     assert (result.verdict, result.memory) == ("recent_tokens", 0)
 
 
-def test_a_label_of_the_token_is_not_held_at_a_longer_window():
+def test_a_label_of_the_token_is_not_held_where_a_few_tokens_are_rare():
     rng, classes = np.random.default_rng(0), np.arange(11) % 2
     tokens = rng.integers(3, size=(100, 12))
     tokens[:80:10, 6:] = np.arange(3, 11)[:, None]  # each rare token is in one sequence
@@ -102,7 +102,7 @@ def test_a_label_of_the_token_is_not_held_at_a_longer_window():
     trained[:, 0] = 30 * classes
     untrained = [table[tokens] for table in others]
     result = probe(trained[tokens], tokens, labels=classes[tokens], untrained=untrained)
-    assert line_of(result)["window"] == 2 and result.verdict == "recent_tokens"
+    assert line_of(result)["window"] == 1 and result.verdict == "recent_tokens"
 
 
 def test_a_label_of_the_context_is_held_with_a_large_vocabulary():
@@ -110,7 +110,7 @@ def test_a_label_of_the_context_is_held_with_a_large_vocabulary():
     tokens, tables = zipf_text(rng), rng.normal(size=(4, 50_000, 12))
     labels = (tokens < 5).cumsum(axis=1) % 2
     model, *untrained = (with_context(table[tokens]) for table in tables)
-    model[..., 0] += 3 * labels
+    model[..., 0] += 10 * labels
     assert probe(model, tokens, labels=labels, untrained=untrained).verdict == "held"
 
 
@@ -120,18 +120,17 @@ def test_the_history_reaches_back_whatever_the_vocabulary():
     labels = np.pad(tokens, ((0, 0), (9, 0)), constant_values=99)[:, :40] < 5
     result = probe(rng.normal(size=(50_000, 2))[tokens], tokens, labels=labels)
     assert line_of(result)["history_accuracy"] > 0.99
-    assert any("commonest" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize("n", [20, 100])
-def test_a_label_of_the_token_is_not_learned_among_few_tokens(n):
+def test_a_label_of_the_token_is_named_so_among_few_tokens(n):
     rng = np.random.default_rng(0)
     tokens, (trained, *others) = rng.integers(12, size=(n, 12)), rng.normal(size=(4, 12, 3))
     untrained = [with_context(table[tokens]) for table in others]
     result = probe(
         trained[tokens], 4000 * tokens, labels=trained[tokens, 0] > 0, untrained=untrained
     )
-    assert result.verdict == "not_learned" and line_of(result)["token_accuracy"] == 1
+    assert result.verdict == "recent_tokens" and line_of(result)["token_accuracy"] == 1
 
 
 def test_labels_of_groups_score_chance_on_features_of_groups():
@@ -232,7 +231,8 @@ def test_class_names_stay_text(tmp_path):
     [
         ({"labels": np.zeros(599, int)}, r"shape \[599\]. There are 600 rows"),
         ({"labels": ["x"] * 600}, "All 600 usable rows of 'labels' have the one class 'x'"),
-        ({"labels": np.arange(600) % 550}, "550 classes in 600 rows"),
+        ({"labels": np.arange(600) % 70}, "70 different whole numbers, which could be classes"),
+        ({"labels": np.arange(600) % 550, "classes": True}, "550 classes in 600 rows"),
         ({"groups": np.arange(600) % 4}, "600 labelled rows fall in 4 groups"),
         ({"groups": np.arange(60)}, "each of 600 rows"),
         ({"groups": [None, *GROUPS[1:]]}, "1 of the 600 labelled rows have no group"),

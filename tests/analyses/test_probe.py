@@ -40,7 +40,7 @@ def test_training_makes_the_belief_readable(result):
     assert line["supported"] and line["r2_low"] < line["r2"] < line["r2_high"]
     assert line["r2"] > 0.99 > line["history_r2"] > line["untrained_r2"] > 0.8
     assert line["shuffled_r2"] < 0.01
-    assert line["beyond_next_token"] is pd.NA and "cannot show" in result.summary
+    assert line["beyond_next_token"] is pd.NA and "fixed by the next prediction" in result.summary
     assert result.settings["training_targets"] == "exact"
 
 
@@ -48,7 +48,9 @@ def test_an_untrained_transformer_scores_high_and_is_not_supported():
     result = pk.probe(pk.transformer(pk.mess3()), pk.mess3(), length=7)
     assert result.table["r2"].between(0.85, 0.97).all()
     assert result.table["supported"].tolist() == [False] * 5
-    assert result.summary.startswith("Not learned") and "history" in result.summary.splitlines()[0]
+    assert (
+        result.summary.startswith("Not learned") and "untrained" in result.summary.splitlines()[0]
+    )
 
 
 def test_kl_by_position_is_the_sum_over_every_sequence(trained, result):

@@ -30,7 +30,7 @@ def factors():
 
 def test_the_targets_that_are_there_rank_first(factors):
     assert list(factors.ranking.index)[-1] == "beliefs"
-    assert factors.ranking["supported"].tolist() == [True, True, False]
+    assert factors.ranking["verdict"].eq("held").tolist() == [True, True, False]
     assert factors["factor.1"].table.at["site", "r2"] == pytest.approx(1)
 
 

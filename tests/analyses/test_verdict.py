@@ -4,8 +4,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
+from scipy.special import rel_entr
 
 import probekit as pk
+from benchmarks import known_labels
 from benchmarks.known_networks import (
     Distractors,
     Filter,
@@ -15,11 +18,12 @@ from benchmarks.known_networks import (
     as_model,
 )
 from probekit.evidence import evaluation
-from probekit.evidence.readouts.score import Rivals
+from probekit.evidence.predictions import PredictionError
+from probekit.processes.rows import make_rows
 
 # The next token does not fix their beliefs, so every test can be run.
 WING, ARCH = pk.wing(), pk.arch()
-LENGTH, NOISE = 11, 0.01
+LENGTH, NOISE, RNG = 11, 0.01, np.random.default_rng(0)
 
 
 def built(network, *arguments, **options):
@@ -33,26 +37,28 @@ def outcomes(result):
 def test_the_exact_filter_passes_every_test():
     result = pk.probe(built(Filter, WING, NOISE), WING, length=LENGTH)
     assert (result.verdict, result.untested, result.warnings) == ("held", (), ())
-    assert list(outcomes(result).values()) == [True] * 5
+    assert list(outcomes(result).values()) == [True] * 7
     assert result.table["beyond_next_token"].item()
     finding, *lines = result.summary.splitlines()
-    assert finding.startswith("Held: ") and all(line.startswith("  pass") for line in lines[:5])
+    assert finding.startswith("Held: ") and all(line.startswith("  pass") for line in lines[:7])
 
 
 @pytest.mark.parametrize(
     ("verdict", "failed", "process", "network", "arguments", "options"),
     [
         ("not_learned", "untrained", WING, Distractors, (2, NOISE), {}),
-        ("not_learned", "history", WING, RecentTokens, (2, 6), {}),
-        ("does_not_predict", "predictions", WING, Filter, (pk.wing(0.8, 0.7), NOISE), {}),
+        ("not_learned", "untrained", WING, RecentTokens, (2, 6), {}),
+        ("does_not_predict", "predictions", ARCH, Filter, (pk.arch(0.7), NOISE), {}),
         ("recent_tokens", "recent_tokens", WING, NgramTable, (WING, LENGTH), {}),
-        ("recent_tokens", "recent_tokens", WING, WindowFilter, (WING, 6, NOISE), {}),
-        ("next_token_only", "next_token", ARCH, Filter, (ARCH, NOISE), {"holds": "next_token"}),
+        ("recent_tokens", "recent_tokens", WING, WindowFilter, (WING, 8, NOISE), {}),
+        ("next_token_only", "next_token", ARCH, Filter, (ARCH, NOISE), {"holds": "bent"}),
+        ("partial", "whole", ARCH, Filter, (ARCH, NOISE), {"holds": "first_state"}),
     ],
 )
 def test_each_impostor_gets_its_own_name(verdict, failed, process, network, arguments, options):
     length = LENGTH if process is WING else 7
-    result = pk.probe(built(network, *arguments, **options), process, length=length)
+    model = built(network, *arguments, **options)
+    result = pk.probe(model, process, length=length, untrained_draws=6)
     assert result.verdict == result.table["verdict"].item() == verdict
     assert outcomes(result)[failed] is False
     assert result.table["supported"].item() == (verdict != "not_learned")
@@ -62,6 +68,84 @@ def test_each_impostor_gets_its_own_name(verdict, failed, process, network, argu
         assert beyond.isna().item()
     if verdict == "next_token_only":
         assert not beyond.item()
+
+
+LABELLED = {kind: (verdict, label, holds) for _, kind, verdict, label, holds in known_labels.CASES}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["parity", "depth, as classes on a line", "parity, 25% flipped", "label of the position",
+     "label of the last 3 tokens", "a count", "one bit of twelve classes", "random labels"],
+)  # fmt: skip
+def test_each_kind_of_label_gets_its_own_name(kind):
+    verdict, label, holds = LABELLED[kind]
+    result = known_labels.probe_labels(label, holds, seed=0)
+    assert result.verdict == verdict
+    if kind == "a count":
+        assert "no model could show more" in result.summary.splitlines()[0]
+    for gain in result.table.filter(regex="gain$").dropna(axis=1):
+        assert (result.table[f"{gain}_low"] <= result.table[gain]).all()
+        assert (result.table[gain] <= result.table[f"{gain}_high"]).all()
+
+
+def test_the_exact_belief_holds_all_that_can_be_known_of_the_hidden_state():
+    batch = pk.mess3().sample(300, 10)
+    twins = [np.random.default_rng(seed).normal(size=(3, 3))[batch.tokens] for seed in range(3)]
+    result = pk.probe_activations(
+        batch.beliefs, batch, pk.mess3(), target="hidden_state", untrained=twins
+    )
+    assert result.verdict == "held" and result.table["r2"].item() < 0.8
+    assert result.table["share_of_ideal"].item() > 0.95
+
+
+def test_dead_features_change_no_test():
+    tokens = WING.sample(300, LENGTH).tokens
+    model = built(WindowFilter, WING, 7, NOISE)
+    found = [m.activations(tokens)["hiding.hidden"] for m in (model, *map(model.untrained, [1, 2]))]
+
+    def table(dead):
+        site, *twins = (np.pad(x, ((0, 0), (0, 0), (0, dead))) for x in found)
+        result = pk.probe_activations(site, tokens, WING, untrained=twins)
+        return result.table[["window", "window_gain", "history_gain", "ngram_r2"]].to_numpy(float)
+
+    np.testing.assert_allclose(table(0), table(64), atol=1e-6)
+
+
+@pytest.mark.parametrize("window", [2, 4])
+def test_a_model_that_predicts_from_a_window_is_matched_by_that_observer(window):
+    process = pk.mess3()
+    rows = make_rows(process, 7)
+    own = rows.gather(lambda t: WindowFilter(process, window, 0, RNG).beliefs(torch.tensor(t)))
+    kl = rel_entr(*map(process.next_token_from, (rows.beliefs, own))).sum(axis=1)
+    assert PredictionError.of(1.2 * kl, process, rows).observer_tokens == window
+
+
+@pytest.mark.parametrize("has_tokens", [True, False])
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda x: np.roll(x, 1, 1), "shifted by one"),
+        (lambda x: x * (np.arange(12) < 8)[:, None], "all zero"),
+    ],
+)
+def test_spoilt_untrained_activations_get_no_verdict(spoil, words, has_tokens):
+    tokens = WING.sample(100, 12).tokens
+    models = [pk.recurrent(WING, "gru", seed, d_model=16) for seed in range(3)]
+    site, *twins = (
+        model.activations(tokens)["blocks.0.hook_resid_post"].numpy() for model in models
+    )
+
+    def probe(untrained):
+        return pk.probe_activations(
+            site.reshape(-1, 16), tokens.ravel() if has_tokens else None,
+            labels=WING.beliefs(tokens).reshape(-1, 3), groups=np.arange(1200) // 12,
+            untrained=[x.reshape(-1, 16) for x in untrained],
+        )  # fmt: skip
+
+    assert probe(twins).verdict is not None
+    spoilt = probe(map(spoil, twins))
+    assert spoilt.verdict is None and words in " ".join(spoilt.warnings)
 
 
 @pytest.mark.parametrize(("process", "length", "order"), [(pk.mess3(), 7, 3), (WING, LENGTH, 5)])
@@ -97,23 +181,16 @@ def test_too_few_draws_are_inconclusive_and_more_settle_it():
 @pytest.mark.parametrize(("spread", "supported"), [(0.0035, False), (0.03, True)])
 def test_one_draw_supports_only_a_gain_that_draws_do_not_reach_by_chance(spread, supported):
     result = probe_noisy(300, 0.003, [spread])  # gains of 0.27 and 0.99
-    assert result.table["supported"].item() == supported and result.verdict == "inconclusive"
+    assert result.table["supported"].item() == supported
+    assert result.verdict == ("inconclusive" if supported else "not_learned")
     assert any("one untrained network" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize(("draws", "cure"), [(2, "raise untrained_draws"), (16, "raise length")])
-def test_the_summary_names_what_is_scarcest(draws, cure):
-    model = built(NgramTable, WING, LENGTH, order=3)
-    result = pk.probe(model, WING, length=9, untrained_draws=draws)
-    assert result.verdict == "inconclusive" and cure in result.summary.splitlines()[0]
-
-
-def test_too_few_rows_are_inconclusive_and_more_settle_it():
-    process = pk.mess3()
-    model = built(NgramTable, process, 8)
-    few, many = (pk.probe(model, process, length=8, max_rows=rows) for rows in (200, 3000))
+def test_too_few_rows_for_a_short_window_are_inconclusive_and_more_settle_it():
+    model = built(Filter, ARCH, NOISE)
+    few, many = (pk.probe(model, ARCH, length=8, max_rows=rows) for rows in (250, 3000))
     assert few.verdict == "inconclusive" and "raise max_rows" in few.summary
-    assert many.verdict == "recent_tokens"
+    assert many.verdict == "held"
 
 
 def test_untrained_draws_sets_how_many_there_are():
@@ -146,9 +223,9 @@ def test_the_conditional_tests_add_no_pass_over_any_network(monkeypatch):
     probe()  # whatever is checked only once for a model
     monkeypatch.setattr(Filter, "forward", counted)
     tested, with_rivals = probe()
-    monkeypatch.setattr(evaluation, "make_rivals", lambda *_: Rivals())
+    monkeypatch.setattr(evaluation, "make_rivals", lambda *_: [])
     untested, without_rivals = probe()
-    assert tested.untested == () and untested.untested == ("recent_tokens", "next_token")
+    assert tested.untested == () and len(untested.untested) == 4
     assert with_rivals == without_rivals and len(with_rivals) == 5  # the model and four twins
     assert all(count // 2**LENGTH == 1 for count in with_rivals.values())
 

@@ -25,9 +25,9 @@ def test_padding_with_zeros_is_noticed(process):
     assert f"the symbol {process.symbols[0]!r}" in warnings(process, tokens)[0]
 
 
-def test_uniform_tokens_put_the_verdict_in_doubt():
+def test_uniform_tokens_get_no_verdict():
     process, tokens = pk.mess3(), np.random.default_rng(0).integers(3, size=(300, 8))
     untrained = [np.random.default_rng(seed).normal(size=(3, 3))[tokens] for seed in range(2)]
     result = pk.probe_activations(process.beliefs(tokens), tokens, process, untrained=untrained)
     assert "would hardly produce" in result.warnings[0]
-    assert result.summary.startswith("Held, but see the warnings")
+    assert result.verdict is None and "in doubt" in result.summary

@@ -16,9 +16,9 @@ def probe(length, **options):
     model = pk.transformer(PROCESS, n_ctx=length, n_layers=8, d_model=8, d_mlp=8, n_heads=1)
     passes, read = [], type(model).read
 
-    def counted(self, batch, sites):
+    def counted(self, batch, sites, **options):
         passes.append(batch.rows.start)
-        return read(self, batch, sites)
+        return read(self, batch, sites, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(model), "read", counted)

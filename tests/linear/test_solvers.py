@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from probekit.linear import conditional, sparse_ridge
 from probekit.linear.cross_validation import FoldMoments, cross_validate
 from probekit.linear.kernel import FoldKernel
+from probekit.linear.tables import held_out_tables
 
 
 def problem(n, d, k=2):
@@ -61,34 +63,31 @@ def test_the_sparse_fit_is_scikit_learns_at_its_best_penalty():
 
 
 @pytest.mark.parametrize(("n", "d"), [(240, 6), (120, 150)])
-def test_a_conditional_fit_penalises_the_features_alone(n, d):
-    x, y, w, fold = problem(n, d)
-    rng = np.random.default_rng(1)
-    history = np.eye(3)[rng.integers(3, size=n)]  # collinear with the intercept, as one-hots are
-    rivals = y[:, :1] + rng.normal(size=(n, 2))
-    u = np.hstack([history, rivals, y])
-    folds = moments(x, u, w, fold) if d < n else FoldKernel(x, u, w, fold, 5)
-    fits = [conditional.ConditionalFit(np.array([5, 6]), np.array([given])) for given in (3, 4)]
-    paths = [folds.path({index}) for index in range(5)]
-    solved = conditional.conditional_residuals(
-        paths, folds.held_out, slice(None), moments(u, u[:, :0], w, fold), 3, fits
-    )
-    read = x if d < n else folds.kernel
+def test_a_conditional_fit_is_ridge_on_the_residuals_of_least_squares(n, d):
+    x, y, *_ = problem(n, d)
+    rng, fold = np.random.default_rng(1), np.arange(n) * 5 // n
+    cell, columns = 3 * fold + rng.integers(3, size=n), y[:, :1] + rng.normal(size=(n, 2))
+    removal = conditional.Removal(cell, fold, columns)
+    design = np.hstack([np.eye(15)[cell], *(columns * (fold == f)[:, None] for f in range(5))])
+    left_x, left_y = (v - design @ np.linalg.lstsq(design, v, None)[0] for v in (x, y))
+    np.testing.assert_allclose(removal(x), left_x, atol=1e-9)
+    assert removal.freedom == n - np.linalg.matrix_rank(design)
 
-    def written_out(given, penalty):
-        design, loss = np.hstack([x, history, u[:, [given]]]), 0
-        for held in fold == np.arange(5)[:, None]:
-            root = np.sqrt(w[~held] / w[~held].sum())[:, None]
-            variance = np.trace(np.cov(x[~held].T, aweights=w[~held], bias=True)) / d
-            prior = np.sqrt(penalty * variance) * np.eye(d, design.shape[1])
-            stacked = np.vstack([root * design[~held], prior])
-            coef = np.linalg.lstsq(stacked, np.vstack([root * y[~held], np.zeros((d, 2))]), None)[0]
-            loss += w[held] @ ((design[held] @ coef - y[held]) ** 2).sum(axis=1)
-        return loss
+    def errors(penalty):
+        fit = Ridge(penalty * (left_x**2).sum() / d, fit_intercept=False, solver="svd")
+        found = cross_val_predict(fit, left_x, left_y, cv=PredefinedSplit(fold))
+        return ((found - left_y) ** 2).sum(axis=0)
 
-    errors = sum(
-        w[fold == i] @ (u @ fit.mix - read @ fit.coef - fit.intercept)[fold == i] ** 2
-        for i, fit in enumerate(solved)
-    )
-    expected = [min(written_out(given, p) for p in conditional.PENALTIES) for given in (3, 4)]
-    np.testing.assert_allclose(errors.reshape(2, 2).sum(axis=1), expected, rtol=1e-5)
+    found = conditional.held_out_errors(left_x, left_y, removal.folds, [slice(0, 1), slice(1, 2)])
+    expected = np.min([(left_y**2).sum(axis=0), *map(errors, conditional._PENALTIES)], axis=0)
+    np.testing.assert_allclose(found.sum(axis=0), expected, rtol=1e-6)
+
+
+def test_a_table_reads_a_function_of_its_key_and_never_its_own_fold():
+    rng, fold, weights = np.random.default_rng(0), np.arange(500) % 5, np.ones(500)
+    key = rng.integers(4, size=500)
+    y = np.c_[key**2, rng.normal(size=500)]
+    coarse, fine = held_out_tables([key, np.arange(500)], y, weights, fold, are_classes=False)
+    means = [y[(key == key[row]) & (fold != fold[row])].mean(axis=0) for row in range(500)]
+    np.testing.assert_allclose(coarse, means, atol=0.01)
+    np.testing.assert_array_equal(fine, coarse)  # no other row has its entry

@@ -64,6 +64,7 @@ MAKERS = {
     "train": lambda: pk.train(gru(), MESS3, 3, length=4, checkpoints=2, **QUIET),
     "probe": lambda: pk.probe(model(), MESS3, **SMALL),
     "probe_classes": lambda: pk.probe(model(), data=TOKENS, labels=TOKENS == 0, **SMALL),
+    "transfer": lambda: made("probe").transfer(model(), pk.mess3(0.15, 0.6), **SMALL),
     "probe_targets": lambda: pk.probe(model(), MESS3, target=["beliefs", "next_token"], **SMALL),
     "probe_checkpoints": lambda: pk.probe_checkpoints([gru(), gru()], MESS3, length=5, **SMALL),
     "intervene": lambda: pk.intervene(model(), MESS3, trials=20, horizon=1, **SMALL),

@@ -45,6 +45,7 @@ from probekit.evidence.sources import (
     split_concat,
     wants_concat,
 )
+from probekit.evidence.spans import checked_pools, dataset_of_spans, labels_whole_sequences
 from probekit.evidence.targets import ClassesSpec
 from probekit.models.components import site_among
 from probekit.plans import Plan, planned
@@ -64,6 +65,7 @@ def probe_activations(
     process: Process | None = None,
     *,
     labels: Any = None,
+    pool: str | Sequence[str] | None = None,
     classes: ClassesSpec = None,
     groups: Any = None,
     untrained: Sequence[Mapping[str, Any]] | None = None,
@@ -87,7 +89,7 @@ def probe_activations(
         tokens: [n, L], or a list of sequences; for [rows, d], each row's own token. Padding may
             be negative. Without tokens, the tests against them cannot be run.
         process: Supplies the beliefs.
-        labels: One for each position or row, or a dict of several.
+        labels: One for each position, sequence or row, or a dict of several.
         groups: A name for each sequence or row. A group is held out whole.
         untrained: The activations of a few untrained networks on the same tokens, laid out
             likewise. Without them there is no verdict.
@@ -102,6 +104,7 @@ def probe_activations(
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups,
         mask=mask if process is None else None, protocol=protocol, split=split, seed=seed,
+        pool=pool,
     ).with_states_of(tokens)  # fmt: skip
     if not causal and not request.reads_whole_sequences:
         raise ProbekitError(
@@ -131,8 +134,14 @@ def probe_activations(
     dataset = _dataset(request, model, sequences, layout, per_row, causal)
 
     def features(network: Sites) -> Features:
-        matrices = {name: site.at(dataset.rows) for name, site in network.items()}
-        return Features.of(matrices, wants_concat(widths, demanded, concat))
+        rows = dataset.rows
+        matrices = {
+            name: site.at(rows, pool)
+            for own, site in network.items()
+            for name, pool in zip(rows.pooled_names(own), rows.pools, strict=True)
+        }
+        is_joined = wants_concat(widths, demanded, concat if len(rows.pools) == 1 else demanded)
+        return Features.of(matrices, is_joined)
 
     check_memory(features(model), dataset, max_memory_gb)
     check = None if sequences is None or per_row or not causal else AlignmentCheck(sequences)
@@ -232,6 +241,9 @@ def _dataset(
         rows = replace(rows, notes=(_NO_GROUPS, *notes))
     elif sequences is None and not per_row:
         rows = replace(rows, tokens=_equal_activations(model, rows))
+    if not per_row and labels_whole_sequences(request.labels, layout.padded):
+        return dataset_of_spans(request, rows, layout, "text")
+    checked_pools(request.pool, "token", causal)
     cells = rows.origin[rows.sequence], rows.position
     return dataset_of_positions(
         request, rows, layout, cells, per_row=per_row, default_groups=groups

@@ -26,7 +26,9 @@ def probe(
     process: Process | None = None,
     *,
     target: str | list[str] | Any = "beliefs",
+    texts: Any = None,
     labels: Any = None,
+    pool: str | Sequence[str] | None = None,
     classes: ClassesSpec = None,
     groups: Any = None,
     mask: Any = None,
@@ -48,18 +50,24 @@ def probe(
 
     Args:
         model: A probekit model, or a live transformer-lens or Hugging Face one. It is not changed.
-        process: Supplies the sequences and the beliefs. Without one, pass `data` and either
-            `labels` or a function as `target`.
+        process: Supplies the sequences and the beliefs. Without one, pass `texts` or `data`,
+            and either `labels` or a function as `target`.
         target: What to read: a name, or a function from tokens [n, L] to values [n, L, k]. The
             names are `"beliefs"`, `"next_token"`, `"token_ahead.K"`, `"constrained_belief"`,
             `"unexplained_belief"`, `"hidden_state"`, and those of a mixture's or product's parts.
             A list or dict of targets shares one pass, and returns a `TargetsResult`.
-        labels: One for each token of `data`, or a dict of several. Whole numbers, strings and
-            booleans are classes, and floats are quantities. None, NaN and -100 mark a gap.
-        classes: True or False overrides that, and True makes a function's values classes. A list
-            names the targets that are classes.
-        groups: A name for each sequence of `data`. A group is held out whole.
-        mask: True at the positions of `data` to use. The model still reads the others.
+        texts: Strings, lists of words, or conversations for the chat template. The model's own
+            tokenizer reads them, with its special tokens.
+        labels: One for each text or sequence, or for each of its words or tokens; or a dict of
+            several. Whole numbers, strings and booleans are classes, and floats are quantities.
+            None, NaN and -100 mark a gap.
+        pool: Which activation stands for a text or word: that of its "last" or "first" token, or
+            the "mean". By default the last, but the mean for an encoder's whole text. A list
+            compares them in one pass.
+        classes: Whether the labels, or a target function's values, are classes and not
+            quantities. A list names the targets that are. By default their type says.
+        groups: A name for each text or sequence. A group is held out whole.
+        mask: True where a label is to be used. The model still reads the other positions.
         sites: Where to read. Each block's output by default; `model.sites` lists them all.
         concat: Whether to read the sites side by side too. By default, up to 2,048 features.
         length: The longest prefix. By default the training length where known, else the context
@@ -81,7 +89,7 @@ def probe(
     """
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
-        protocol=protocol, split=split, seed=seed,
+        protocol=protocol, split=split, seed=seed, texts=texts, pool=pool,
     )  # fmt: skip
     setup = set_up(
         model, request, sites=sites, concat=concat, length=length, data=data, max_rows=max_rows,

@@ -53,7 +53,7 @@ class StoredSite:
             )
 
     def take(self, sequence: Ints, position: Ints) -> Any:
-        """The activations [m, d] at cells counted without padding or empty sequences."""
+        """Return the activations [m, d] at cells counted without padding or empty sequences."""
         sequence, position = self.layout.locate(sequence, position)
         if hasattr(self.array, "shape"):
             taken = self.array[sequence, position]
@@ -61,9 +61,16 @@ class StoredSite:
         runs = np.split(np.arange(len(sequence)), np.flatnonzero(np.diff(sequence)) + 1)
         return np.concatenate([to_numpy(self.array[sequence[r[0]]])[position[r]] for r in runs])
 
-    def at(self, rows: Rows) -> LazyRows:
-        def read(part: slice) -> Any:
-            return self.take(rows.origin[rows.sequence[part]], rows.position[part])
+    def at(self, rows: Rows, pool: str = "last") -> LazyRows:
+        """Return the activations at some rows, each pooled over its span when it is read."""
+        sequence, start = rows.origin[rows.sequence], rows.start
+
+        def read(part: slice | Ints) -> Any:
+            if pool != "mean":
+                return self.take(sequence[part], (rows.position if pool == "last" else start)[part])
+            spans = zip(sequence[part], start[part], rows.position[part] + 1, strict=True)
+            taken = (self.take(np.full(b - a, n), np.arange(a, b)) for n, a, b in spans)
+            return np.array([to_numpy(x).mean(axis=0, dtype=np.float32) for x in taken])
 
         return LazyRows((len(rows), self.width), read)
 
@@ -102,14 +109,14 @@ def _of_numbers(site: str, x: Any) -> Any:
 
 
 def shapes_of(array: Any) -> list[tuple[int, ...]]:
-    """Of each sequence."""
+    """Return each sequence's shape."""
     if hasattr(array, "shape"):
         return [tuple(array.shape[1:])] * len(array)
     return [tuple(np.shape(item)) for item in array]
 
 
 def has_only_rows(arrays: Mapping[str, Any]) -> bool:
-    """Whether the arrays are [rows, features], with no axis of positions."""
+    """Return whether the arrays are [rows, features], with no axis of positions."""
     return all(len(array) and np.ndim(array[0]) == 1 for array in arrays.values())
 
 

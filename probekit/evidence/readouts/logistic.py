@@ -45,7 +45,7 @@ def _score(design: Design, targets: TargetSet, target: Target, wanted: Wanted) -
         )  # fmt: skip
 
     found, *shuffled = parallel_map(held_out, fitted)
-    score = targets.empty_score(target, Wanted.PREDICTIONS in wanted)
+    score = targets.empty_score(target, wanted)
     targets.record(score, target, every_row, found.probabilities)
     if Wanted.REFIT in wanted:
         assert target.class_values is not None

@@ -149,6 +149,6 @@ def _by_iteration(problem: RidgeProblem, site: str, x: Any, scores: Scores) -> N
     targets = problem.targets
     for target in targets.targets:
         found = held_out_predictions(x, target.values, targets.weight, targets.rows.fold, N_FOLDS)
-        score = targets.empty_score(target, Wanted.PREDICTIONS in problem.wanted)
+        score = targets.empty_score(target, problem.wanted)
         targets.record(score, target, slice(0, len(found)), found)
         scores[target.name][site] = score

@@ -97,7 +97,7 @@ class SiteFit:
 
         self.shown: list[tuple[Columns, Score]] = []  # each target, and its first shuffled copy
         for block in problem.blocks[: len(targets.targets)]:
-            score = targets.empty_score(block.target, Wanted.PREDICTIONS in wanted)
+            score = targets.empty_score(block.target, wanted)
             score.covariance = folds.covariance_with(block.columns)
             if (last := found.last) is not None:
                 fits = [last.fit(found.penalty[block.columns], block.columns)]

@@ -45,11 +45,13 @@ class Score:
     excess: Floats | None = None
     given: dict[int | str, Floats] = field(default_factory=dict)
     covariance: Floats | None = None
+    auroc: float = np.nan  # for two classes
 
     fitted: AffineMap | None = None  # on every row
     probe: Any = None  # the same, as a scikit-learn estimator
     by_fold: list[AffineMap] = field(default_factory=list)  # each fitted without that fold
     predictions: Floats | None = None  # [R, k], held out
+    readings: Floats | None = None  # the same, as `Target.compact` gives them
     shuffled: Score | None = None
     embedding: Score | None = None  # of the site's mean for each row's token
     order: int = 0  # for a look-up table, how many tokens it sees
@@ -79,4 +81,5 @@ class Wanted(Flag):
     REFIT = auto()  # a last fit on every row
     EXTRAS = auto()  # shuffled targets, random vectors and dimensions
     PREDICTIONS = auto()
+    READINGS = auto()
     EVERYTHING = NESTED | REFIT | EXTRAS

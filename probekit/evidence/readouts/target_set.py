@@ -18,7 +18,8 @@ from probekit.arrays import Floats, Ints
 from probekit.data.folds import MIN_GROUPS, TRAIN_ONLY
 from probekit.data.rows import Rows
 from probekit.errors import ProbekitError
-from probekit.evidence.readouts.score import Score
+from probekit.evidence.class_scores import auroc
+from probekit.evidence.readouts.score import Score, Wanted
 from probekit.evidence.targets import Target
 from probekit.seeds import Draws, generator
 
@@ -70,8 +71,8 @@ class TargetSet:
             order[self.kept] = rng.permutation(order[self.kept])
         return orders
 
-    def empty_score(self, target: Target, with_predictions: bool = False) -> Score:
-        k, has_classes = target.width, target.is_classes or target.is_one_hot
+    def empty_score(self, target: Target, wanted: Wanted = Wanted.LOSS) -> Score:
+        n, k, has_classes = len(self.rows), target.width, target.is_classes or target.is_one_hot
         return Score(
             r2=1.0,
             by_group=np.zeros(self.n_groups),
@@ -81,7 +82,8 @@ class TargetSet:
             confusion=np.zeros((k, k)) if has_classes else None,
             correct_by_group=np.zeros(self.n_groups) if has_classes else None,
             excess=None if target.ideal is None else np.zeros(self.n_groups),
-            predictions=np.zeros((len(self.rows), k), np.float32) if with_predictions else None,
+            predictions=np.zeros((n, k)) if Wanted.PREDICTIONS in wanted else None,
+            readings=target.compact(np.zeros((n, k), "f4")) if Wanted.READINGS in wanted else None,
         )
 
     def record(self, score: Score, target: Target, part: slice | Ints, predicted: Floats) -> None:
@@ -107,6 +109,10 @@ class TargetSet:
             score.excess += self._excess(target, part, predicted)
         if score.predictions is not None:
             score.predictions[part] = predicted
+        if score.readings is not None:
+            score.readings[part] = target.compact(predicted)
+        if target.is_classes and target.width == 2:  # classes are recorded all at once
+            score.auroc = auroc(truth, predicted, weight)
         self.keep_points(score, part, predicted)
 
     def keep_points(self, score: Score, part: slice | Ints, predicted: Floats) -> None:
@@ -171,7 +177,7 @@ class TargetSet:
 
 
 def log_loss(classes: Ints, probabilities: Floats) -> Floats:
-    return -np.log(probabilities[np.arange(len(classes)), classes])
+    return -np.log(probabilities[np.arange(len(classes)), classes].clip(min=1e-300))
 
 
 def _constant(target: Target) -> ProbekitError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from probekit.arrays import Floats
 from probekit.evidence.controls import HISTORY, NGRAM, UNTRAINED
 from probekit.evidence.evaluation import Evaluation
+from probekit.evidence.origin import HeldOut, Origin, Places
 from probekit.evidence.predictions import prediction_warnings
 from probekit.evidence.readouts.score import Score
 from probekit.evidence.results.classes_result import ClassesResult
@@ -92,6 +94,8 @@ def target_result(
         "_readouts": {name: score.probe.fitted_state() for name, score in scores.items()},
         "_strength": tests[site].strength,
         "_finding": finding,
+        "_origin": Origin.of(dataset, target, source.identity),
+        "_held_out": _held_out(evaluation, target, site),
     }  # fmt: skip
     if baseline.scatter is None:
         confusions = {name: score.confusion for name, score in scores.items()}
@@ -126,6 +130,14 @@ def _points(evaluation: Evaluation, target: Target) -> Points:
         untrained={site: draws[0].points for site, draws in untrained.items() if draws},
         labels=target.labels,
     )
+
+
+def _held_out(evaluation: Evaluation, target: Target, site: str) -> HeldOut | None:
+    places, readings = Places.of(evaluation.dataset), evaluation.model[target.name][site].readings
+    if places is None or readings is None:
+        return None
+    kept = evaluation.dataset.set_of(target.name).scored
+    return HeldOut(places, replace(target, kept=kept, of_belief=None, ideal=None), readings)
 
 
 def _gain_by_window(tests: Mapping[str, SiteTests], figure: str) -> pd.DataFrame:
@@ -169,6 +181,7 @@ def _settings(evaluation: Evaluation, target: Target) -> dict[str, Any]:
         "process": None if process is None else process.name,
         **({"basis": basis_of(process)} if process is not None and process.extracted else {}),
         "target": target.name,
+        **({} if rows.unit == "token" else {"unit": rows.unit, "pool": ", ".join(rows.pools)}),
         "protocol": dataset.protocol,
         "length": rows.length,
         "rows": int(target.kept.sum()),

@@ -21,8 +21,9 @@ from probekit.reporting.result import Plot
 class ClassesResult(ProbeResult):
     """How well each site tells the classes apart, beside its controls.
 
-    The table also has `accuracy`, `balanced_accuracy`, `log_loss`, `majority_accuracy` and each
-    control's accuracy. Every R² is the share of the log-loss of guessing by class frequencies that
+    The table also has `accuracy`, `balanced_accuracy`, `macro_f1`, `log_loss`,
+    `majority_accuracy`, each control's accuracy, and for two classes each `auroc`.
+    Every R² is the share of the log-loss of guessing by class frequencies that
     a readout removes. `geometry` and `r2_by_direction` are empty.
     """
 
@@ -31,13 +32,14 @@ class ClassesResult(ProbeResult):
     _confusions: Mapping[str, Any]
 
     def confusion(self, site: str | None = None) -> pd.DataFrame:
-        """The share of the held-out rows with each true class (down) and predicted one (across)."""
+        """Return the share of held-out rows with each true class (down) and prediction (across)."""
         counts, names = self._confusions[self._known(site)], self.points.labels
         axes = pd.Index(names, name="true"), pd.Index(names, name="predicted")
         return pd.DataFrame(counts / counts.sum(), *axes)
 
     def shown_table(self) -> pd.DataFrame:
         own = {"verdict": "verdict", "accuracy": "accuracy", "balanced_accuracy": "balanced"}
+        own |= {"auroc": "auroc"} if "auroc" in self.table else {"macro_f1": "macro F1"}
         own |= {"log_loss": "log-loss"} | {c: c.removesuffix("_accuracy") for c in self._levels}
         return self._with_controls(own, "accuracy", {"gain": "gain", "p_value": "p"})
 
@@ -49,6 +51,7 @@ class ClassesResult(ProbeResult):
             scores.site_scores, self.table, levels, score="accuracy", xlabel="Held-out accuracy"
         )
         return {
+            **self._plot_by_layer("accuracy", "Held-out accuracy"),
             "confusion": Plot(
                 f"For each true class, what the probe reads from {self.site} on held-out rows.",
                 self._draw_confusion,

@@ -11,10 +11,18 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from probekit.data.rows import MAX_ROWS
+from probekit.errors import ProbekitError, require_int
+from probekit.evidence import reuse
 from probekit.evidence.controls import control_columns
+from probekit.evidence.dataset import Request
+from probekit.evidence.origin import HeldOut, Origin
+from probekit.evidence.readouts.features import CONCAT
 from probekit.evidence.results.explorer import explorer_data
 from probekit.evidence.results.geometry import Points
 from probekit.evidence.results.table import glossary
+from probekit.evidence.results.transfer_result import TransferResult, transfer_result
+from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.linear.estimators import fitted_probe
 from probekit.models.components import site_among
 from probekit.plots import beliefs, clouds_3d, curves, graph, scores
@@ -22,6 +30,7 @@ from probekit.plots.explorer import View3D
 from probekit.plots.projection import Projection
 from probekit.plots.projection_3d import Projection3D
 from probekit.processes.enumeration import BeliefGraph
+from probekit.processes.process import Process
 from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell
 
@@ -78,6 +87,110 @@ class ProbeResult(Result):
     _readouts: Mapping[str, Mapping[str, Any]]
     _strength: int
     _finding: str
+    _origin: Origin
+    _held_out: HeldOut | None
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """Each labelled row beside what `site` read there while it was held out."""
+        if self._held_out is None:
+            raise ProbekitError(
+                "A process's prefixes have no table of predictions. See result.points, or call "
+                "result.predict(model, data=tokens)."
+            )
+        return self._held_out.table()
+
+    def predict(
+        self,
+        model: Any,
+        *,
+        texts: Any = None,
+        data: Any = None,
+        site: str | None = None,
+        any_model: bool = False,
+        device: str | None = None,
+    ) -> pd.DataFrame:
+        """Read new texts or sequences with this probe, tokenised and pooled as it was fitted.
+
+        Args:
+            model: The model that was probed. Another is refused.
+            texts: As for `probe`.
+            data: Sequences of token ids, in place of texts.
+            site: Whose readout to use; by default that of `result.site`.
+            any_model: Use the readout on another model all the same.
+            device: Where to run the model.
+
+        Returns:
+            A line for each text, word or token, with what is `predicted`, and for classes the
+            `probability` of each.
+        """
+        return reuse.predict(self._fitted(site), model, texts, data, any_model, device)
+
+    def transfer(
+        self,
+        model: Any,
+        process: Process | None = None,
+        *,
+        texts: Any = None,
+        data: Any = None,
+        labels: Any = None,
+        target: Any = None,
+        groups: Any = None,
+        mask: Any = None,
+        length: int | None = None,
+        first_position: int = 0,
+        site: str | None = None,
+        max_rows: int = MAX_ROWS,
+        untrained: Any = None,
+        untrained_draws: int = UNTRAINED_DRAWS,
+        any_model: bool = False,
+        device: str | None = None,
+        progress: bool = True,
+    ) -> TransferResult:
+        """Score this probe on other texts, positions or lengths, or on another process.
+
+        Nothing is fitted to the new data. Every control is fitted where the probe was, and scored
+        on the new data too.
+
+        Args:
+            model: The model that was probed. Another is refused.
+            target: By default the one that was probed, if it has a name such as "beliefs".
+            first_position: Score only from this position on, counting from 0.
+            site: Whose readout to use; by default that of `result.site`.
+            any_model: Use the readout on another model all the same.
+
+        The other arguments describe the new data, and are those of `probe`.
+        """
+        probe, old = self._fitted(site), self._origin
+        if old.rows.split == "none":
+            raise ProbekitError("An in-sample probe has no held-out score to set beside a new one.")
+        if labels is None and (target := target or old.target_name) is None:
+            raise ProbekitError("Pass the new data's labels=, or as target= their function.")
+        request = Request(
+            process=process, target=target or "beliefs", labels=labels, groups=groups, mask=mask,
+            classes=old.target.is_classes, texts=texts, seed=self.settings["seed"],
+        )  # fmt: skip
+        setup = probe.set_up(
+            model, any_model, request, data=data, length=length, max_rows=max_rows,
+            untrained=untrained, untrained_draws=untrained_draws, device=device,
+        )  # fmt: skip
+        first_position = require_int("first_position", first_position, 0)
+        found = reuse.score_transfer(probe, setup, first_position, progress)
+        settings = {
+            "model": setup.source.name,
+            "process": None if process is None else process.name,
+            "target": self.settings["target"],
+            "length": setup.dataset.rows.length,
+            "first_position": first_position,
+            "seed": request.seed,
+        }
+        return transfer_result(found, probe.site, self.table.loc[probe.site], settings)
+
+    def _fitted(self, site: str | None) -> reuse.FittedProbe:
+        site = self._known(site)
+        parts = [name for name in self._readouts if name != CONCAT] if site == CONCAT else [site]
+        widths = {part: self._readouts[part]["n_features_in_"] for part in parts}
+        return reuse.FittedProbe(self._origin, site, widths, self.readout(site))
 
     def readout(self, site: str | None = None) -> Any:
         """Return a site's `RidgeProbe` or `LogisticProbe`, fitted on every row.
@@ -157,6 +270,8 @@ class ProbeResult(Result):
             ),
         }
         plots |= self._plots_along_the_sequence()
+        layers = self._plot_by_layer("r2", _capital(self.score_name))
+        plots = layers | plots if self.settings["process"] is None else plots | layers
         if len(self.r2_by_direction) > 2:
             plots["directions"] = Plot(
                 "R² along each principal direction of the target, the largest variance first.",
@@ -170,6 +285,21 @@ class ProbeResult(Result):
                 question="Which beliefs does the process have?",
             )
         return plots
+
+    def _plot_by_layer(self, measure: str, ylabel: str) -> dict[str, Plot]:
+        """Return the curve by layer, if the sites are the same site of three blocks or more."""
+        parts = self.table.index.str.extract(r"^blocks\.(\d+)\.([^:]*):?(.*)$").dropna()
+        if parts[0].nunique() < 3 or parts[1].nunique() > 1:
+            return {}
+        table = self.table.iloc[parts.index].assign(
+            layer=parts[0].astype(int).to_numpy(), pool=parts[2].to_numpy()
+        )
+        draw = partial(scores.by_layer, table, control_columns(measure), measure, ylabel=ylabel)
+        caption = (
+            "The score at each block, beside its controls. Bands span the 95% interval of R², and "
+            "the untrained draws from least to most."
+        )
+        return {"layers": Plot(caption, draw, question=WHERE)}
 
     def _plots_along_the_sequence(self) -> dict[str, Plot]:
         plots = {}

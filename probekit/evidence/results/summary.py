@@ -15,6 +15,7 @@ from probekit.evidence.context import (
 )
 from probekit.evidence.controls import (
     CONTROLS,
+    CURRENT_TOKEN,
     HISTORY,
     NEXT_TOKEN,
     NGRAM,
@@ -143,11 +144,11 @@ class SiteSummary:
             return ""
         best = max(scores, key=lambda control: round(scores[control], 4))
         words = best.words
+        if best is CURRENT_TOKEN:
+            words = window_words(1, self.evaluation.dataset.rows)
         if best is NGRAM:
             (table,) = self.evaluation.draws(NGRAM, self.target.name, self.site)
-            words = (
-                f"a table of {window_words(table.order, self.evaluation.dataset.rows.is_causal)}"
-            )
+            words = f"a table of {window_words(table.order, self.evaluation.dataset.rows)}"
         return f"; the best rival, {words}, gets {number(scores[best])}"
 
     def _reason(self) -> str:
@@ -168,7 +169,8 @@ class SiteSummary:
             )
         passes = "It passes every test that can be run"
         if reason == "share":
-            return f"{passes}, but it reads {self._share()}."
+            noise = "" if self.target.follows_belief else " The rest may be noise in the labels."
+            return f"{passes}, but it reads {self._share()}.{noise}"
         if reason == "beyond_history" and (gain := tests.beyond_history):
             if value == "inconclusive":
                 return f"{passes}, and may hold all of the target, but {self._too_few(gain)}."
@@ -185,6 +187,9 @@ class SiteSummary:
 
     def _against_rival(self, test: RivalTest) -> str:
         rival, start = self._rival_words(test), "Training made it more readable, but"
+        if test.outcome is Outcome.ADDS:
+            chance = f"among {len(self.table)} sites its gain beyond {rival} could be chance"
+            return f"It passes every test, but {chance}, and {self._too_few(test.gain)}."
         if test.outcome is Outcome.UNDECIDED:
             if test.fixes_target:
                 return f"{start} {self._fixed(test)}. The other rows could not be tested."
@@ -202,7 +207,7 @@ class SiteSummary:
 
     def _rival_words(self, test: RivalTest) -> str:
         if isinstance(test.name, int):
-            words = window_words(test.name, self.evaluation.dataset.rows.is_causal)
+            words = window_words(test.name, self.evaluation.dataset.rows)
             return (
                 f"{words} and the position" if test.rival and test.rival.knows_position else words
             )
@@ -225,8 +230,6 @@ class SiteSummary:
         words = (
             f"{_percent(value)} of {whole} (at least {_percent(low)}; held needs {WHOLE_R2:.0%})"
         )
-        if low < WHOLE_R2 and not self.target.follows_belief:
-            words += ". The rest may be noise that no model could read"
         return words
 
     def _too_few(self, gain: Gain | None) -> str:
@@ -259,7 +262,9 @@ class SiteSummary:
         if gain is None:
             return Check(name, claim, False, f"{level}, which leaves nothing to explain")
         unit = "in log-loss, " if self.target.is_classes else ""
-        return Check(name, claim, self.tests.supported, f"{level}; {unit}{_tested(gain)}")
+        return Check(
+            name, claim, self.tests.supported, f"{level}; {unit}{_tested(gain, gain.p_value)}"
+        )
 
     def _predictions(self) -> Check:
         process, error = self.evaluation.dataset.process, self.evaluation.prediction_error
@@ -281,7 +286,7 @@ class SiteSummary:
         )
 
     def _recent_tokens(self) -> Check:
-        test, rows = self.tests.recent, self.evaluation.dataset.rows
+        test, rows = self.tests.deciding("recent_tokens"), self.evaluation.dataset.rows
         words = "recent tokens" if test is None else self._rival_words(test)
         why_not = _NO_MATCHES if rows.n_symbols else _NO_TOKENS
         if test is None and any(isinstance(rival.name, int) for rival in self.evaluation.rivals):
@@ -301,7 +306,9 @@ class SiteSummary:
     def _history(self) -> Check:
         has_history = pd.notna(self._line[f"{HISTORY.name}_r2"])
         why_not = "there are too few rows" if has_history else "the sequences were not given"
-        return self._given(HISTORY.name, HISTORY.words, self.tests.against(HISTORY.name), why_not)
+        test = self.tests.deciding("linear_in_tokens")
+        words = HISTORY.words if test is None else self._rival_words(test)
+        return self._given(HISTORY.name, words, test, why_not)
 
     def _next_token(self) -> Check:
         process, why_not = self.evaluation.dataset.process, _NO_MATCHES
@@ -326,7 +333,8 @@ class SiteSummary:
         if test is None or test.gain is None or test.outcome is Outcome.UNTESTED:
             return Check(name, claim, None, why_not)
         claim = claim if test.rival else f"Beats {rival}"
-        return Check(name, claim, test.outcome is Outcome.ADDS, _tested(test.gain))
+        figures = _tested(test.gain, test.gain.uncorrected_p_value)
+        return Check(name, claim, test.outcome is Outcome.ADDS, figures)
 
     def _whole(self) -> Check:
         gain, passed = self.tests.beyond_history, self.tests.share[1] >= WHOLE_R2
@@ -340,7 +348,7 @@ class SiteSummary:
 
 def _share_of_one(value: float) -> str:
     """Write a share with enough digits that it is not rounded up to 1."""
-    return f"{value:.2f}" if value < 0.99 else f"{value:.4f}"
+    return f"{value:z.2f}" if value < 0.99 else f"{value:.4f}"
 
 
 def _percent(share: float) -> str:
@@ -354,9 +362,9 @@ def _gain(gain: Gain) -> str:
     return f"gain {value}, 95% interval {low} to {high}"
 
 
-def _tested(gain: Gain) -> str:
+def _tested(gain: Gain, p: float) -> str:
     value, low, high = map(_share_of_one, (gain.value, gain.low, gain.high))
-    p_value = "p < 0.001" if gain.p_value < 0.001 else f"p = {gain.p_value:.2g}"
+    p_value = "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
     return f"gain {value} ({low} to {high}), {p_value}"
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.evidence.class_scores import balanced_accuracy, macro_f1
 from probekit.evidence.controls import CONTROLS, HISTORY, NEXT_TOKEN, POSITION, UNTRAINED
 from probekit.evidence.evaluation import Evaluation, mean_r2
 from probekit.evidence.readouts.features import CONCAT
@@ -34,6 +35,7 @@ def site_table(
     lines = {
         site: _scores(evaluation, target, site)
         | _tests(own)
+        | _untrained_range(evaluation, target, site)
         | _accuracies(evaluation, target, site)
         | ({} if target.ideal is None else {"share_of_ideal": own.share[0]})
         for site, own in tests.items()
@@ -63,12 +65,26 @@ def _scores(evaluation: Evaluation, target: Target, site: str) -> dict[str, floa
     }
 
 
+def _untrained_range(evaluation: Evaluation, target: Target, site: str) -> dict[str, float]:
+    measure = "accuracy" if target.is_classes else "r2"
+    draws = [getattr(draw, measure) for draw in evaluation.draws(UNTRAINED, target.name, site)]
+    return {
+        f"untrained_{measure}_least": min(draws, default=np.nan),
+        f"untrained_{measure}_most": max(draws, default=np.nan),
+    }
+
+
 def _tests(tests: SiteTests) -> dict[str, Any]:
     def figures(prefix: str, gain: Gain | None) -> dict[str, float]:
-        fields = {"gain": "value", "gain_low": "low", "gain_high": "high", "p_value": "p_value"}
+        fields = {
+            "gain": "value",
+            "gain_low": "low",
+            "gain_high": "high",
+        }
+        fields["p_value"] = "uncorrected_p_value" if prefix else "p_value"
         return {prefix + column: getattr(gain, name, np.nan) for column, name in fields.items()}
 
-    recent = tests.recent
+    recent = tests.deciding("recent_tokens")
     line = {
         **figures("", tests.untrained),
         "supported": tests.supported,
@@ -89,24 +105,30 @@ def _accuracies(evaluation: Evaluation, target: Target, site: str) -> dict[str, 
     if score.confusion is None:
         return {}
     of_class = score.confusion.sum(axis=1)
-    seen, weight = of_class > 0, of_class.sum()
+    weight = of_class.sum()
     line = {
         "accuracy": score.accuracy,
-        "balanced_accuracy": float(np.mean(np.diag(score.confusion)[seen] / of_class[seen])),
+        "balanced_accuracy": balanced_accuracy(score.confusion),
+        "macro_f1": macro_f1(score.confusion),
         "majority_accuracy": of_class.max() / weight,
     }
     if target.ideal is not None:
         line["ideal_accuracy"] = ideal_correct_by_group(evaluation, target).sum() / weight
-    for control in CONTROLS:
-        draws = [draw.accuracy for draw in evaluation.draws(control, target.name, site)]
-        line[f"{control.name}_accuracy"] = float(np.mean(draws)) if draws else np.nan
+    has_auroc = target.is_classes and target.width == 2
+    if has_auroc:
+        line["auroc"] = score.auroc
+    for measure in ("accuracy", "auroc") if has_auroc else ("accuracy",):
+        for control in CONTROLS:
+            draws = [getattr(d, measure) for d in evaluation.draws(control, target.name, site)]
+            line[f"{control.name}_{measure}"] = float(np.mean(draws)) if draws else np.nan
     return line
 
 
 def glossary(for_classes: bool) -> str:
     score = (
-        "accuracy, balanced_accuracy, log_loss: of a logistic readout, on rows that it was not "
-        "fitted on. majority_accuracy is that of always naming the commonest class. r2 is the "
+        "accuracy, balanced_accuracy, macro_f1, auroc, log_loss: of a logistic readout, on rows "
+        "that it was not fitted on. majority_accuracy is that of always naming the commonest "
+        "class. r2 is the "
         "share of that guess's log-loss that the readout removes, and the tests are on it."
         if for_classes
         else "r2, r2_low, r2_high: the share of the target's variance that a ridge readout "
@@ -124,7 +146,8 @@ supported: p is under {LEARNED_P}. Training made the target more readable here, 
 says.
 position_gain, window_gain, history_gain, next_token_gain: the same gain over untrained networks, \
 once all that the position, the last `window` tokens, a linear function of the tokens or the true \
-next prediction explains is removed from both the site and the target.
+next prediction explains is removed from both the site and the target. Their p-values are for \
+one site.
 memory: the site adds to this many recent tokens, and to every smaller number.
 verdict: not_learned or does_not_predict; else the name of the first rival that the site does not \
 add to; else inconclusive if a test is undecided; else held if R² is surely over {WHOLE_R2}, \

@@ -112,10 +112,11 @@ def _note_unused_bos(model: Tapped) -> None:
     if not model.causal and model.symbols is None:
         return  # an encoder's ids come from its tokenizer, which adds the special ones
     if model.bos is None and isinstance(usual, int) and usual < (model.n_embeddings or 0):
-        model.assume(
-            f"{model.name} has a BOS token, id {usual}, which is not put before the sequences. "
-            f"Pass bos={usual} if it was trained with it."
+        model.bos_note = (
+            f"{model.name} has a BOS token, id {usual}, which is not put before sequences of ids. "
+            f"Pass bos={usual} if it was trained with it. Texts get what its tokenizer adds."
         )
+        model.assume(model.bos_note)
 
 
 def _is_hugging_face(module: nn.Module) -> bool:
