@@ -99,7 +99,7 @@ class Comparison(Result):
             question="Do they agree on the belief?",
         )
         plots["subspaces"] = Plot(
-            "Where the two models agree.",
+            "CKA in each part of the two models, beside its untrained and shuffled levels.",
             self._draw_subspaces,
             question="Do they agree on the belief?",
         )

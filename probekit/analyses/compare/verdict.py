@@ -168,7 +168,7 @@ def _embedding_checks(both: Both, subspaces: pd.DataFrame, is_equivalent: bool) 
         if is_equivalent and scores["cka"] < _ALIKE:
             return True, f"{_cka(scores)}, lowered by a change of basis that no output could show"
         if scores["cka"] < _ALIKE:
-            return False, f"{_cka(scores)}; a pass needs {_ALIKE}, and a change of basis lowers it"
+            return False, f"{_cka(scores)}; a pass needs {_ALIKE}. A change of basis can lower it"
         if scores["shuffled_cka"] >= _HIGH_CHANCE and not is_equivalent:
             chance = format_cell(scores["shuffled_cka"])
             return None, f"{_cka(scores)}, but the rows are so few that shuffled ones get {chance}"
