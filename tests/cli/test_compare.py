@@ -32,7 +32,7 @@ def test_the_command_repeats_the_comparison_of_a_task(tmp_path, capsys):
         run("compare", first, first / "checkpoints-seed-1", "--measure", "cka", "--out", second)
         == 0
     )
-    assert "no guarantee" in " ".join(capsys.readouterr().out.split())
+    assert "Different predictions" in " ".join(capsys.readouterr().out.split())
     assert results(second)["compare"]["models"] == results(first)["compare"]["models"]
     assert results(first)["compare"]["models"]["B"]["model"] == "lstm model"
     assert run("compare", first, first, "--out", second) == 2
