@@ -20,7 +20,7 @@ def results(folder):
 def steps(tmp_path):
     """A folder in which a random filter becomes Mess3's."""
     (tmp_path / "steps").mkdir()
-    for step, network in enumerate([pk.BeliefNet(2, 3), pk.BeliefNet.from_process(pk.mess3())]):
+    for step, network in enumerate([pk.BeliefNet(3, 3), pk.BeliefNet.from_process(pk.mess3())]):
         network.as_model().save(tmp_path / "steps" / f"step-{step}.safetensors")
     return tmp_path / "steps"
 
