@@ -42,8 +42,8 @@ def test_a_family_for_a_users_own_code(command, tmp_path):
 
 def test_probing_with_no_process_extracts_one(command, steps):
     printed = " ".join(command("probe", steps, "--length", 6).split())
-    assert "Of 2 checkpoints" in printed and "from checkpoint 0 to 1" in printed
-    assert "an HMM of 3 states" in printed and "not tested Predicts this process" in printed
+    assert "Of the checkpoints from 0 to 1" in printed and "from checkpoint 0 to 1" in printed
+    assert "an HMM of 3," in printed and "not tested Predicts this process" in printed
 
 
 def test_nothing_is_probed_after_a_poor_fit(command):
