@@ -1,7 +1,7 @@
 """A change to a model's activations, made on the way through a forward pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -34,6 +34,11 @@ class Edit:
         require_int("An Edit's start", self.start, 0, length - 1)
         if self.stop is not None:
             require_int("An Edit's stop", self.stop, self.start + 1)
+
+    def shifted(self, by: int) -> "Edit":
+        """Return the same edit, that many positions later."""
+        stop = None if self.stop is None else self.stop + by
+        return replace(self, start=self.start + by, stop=stop)
 
     def covers(self, position: int) -> bool:
         return self.start <= position and (self.stop is None or position < self.stop)

@@ -162,19 +162,22 @@ class Recurrent(Model):
         return self.network.head.weight, self.network.head.bias
 
     def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
-        walk = _Walk(self, sites, edits)
-        size = _CHUNK if torch.is_grad_enabled() else min(_CHUNK, max(8, _CHUNK_CELLS // len(ids)))
-        logits = [walk.advance(chunk) for chunk in ids.T.split(size)]
-        return Outputs(_joined(logits), {site: _joined(walk.found[site]) for site in sites})
+        return Walk(self, sites, edits).along(ids)
 
 
-class _Walk:
+class Walk:
     """One pass along the sequences, a chunk [l, n] at a time, reading and editing on the way."""
 
     def __init__(self, model: Recurrent, sites: Sequence[str], edits: Sequence[Edit]) -> None:
         self.model, self.edits, self.position = model, edits, 0
         self.found: dict[str, list[Tensor]] = {site: [] for site in sites}
         self.carries: list[Carry | None] = [None] * len(model.state_sites)
+
+    def along(self, ids: Tensor) -> Outputs:
+        """Return the logits and the activations for the ids [n, l]."""
+        size = _CHUNK if torch.is_grad_enabled() else min(_CHUNK, max(8, _CHUNK_CELLS // len(ids)))
+        logits = [self.advance(chunk) for chunk in ids.T.split(size)]
+        return Outputs(_joined(logits), {site: _joined(x) for site, x in self.found.items()})
 
     def advance(self, ids: Tensor) -> Tensor:
         """Return the logits [l, n, outputs] for the next chunk of ids [l, n]."""
