@@ -64,7 +64,7 @@ def test_a_live_model_is_steered(trained, live, tmp_path):
     theirs = saved(pk.intervene(live, MESS3, **QUIET), tmp_path).table
     ours = pk.intervene(trained, MESS3, **QUIET).table
     for column in ("erased_kl", "steered_kl", "closed"):
-        assert list(theirs[column]) == pytest.approx(list(ours[column]), abs=1e-4)
+        assert list(theirs[column]) == pytest.approx(list(ours[column]), abs=1e-4, nan_ok=True)
 
 
 def test_a_live_model_is_localised(trained, live, tmp_path):

@@ -49,7 +49,9 @@ RUNS = {
     "arrays": from_arrays,
     "checkpoints": lambda: pk.probe_checkpoints(DATA / "run-format-1", MESS3, **QUIET),
     "switch": across_a_switch,
-    "intervene": lambda: pk.intervene(transformer(), MESS3, trials=60, horizon=2, **QUIET),
+    "intervene": lambda: pk.intervene(
+        transformer(), MESS3, "blocks.0.hook_resid_post", trials=60, horizon=2, **QUIET
+    ),
     "compare": lambda: pk.compare(transformer(), gru(), MESS3, **QUIET),
     "matrix": lambda: pk.compare([transformer(), gru(), gru(seed=1)], MESS3, **QUIET),
     "state_cost": lambda: pk.similarity.state_cost(transformer(), MESS3, n_sequences=200, **QUIET),
@@ -102,6 +104,9 @@ def was_corrected(run, figure):
     if run in ("compare", "matrix"):
         # They took one twin of their own, and not the probe's. Their seed gives other shuffles.
         return "untrained" in figure or "shuffled" in figure
+    if run == "intervene":
+        # Donors now come from the trial's own fold, so a seed gives others. Erasing is as it was.
+        return any(word in figure for word in ("steered", "closed", "cases", "gap", "used"))
     if run == "switch":
         return figure.endswith(("_low]", "_high]"))  # it had a bootstrap of its own
     return "beyond_next_token" in figure  # impostors could earn it

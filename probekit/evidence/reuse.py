@@ -51,15 +51,21 @@ class FittedProbe:
     widths: dict[str, int]
     readout: Any
 
-    def set_up(self, model: Any, any_model: bool, request: Request, **options: Any) -> Setup:
-        """Check that this is the probe's own model, and prepare to read new data as before."""
-        known, rows, model = self.origin.model, self.origin.rows, as_model(model)
+    def checked_model(self, model: Any, any_model: bool) -> Model:
+        """Return a model, if it is the probe's own or the user has allowed any."""
+        known, model = self.origin.model, as_model(model)
         if not any_model and (known is None or not has_fingerprint(model, known.fingerprint)):
             cause = "on stored activations" if known is None else "to another model"
             raise ProbekitError(
                 f"This probe was fitted {cause}, and its directions may mean nothing in "
                 f"{model.name}. Pass any_model=True if that is what you mean."
             )
+        return model
+
+    def set_up(self, model: Any, any_model: bool, request: Request, **options: Any) -> Setup:
+        """Check that this is the probe's own model, and prepare to read new data as before."""
+        known, rows = self.origin.model, self.origin.rows
+        model = self.checked_model(model, any_model)
         if known is not None and request.process is None:
             model = model.translated(symbols=known.token_ids) if known.token_ids else model
             request = replace(request, is_by_prefix=known.is_by_prefix)

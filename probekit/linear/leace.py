@@ -5,6 +5,7 @@ Dimensions: n rows, d features, k coordinates of the concept, r directions erase
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,10 +39,19 @@ def leace(moments: Moments) -> Eraser:
 
     In whitened coordinates it is the orthogonal projection off the span of that covariance.
     """
+    return leace_each(moments, [slice(None)])[0]
+
+
+def leace_each(moments: Moments, concepts: Sequence[slice]) -> list[Eraser]:
+    """Return an eraser for each concept, which is some columns of y. x is whitened only once."""
     variances, axes = principal_axes(moments)
-    deviations = np.sqrt(variances)
-    whitened = (axes / deviations).T @ moments.xy / moments.weight
-    directions, strengths, _ = np.linalg.svd(whitened, full_matrices=False)
-    # Beliefs sum to one, so at least one direction of this covariance is only rounding.
-    erased = directions[:, strengths > _NEGLIGIBLE * np.sqrt(moments.yy.sum() / moments.weight)]
-    return Eraser(moments.mean_x, axes / deviations @ erased, (axes * deviations @ erased).T)
+    whiten, colour = axes / np.sqrt(variances), axes * np.sqrt(variances)
+    erasers = []
+    for columns in concepts:
+        whitened = whiten.T @ moments.xy[:, columns] / moments.weight
+        directions, strengths, _ = np.linalg.svd(whitened, full_matrices=False)
+        # Beliefs sum to one, so at least one direction of this covariance is only rounding.
+        least = _NEGLIGIBLE * np.sqrt(moments.yy[columns].sum() / moments.weight)
+        erased = directions[:, strengths > least]
+        erasers.append(Eraser(moments.mean_x, whiten @ erased, (colour @ erased).T))
+    return erasers

@@ -40,6 +40,7 @@ KINDS = {
     "track": "probekit.analyses.track.result:Tracking",
     # Interventions
     "intervene": "probekit.analyses.intervene.result:InterventionResult",
+    "steer": "probekit.analyses.intervene.result:SteeringResult",
     "switch": "probekit.analyses.switch.switch:SwitchResult",
     # Comparisons
     "compare": "probekit.analyses.compare.result:Comparison",

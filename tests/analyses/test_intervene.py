@@ -7,54 +7,20 @@ import torch
 from torch import nn
 
 import probekit as pk
-from probekit.analyses.intervene.donors import choose_donors
-from probekit.analyses.intervene.edits import fit_editors
-from probekit.analyses.intervene.places import Windows, edited_target
-from probekit.analyses.intervene.trials import observer_trials
+from benchmarks.known_uses import NETWORKS, Filter, known_network
+from probekit.analyses.intervene.codes import MemorySample, fit_sites
+from probekit.analyses.intervene.trials import Windows, choose_donors, edited_target, make_trials
 from probekit.evidence.dataset import Request, dataset_of_prefixes
+from probekit.evidence.setup import set_up
+from probekit.models.memory import Reader
 from probekit.processes.rows import make_rows
 
-QUICK = {"trials": 150, "progress": False, "device": "cpu"}
+QUICK = {"trials": 150, "untrained_draws": 2, "progress": False, "device": "cpu"}
 BELIEFS, UNEXPLAINED = ("site", "beliefs"), ("site", "unexplained_belief")
 
 
-class Filter(nn.Module):
-    """The exact filter, which shows its belief at `site` among eight unrelated features.
-
-    `carries` and `predicts` say whether the next step and the output take the belief from there.
-    """
-
-    def __init__(self, process, *, carries, predicts, floor=1e-12):
-        super().__init__()
-        self.carries, self.predicts, self.floor = carries, predicts, floor
-        self.transitions = nn.Parameter(torch.tensor(process.transitions))
-        self.initial = nn.Parameter(torch.tensor(process.initial))
-        rng, width = np.random.default_rng(0), process.n_states + 8
-        self.rotation = torch.tensor(np.linalg.qr(rng.normal(size=(width, width)))[0])
-        self.other = torch.tensor(rng.normal(size=(process.n_symbols, 8)))
-        self.site = nn.Identity()
-
-    def forward(self, ids):
-        belief, outputs = self.initial.expand(len(ids), -1), []
-        other = torch.zeros(len(ids), 8, dtype=torch.float64)
-        for token in ids.T:
-            belief = torch.einsum("ni,nij->nj", belief, self.transitions[token]).clamp(min=1e-15)
-            belief = belief / belief.sum(-1, keepdim=True)
-            other = torch.sin(3 * other.roll(1, -1) + self.other[token])
-            shown = self.site(torch.cat([belief, 0.3 * other], -1) @ self.rotation)
-            read = (shown @ self.rotation.T)[:, : len(self.initial)]
-            outputs.append((read if self.predicts else belief) @ self.transitions.sum(-1).T)
-            belief = read if self.carries else belief
-        return torch.stack(outputs, 1).clamp(min=self.floor).log()
-
-
-def wrapped(process, **options):
-    module = Filter(process, **options)
-    return pk.wrap(module, sites=["site"], context=10, time_first=False, logits=True)
-
-
 def edited(process, length=10, **options):
-    return pk.intervene(wrapped(process, **options), process, "site", length=length, **QUICK)
+    return pk.intervene(known_network(process, **options), process, "site", length=length, **QUICK)
 
 
 def prepared(process, length, name="beliefs"):
@@ -86,7 +52,7 @@ def test_a_network_that_predicts_from_the_site_uses_it_and_steers_to_the_ideal(u
 
 def test_a_window_does_not_count_an_edit_twice_where_the_state_carries_it():
     process = pk.rrxor()
-    model = wrapped(process, carries=True, predicts=True)
+    model = known_network(process, carries=True, predicts=True)
     result = pk.intervene(model, process, window=3, length=8, **QUICK)
     assert result.by_lag["steered_kl"].max() < 1e-10 < result.table["unsteered_kl"].min()
 
@@ -95,7 +61,7 @@ def test_the_moves_of_a_window_follow_the_donor():
     process, rng = pk.mess3(), np.random.default_rng(0)
     dataset, target = prepared(process, 5)
     rows, chosen = dataset.rows, rng.integers(len(dataset.rows), size=60)
-    donors = choose_donors(process, target, Windows(dataset, 4), chosen, rng)
+    donors, _ = choose_donors(process, target, Windows(dataset, 4), chosen, rng)
     for row, donor, moves in zip(chosen, donors.rows, donors.moves, strict=True):
         along = process.beliefs(rows.prefix(donor)) - process.beliefs(rows.prefix(row))
         np.testing.assert_allclose(moves, np.vstack([np.zeros((3, 3)), along])[-4:], atol=1e-12)
@@ -123,7 +89,8 @@ def test_steering_the_unexplained_part_leaves_the_next_prediction(using):
 
 def test_a_site_that_only_feeds_the_output_does_not_use_the_unexplained_part():
     result = edited(pk.rrxor(), carries=False, predicts=True)
-    assert result.table["used"].tolist() == [True, False]
+    assert result.table["use"].tolist() == ["next_token_part", "not_shown"]
+    assert "and its next-token part is used" in result.summary
     assert result.by_prediction.loc[(*BELIEFS, "later"), "closed"] == pytest.approx(0, abs=1e-9)
 
 
@@ -136,7 +103,7 @@ def test_mess3_has_no_unexplained_part_and_says_so():
     result = edited(pk.mess3(), length=6, carries=True, predicts=True)
     assert list(result.table.index) == [BELIEFS]
     assert result.table.loc[BELIEFS, "steered_kl"] < 1e-10
-    assert "cannot show" in result.summary
+    assert "no edit can tell the two apart" in result.summary
 
 
 def test_erasing_the_belief_leaves_the_prediction_without_context():
@@ -166,8 +133,8 @@ def test_trials_follow_the_ideal_observer_along_tokens_that_are_possible(process
     dataset, target = prepared(process, 10, "unexplained_belief" if hidden else "beliefs")
     rows, rng = dataset.rows, np.random.default_rng(0)
     chosen = rows.draw(target.editable, 100, rng)
-    donors = choose_donors(process, target, Windows(dataset, 1), chosen, rng)
-    trials, wanted = observer_trials(process, rows, chosen, donors, 4, rng), donors.beliefs
+    donors, _ = choose_donors(process, target, Windows(dataset, 1), chosen, rng)
+    trials, wanted = make_trials(process, rows, chosen, donors, 4, rng), donors.beliefs
     assert (rows.fold[chosen] >= 0).all()
     assert trials.counted[:, 1].sum() > 30
     assert wanted.min() >= 0
@@ -189,16 +156,66 @@ def test_a_folds_edits_are_fitted_without_it():
     process = pk.mess3()
     model, (dataset, target) = pk.recurrent(process, "gru", d_model=8), prepared(process, 6)
     rows, site = dataset.rows, "blocks.0.hook_resid_post"
-    editor = fit_editors(model, rows, [site], [target])[site, "beliefs"][2]
+    setup = set_up(model, dataset, sites=site)
+    fit = fit_sites(setup, [target], np.array([2, 4]), False)[site, "beliefs"]
+    editor = fit.by_fold[2]
     kept = rows.fold != 2
     x = rows.gather(lambda tokens: model.activations(tokens)[site])[kept]
     beliefs, weight = rows.beliefs[kept], rows.weight[kept]
     root = np.sqrt(weight)[:, None]
     expected = np.linalg.lstsq(root * beliefs, root * x)[0]
     move = np.array([1.0, -1.0, 0.0])
-    np.testing.assert_allclose(move @ editor.embedding, move @ expected, atol=1e-6)
+    np.testing.assert_allclose(move @ editor.encoding, move @ expected, atol=1e-6)
     erased = x + editor.eraser.shift(x)
     np.testing.assert_allclose(np.cov(erased.T, beliefs.T, aweights=weight)[:8, 8:], 0, atol=1e-7)
+    code, at_4 = fit.code(np.array([2]), np.array([4])), rows.position[kept] == 4
+    for found, values in ((code.mean, x), (code.centre, beliefs)):
+        np.testing.assert_allclose(
+            found[0, 0], np.average(values[at_4], 0, weight[at_4]), atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("build", [pk.transformer, pk.recurrent])
+def test_a_memorys_code_is_least_squares_on_the_other_folds(build):
+    process = pk.mess3()
+    reader, (dataset, target) = Reader(build(process, n_layers=2, d_model=8)), prepared(process, 6)
+    rows, move = dataset.rows, np.array([[[1.0, -1.0, 0.0]]])
+    kept = np.flatnonzero((rows.fold != 2) & (rows.position == 4))
+    x = reader.read(None, rows.prefixes(kept)).past.memory().flatten(1).numpy()
+    root = np.sqrt(rows.weight[kept])[:, None]
+    expected = np.linalg.lstsq(root * rows.beliefs[kept], root * x)[0]
+
+    def code(room):
+        sample = MemorySample(reader, Windows(dataset, 1), np.array([3, 4, 5]), room, 0)
+        return sample.code(target, np.array([2]), 4), len(sample.sequences)
+
+    whole, count = code(2**30)
+    assert count == 3**6
+    np.testing.assert_allclose(whole.write(move).ravel(), move[0, 0] @ expected, atol=1e-5)
+    np.testing.assert_allclose(whole.mean.ravel(), whole.centre[0, 0] @ expected, atol=1e-5)
+    part, count = code(300 * MemorySample.bytes_for(reader, np.array(6)))
+    assert count == 300
+    error = part.write(move) - whole.write(move)
+    assert 0 < np.linalg.norm(error) < 0.2 * np.linalg.norm(whole.write(move))
+
+
+@pytest.mark.parametrize(
+    ("does", "window"),
+    [
+        ("carries it in four copies", 6),
+        ("predicts from four copies", 1),
+        ("holds only its prediction", 6),
+        ("holds it unused, and reads the rest", 1),
+    ],
+)
+def test_a_network_built_by_hand_gets_the_right_words(does, window):
+    process, (options, expected) = pk.wing(), NETWORKS[does]
+    model = known_network(process, **options)
+    line = pk.intervene(model, process, length=8, window=window, **QUICK).table.loc[BELIEFS]
+    assert line["use"] == expected
+    if "copies" in options and window == 1:  # a copy is all belief, so the donor's can do no more
+        assert line["closed"] == pytest.approx(line["donor_closed"]) == line["replaced_closed"]
+        assert line["closed"] < 0.7
 
 
 def test_a_recurrent_model_is_edited_in_its_state_and_left_as_it_was():
@@ -211,6 +228,11 @@ def test_a_recurrent_model_is_edited_in_its_state_and_left_as_it_was():
     assert result.site == "blocks.0.state"
     assert result.by_prediction.loc[(result.site, "beliefs", "later"), "used"]
     assert torch.equal(model.logits(tokens), before)
+    passed = {check.name: check.passed for check in result.checks}
+    assert passed["moves_future"] and passed["sufficient"] and passed["carried"]
+    # With one layer, its state is the whole of what it remembers.
+    later = result.by_prediction.xs("later", level="prediction")["donor_closed"]
+    assert later["state"].item() == pytest.approx(later["blocks.0.state"].item(), abs=1e-4)
     # The output is read for the next prediction alone, so the summary is about the state.
     both = pk.intervene(model, process, model.sites[::-1], **QUICK)
     assert both.table["used"].all()
@@ -224,7 +246,7 @@ def test_an_edit_after_a_transformers_last_block_reaches_no_later_prediction():
     later = result.by_prediction.xs(("beliefs", "later"), level=[1, 2])
     change = (later["steered_kl"] - later["unsteered_kl"]).abs()
     assert change["blocks.1.hook_resid_post"] < 1e-7 < change["blocks.0.hook_resid_post"]
-    assert not result.table["used"].any()
+    assert list(result.table.index.unique("site")) == [*model.default_sites, "cache"]
     assert any("own error" in warning for warning in result.warnings)
 
 
@@ -232,7 +254,7 @@ def test_a_groups_state_is_steered_to_another_element():
     group = pk.group("C3")
     result = pk.intervene(pk.exact_tracker(group), group, length=6, **QUICK)
     assert list(result.table.index.unique("target")) == ["beliefs"]
-    assert result.by_prediction["used"].all()
+    assert result.by_prediction["used"].tolist() == [True, True, pd.NA, True]
 
 
 def test_the_report_keeps_reading_apart_from_use(using, tmp_path):
@@ -250,6 +272,15 @@ def test_the_report_keeps_reading_apart_from_use(using, tmp_path):
         ({"sites": "blocks.0.stat"}, "Did you mean 'blocks.0.state'"),
         ({"trials": 3}, "trials must be"),
         ({"trials": 10**9}, "past the limit"),
+        ({"sites": "blocks.0.cache"}, "no cache of keys and values.*Edit its 'state'"),
+        ({"sites": "state", "max_memory_gb": 1e-6}, "needs"),
+        ({"metric": 1}, "Name it as to="),
+        ({"to": [1, 0]}, "3 finite numbers"),
+        ({"to": "nowhere"}, "Unknown coordinate"),
+        ({"to": [1, 0, 0], "strengths": [0]}, "not 0"),
+        ({"to": [1, 0, 0], "metric": 3}, "past the limit of 2"),
+        ({"to": [1, 0, 0], "metric": lambda logits: logits[0, :2]}, "one number for each row"),
+        ({"to": 1, "target": ["beliefs", "next_token"]}, "steers one target"),
         ({"horizon": 0}, "horizon must be"),
         ({"window": 0}, "window must be"),
         ({"window": 7}, "window is 7, past the limit of 6"),

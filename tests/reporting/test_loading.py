@@ -68,6 +68,7 @@ MAKERS = {
     "probe_targets": lambda: pk.probe(model(), MESS3, target=["beliefs", "next_token"], **SMALL),
     "probe_checkpoints": lambda: pk.probe_checkpoints([gru(), gru()], MESS3, length=5, **SMALL),
     "intervene": lambda: pk.intervene(model(), MESS3, trials=20, horizon=1, **SMALL),
+    "steer": lambda: pk.intervene(model(), MESS3, to=[1, 0, 0], metric=0, trials=20, **SMALL),
     "switch": switch,
     "localise": lambda: pk.localise(model(), MESS3, **SMALL),
     "spectrum": lambda: pk.spectrum(model(), MESS3, **SMALL),

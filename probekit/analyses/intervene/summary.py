@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from probekit.analyses.intervene.edits import N_RANDOM
-from probekit.analyses.intervene.effects import LEAST_CASES, LEAST_CLOSED
+from probekit.analyses.intervene.edits import LAST_POSITION, LATER_BLOCKS
+from probekit.analyses.intervene.effects import LEAST_CASES
 from probekit.evidence.named_targets import UNEXPLAINED
 from probekit.evidence.results.reading import reading_check
-from probekit.reporting.checks import Check
+from probekit.models.resuming import STATE
+from probekit.reporting.checks import Check, summary_of
+
+USED, NEXT_TOKEN_PART, NOT_SHOWN = "used", "next_token_part", "not_shown"  # the column `use`
 
 _LEAST_COST = 1e-3  # nats
+_ENOUGH = 0.9  # of what the donor's memory closes, for a memory rebuilt from the target alone
 _PREDICTIONS = {"next": "the next prediction", "later": "later predictions"}
 _THINGS = {
     "beliefs": "the belief",
@@ -21,103 +27,264 @@ _THINGS = {
     "labels": "the label",
     "target": "the target",
 }
+_CONTROLS = {
+    "random_closed": "a random edit",
+    "other_closed": "steering to another value",
+    "average_closed": "steering to its mean",
+}
 
 
 @dataclass(frozen=True, eq=False)
-class TargetSummary:
-    """The words for one target at its headline `site`.
+class Summary:
+    """The words for an `InterventionResult`, from its tables.
 
     Attributes:
-        table: Its line at every site.
-        by_prediction: Its lines at `site`.
+        leading: For each target, the site that the words are about.
     """
 
-    name: str
-    site: str
     table: pd.DataFrame
     by_prediction: pd.DataFrame
+    by_block: pd.DataFrame | None
+    leading: Mapping[str, str]
+    settings: Mapping[str, Any]
 
-    @property
-    def _line(self) -> Any:
-        return self.table.loc[self.site]
-
-    @property
-    def _thing(self) -> str:
-        return _THINGS.get(self.name, f"the target {self.name!r}")
-
-    def finding(self) -> str:
-        """A clause."""
-        line = self._line
-        read = _word(
-            reading_check(line).passed, "can be read", "is not shown to beat the probe's controls",
-            "gets no verdict from the probe",
-        )  # fmt: skip
-        used_for = [
-            _PREDICTIONS[str(name)]
-            for name, used in self.by_prediction["used"].dropna().items()
-            if used
-        ]
-        use = _word(
-            line["used"], f"is used for {' and '.join(used_for)}", "is not shown to be used",
-            "has no verdict on use",
-        )  # fmt: skip
-        cost = line["erased_kl"] - line["kl"]
-        nats = f"{cost:.2g}" if cost >= _LEAST_COST else f"under {_LEAST_COST}"
-        erasing = "" if pd.isna(cost) else f" costs {nats} nats to erase,"
-        return f"at {self.site}, {self._thing} {read},{erasing} and {use}"
-
-    def checks(self, is_one_of_several: bool) -> list[Check]:
-        # Steering the unexplained part leaves the next ideal prediction as it was.
-        predictions = ["later"] if self.name == UNEXPLAINED else list(_PREDICTIONS)
-        checks = [reading_check(self._line), self._erasing(), *map(self._steering, predictions)]
-        if not is_one_of_several:
-            return checks
-        return [
-            Check(f"{self.name}.{c.name}", f"{c.claim} ({self.name})", c.passed, c.figures)
-            for c in checks
-        ]
-
-    def remark(self) -> str:
-        used = self.table["used"]
-        if len(used) == 1 or not used.any():
-            return ""
-        return f"{capitalised(self._thing)} is used at {used.sum()} of the {len(used)} sites."
-
-    def _erasing(self) -> Check:
-        claim, line = "Erasing it costs more than random edits", self._line
-        random = max(line["random_subspace_kl"], line["equal_norm_kl"])
-        if pd.isna(random):
-            return Check("erased", claim, None, "no token follows the edit")
-        figures = (
-            f"for {_PREDICTIONS[line['prediction']]}, KL goes from {_nats(line['kl'])} to "
-            f"{_nats(line['erased_kl'])} nats, and under random edits to at most {_nats(random)}"
+    @cached_property
+    def checks(self) -> tuple[Check, ...]:
+        if len(self.leading) == 1:
+            return tuple(self._checks_of(*self.leading))
+        return tuple(
+            replace(check, name=f"{target}.{check.name}", claim=f"{check.claim} ({target})")
+            for target in self.leading
+            for check in self._checks_of(target)
         )
-        costs = line["erased_kl"] > random and line["erased_kl"] - line["kl"] >= _LEAST_COST
-        return Check("erased", claim, bool(costs), figures)
 
-    def _steering(self, prediction: str) -> Check:
-        line: Any = self.by_prediction.loc[prediction]
-        if line["cases"] < LEAST_CASES:
-            figures = (
-                f"only {line['cases']} could be compared; more trials, or a longer length or "
-                "horizon, may find more"
+    def text(self, remarks: Sequence[str]) -> str:
+        clauses = [clause for target in self.leading for clause in self._findings(target)]
+        remarks = [*filter(None, map(self._count, self.leading)), *remarks]
+        if self.table["used"].any():
+            remarks.append("An edit also moves whatever is correlated with the target at its site.")
+        return summary_of(_capitalised("; ".join(clauses)) + ".", self.checks, [" ".join(remarks)])
+
+    def _line(self, site: str, target: str, prediction: str | None = None) -> Any:
+        if prediction is None:
+            return self.table.xs(site).xs(target)
+        return self.by_prediction.xs(site).xs(target).loc[prediction]
+
+    def _findings(self, target: str) -> list[str]:
+        site, memory, thing = self.leading[target], self.settings["memory"], _thing(target)
+        clauses = []
+        if site not in memory:
+            line = self._line(site, target)
+            read = _word(
+                reading_check(line).passed, "can be read",
+                "is not shown to beat the probe's controls", "gets no verdict from the probe",
+            )  # fmt: skip
+            cost = line["erased_kl"] - line["kl"]
+            nats = f"{cost:.2g}" if cost >= _LEAST_COST else f"under {_LEAST_COST}"
+            erasing = "" if pd.isna(cost) else f" costs {nats} nats to erase,"
+            clauses.append(f"at {site}, {thing} {read},{erasing} and {self._use(site, target)}")
+        if memory:
+            moves, *more = self._questions(target)
+            answers = [
+                _word(moves.passed, "moves the future", "is not shown to move the future",
+                      "has no verdict on use"),
+                *(_ANSWERS[check.name][check.passed] for check in more if check.passed is not None),
+            ]  # fmt: skip
+            listed = " and ".join(
+                [", ".join(answers[:-1]), answers[-1]] if answers[1:] else answers
             )
-        elif pd.isna(line["closed"]):
-            figures = "the donors call for the same prediction, so there is nothing to aim at"
-        elif pd.isna(line["used"]):
-            figures = "the site has one feature, so there is no random direction to compare with"
-        elif abs(line["closed"]) < 1e-5 and abs(line["random_closed"]) < 1e-5:
-            figures = "neither it nor a random edit there changes anything"
-        else:
-            figures = (
-                f"it closes {_share(line['closed'])} of the KL, and the best of {N_RANDOM} random "
-                f"edits {_share(line['random_closed'])}"
-            )
-        claim = f"Steering it moves {_PREDICTIONS[prediction]}"
-        return Check(f"steered_{prediction}", claim, _decided(line["used"]), figures)
+            clauses.append(f"{_in(memory[0])}, {'it' if clauses else thing} {listed}")
+        return clauses
+
+    def _use(self, site: str, target: str) -> str:
+        use = self._line(site, target)["use"]
+        if pd.isna(use):
+            return "has no verdict on use"
+        if use == NOT_SHOWN:
+            return "is not shown to be used"
+        if use == NEXT_TOKEN_PART and target == "beliefs":
+            return "its next-token part is used"
+        passed = [p for p in _PREDICTIONS if _decided(self._line(site, target, p)["used"])]
+        return f"is used for {' and '.join(_PREDICTIONS[p] for p in passed)}"
+
+    def _count(self, target: str) -> str:
+        use = self.table.xs(target, level="target")["use"]
+        whole, part = (int((use == value).sum()) for value in (USED, NEXT_TOKEN_PART))
+        if len(use) == 1 or not whole + part:
+            return ""
+        if not part:
+            return f"{_capitalised(_thing(target))} is used at {whole} of the {len(use)} sites."
+        further = f", and beyond it at {whole}" if whole else " alone"
+        return (
+            f"Of the {len(use)} sites, {_thing(target)} is used at {part} for the next prediction"
+            f"{' alone' * bool(whole)}{further}."
+        )
+
+    def _checks_of(self, target: str) -> list[Check]:
+        site, memory, checks = self.leading[target], self.settings["memory"], []
+        if site not in memory:
+            line = self._line(site, target)
+            checks += [reading_check(line), _erasing(line)]
+            # Steering the unexplained part leaves the next ideal prediction as it was.
+            for name in ["later"] if target == UNEXPLAINED else _PREDICTIONS:
+                claim = f"Steering it moves {_PREDICTIONS[name]}"
+                checks.append(_steering(f"steered_{name}", claim, self._line(site, target, name)))
+        return checks + (self._questions(target) if memory else [])
+
+    def _questions(self, target: str) -> list[Check]:
+        """Return the tests in the memory. Only the first target is asked to be all of it."""
+        site = self.settings["memory"][0]
+        line = self._line(site, target)
+        moves = _steering("moves_future", f"Moving it {_in(site)} moves the future", line)
+        if self.by_block is None or target != next(iter(self.leading)):
+            return [moves]
+        parts = self.by_block.xs(target)["later"]
+        return [moves, _sufficient(site, line), _carried(site, moves.passed, parts)]
 
 
-def capitalised(text: str) -> str:
+_ANSWERS = {
+    "sufficient": {
+        True: "is all that the model needs of its past",
+        False: "is not shown to be all that the model needs",
+    },
+    "carried": {True: "is carried forward", False: "is not shown to be carried forward"},
+}
+
+
+def _erasing(line: Any) -> Check:
+    claim = "Erasing it costs more than random edits"
+    random = max(line["random_subspace_kl"], line["equal_norm_kl"])
+    if pd.isna(random):
+        return Check("erased", claim, None, "no token follows the edit")
+    figures = (
+        f"for {_PREDICTIONS[line['prediction']]}, KL goes from {_nats(line['kl'])} to "
+        f"{_nats(line['erased_kl'])} nats, and under random edits to at most {_nats(random)}"
+    )
+    costs = line["erased_kl"] > random and line["erased_kl"] - line["kl"] >= _LEAST_COST
+    return Check("erased", claim, bool(costs), figures)
+
+
+def _steering(name: str, claim: str, line: Any) -> Check:
+    if line["cases"] < LEAST_CASES:
+        figures = _too_few(line)
+    elif pd.isna(line["closed"]):
+        figures = "the donors call for the same prediction, so there is nothing to aim at"
+    elif pd.isna(line["used"]):
+        figures = "the site has one feature, so there is no random direction to compare with"
+    elif abs(line["closed"]) < 1e-5 and abs(line["random_closed"]) < 1e-5:
+        figures = "neither it nor a random edit there changes anything"
+    else:
+        best, donor = max(_CONTROLS, key=line.get), line["donor_closed"]
+        limit = "" if pd.isna(donor) else f", where the donor's activations close {_share(donor)}"
+        figures = (
+            f"it closes {_share(line['closed'])} of the KL{limit}; the best control, "
+            f"{_CONTROLS[best]}, closes {_share(line[best])}"
+        )
+        if not line["used"] and line["closed"] > max(line[best], 0):
+            figures += ", and the interval of their difference reaches 0"
+    return Check(name, claim, _decided(line["used"]), figures)
+
+
+def _sufficient(site: str, line: Any) -> Check:
+    claim = "It is all that the model needs of its past"
+    if not line["donor_closed"] >= 0.5:
+        return Check("sufficient", claim, None, _no_yardstick(line["donor_closed"]))
+    figures = (
+        f"a {site} rebuilt from it alone closes {_share(line['replaced_closed'])} of the KL, the "
+        f"donor's {_share(line['donor_closed'])}, and the mean {site} {_share(line['mean_closed'])}"
+    )
+    bar = max(_ENOUGH * line["donor_closed"], line["mean_closed"])
+    return Check("sufficient", claim, bool(line["replaced_low"] > bar), figures)
+
+
+def _carried(site: str, moves_future: bool | None, closed: pd.Series) -> Check:
+    """`closed` has the share of the KL that each part of the donor's memory closes."""
+    claim = "It is carried forward, and not worked out again from the tokens"
+    if not closed["all"] >= 0.5:
+        return Check("carried", claim, None, _no_yardstick(closed["all"]))
+    if site == STATE:
+        return Check("carried", claim, moves_future, "the state is all that later tokens can read")
+    again = "it is worked out again"
+    if LATER_BLOCKS not in closed:
+        return Check("carried", claim, False, f"one block's cache is only the tokens, so {again}")
+    first, later, last = closed[["blocks.0", LATER_BLOCKS, LAST_POSITION]]
+    figures = (
+        f"the donor's cache closes {_share(first)} in block 0, where it is only the tokens, and "
+        f"{_share(later)} in the later blocks"
+    )
+    if pd.notna(last):
+        figures += f", or {_share(last)} at their last position alone"
+    if first > later:
+        return Check("carried", claim, False, f"{figures}; so for the most part {again}")
+    # Later blocks may hold the tokens too. What they hold at the last position was carried there.
+    passed = None if pd.isna(last) else moves_future and bool(last >= 0.5)
+    return Check("carried", claim, passed, figures)
+
+
+def _no_yardstick(donor_closed: float) -> str:
+    if pd.isna(donor_closed):
+        return "there are too few later predictions that differ from the donor's"
+    return f"even the donor's own memory closes {_share(donor_closed)} of the KL"
+
+
+def _too_few(line: Any) -> str:
+    return (
+        f"only {line['cases']} could be compared; more trials, or a longer length or horizon, may "
+        "find more"
+    )
+
+
+def steering_summary(
+    site: str, table: Any, settings: Mapping[str, Any]
+) -> tuple[str, tuple[Check, ...]]:
+    """Return the summary and checks of a `SteeringResult`, whose lines by site are in `table`."""
+    line, claim = table.loc[site], "Steering moves it more than random directions do"
+    steering = f"steering {_thing(settings['target'][0])} to {settings['to']}"
+    where = _in(site) if site in settings["memory"] else f"at {site}"
+    if pd.isna(line["metric"]):
+        finding, figures = f"{where}, {steering} has no verdict", _too_few(line)
+    else:
+        finding = (
+            f"{where}, {steering} at strength {line['strength']:g} takes {settings['metric']} from "
+            f"{line['unedited']:.3g} to {line['metric']:.3g}{', one token later' * line['lag']}"
+        )
+        figures = (
+            f"the change is {line['change']:+.3g} (95% interval {line['change_low']:+.3g} to "
+            f"{line['change_high']:+.3g}), and under {settings['random_edits']} random directions "
+            f"from {line['random_low']:+.3g} to {line['random_high']:+.3g}"
+        )
+    read = [] if site in settings["memory"] else [reading_check(line)]
+    checks = (*read, Check("steered", claim, _decided(line["beats_random"]), figures))
+    remark = (
+        "The figures are means over held-out prefixes that had another value. An edit also moves "
+        "whatever is correlated with the target at its site."
+    )
+    return summary_of(_capitalised(finding) + ".", checks, [remark]), checks
+
+
+def doubts(table: pd.DataFrame, is_undefined: bool) -> list[str]:
+    poor = table.index[table["used"].notna() & (table["kl"] > table["unsteered_kl"] / 2)]
+    found = []
+    if len(poor):
+        found.append(
+            "The model's own error is over half of the KL that steering has to close for "
+            f"{', '.join(f'{target} at {site}' for site, target in poor)}, so even a perfect edit "
+            "would close little of it."
+        )
+    if is_undefined:
+        found.append("Some edits gave logits that are not numbers, which count as a uniform guess.")
+    return found
+
+
+def _thing(target: str) -> str:
+    return _THINGS.get(target, f"the target {target!r}")
+
+
+def _in(memory: str) -> str:
+    return f"in {memory}" if "." in memory else f"in the whole {memory}"
+
+
+def _capitalised(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
@@ -137,41 +304,41 @@ def _nats(kl: float) -> str:
     return f"{kl:.2g}" if kl >= 1e-9 else "0"
 
 
-def doubts(table: pd.DataFrame, is_undefined: bool) -> list[str]:
-    def where(mask: pd.Series) -> str:
-        return ", ".join(f"{target} at {site}" for site, target in table.index[mask.fillna(False)])
-
-    found = []
-    if rough := where(table["used"] & (table["distance_closed"] < LEAST_CLOSED)):
-        found.append(
-            f"Steering closes under half of the total variation distance for {rough}. KL also "
-            "falls when an edit only makes a confident prediction vague, so the model may not be "
-            "predicting from the new value."
-        )
-    if poor := where(~table["used"] & (table["kl"] > (1 - LEAST_CLOSED) * table["unsteered_kl"])):
-        found.append(
-            f"The model's own error is over half of the KL that steering has to close for {poor}, "
-            "so even a perfect edit might not pass."
-        )
-    if is_undefined:
-        found.append("Some edits gave logits that are not numbers, which count as a uniform guess.")
-    return found
-
+_READING = """\
+r2, untrained_r2, history_r2, supported, verdict: the probe's, at the positions edited. They say \
+whether the target can be read, and nothing about use. A cache or a whole state is not probed."""
 
 GLOSSARY = f"""\
-r2, untrained_r2, history_r2, supported, verdict: the probe's, at the positions edited. They say \
-whether the target can be read, and nothing about use.
-kl, erased_kl: KL from the ideal observer to the model, before and after LEACE. Without a process, \
-the unedited model stands in for that observer.
-random_subspace_kl, equal_norm_kl: the largest KL after projecting out any of {N_RANDOM} random \
-subspaces of the same rank, and after any of {N_RANDOM} random edits of the same rank and norm.
+{_READING}
+kl, erased_kl: KL in nats from the ideal observer to the model, before and after LEACE, which \
+erases `rank` directions. Without a process, the unedited model stands in for that observer.
+random_subspace_kl, equal_norm_kl: the largest KL after projecting out a random subspace of the \
+same rank, and after a random edit of the same rank and norm.
 unsteered_kl, steered_kl, random_steered_kl: KL from the ideal observer who has read the donor, \
-to the model without an edit, after steering, and after the best of {N_RANDOM} random edits of the \
-same rank and norm.
-closed, random_closed: the share of unsteered_kl that those remove. closed_low and closed_high \
-are a 95% interval over the held-out groups. distance_closed is the share in total variation.
+to the model without an edit, after steering, and after the best random edit.
+closed: the share of unsteered_kl that steering removes. closed_low and closed_high are a 95% \
+interval. distance_closed is the share in total variation.
+random_closed, other_closed, average_closed: the same share for steering's controls: the best \
+random edit, steering to a value that is not the donor's, and steering to the target's mean.
+margin_low: how much more steering closes than each control, and than no edit, at the lowest end \
+of their 95% intervals.
+donor_closed: the share that the donor's own activations close. It is the yardstick for an edit.
+replaced_closed, replaced_low, mean_closed: the share for activations rebuilt from the donor's \
+value alone, the lower end of its interval, and the share for the mean activations alone.
 cases, gap: how many predictions were compared, and the mean total variation between the ideal \
 ones after the prefix and after its donor.
-used: for the next prediction or the later ones, closed is at least {LEAST_CLOSED} and above \
-random_closed. It means that information correlated with the target is used.
+used: for the next prediction or the later ones, margin_low is above 0. It means that information \
+correlated with the target is used, and says nothing of how much.
+use: "{USED}" if later predictions, or the unexplained part of the belief, pass; \
+"{NEXT_TOKEN_PART}" if only the next prediction does; otherwise "{NOT_SHOWN}".
 n/a: the ideal prediction hardly changes, or there are too few cases."""
+
+STEERING_GLOSSARY = f"""\
+{_READING}
+strength: the edit adds this share of the way from the target's own value to the one named.
+lag: how many tokens after the edit the metric is taken.
+unedited, metric, change: the metric's mean before and after steering, and their difference. \
+change_low and change_high are a 95% interval.
+random_low, random_high: the least and the greatest change under random directions of the same \
+rank and norm.
+beats_random: the whole interval is further from 0 than any random direction's change."""

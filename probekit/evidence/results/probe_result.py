@@ -22,9 +22,11 @@ from probekit.evidence.results.explorer import explorer_data
 from probekit.evidence.results.geometry import Points
 from probekit.evidence.results.table import glossary
 from probekit.evidence.results.transfer_result import TransferResult, transfer_result
+from probekit.evidence.steering import steering_edit
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.linear.estimators import fitted_probe
 from probekit.models.components import site_among
+from probekit.models.edit import Edit
 from probekit.plots import beliefs, clouds_3d, curves, graph, scores
 from probekit.plots.explorer import View3D
 from probekit.plots.projection import Projection
@@ -185,6 +187,33 @@ class ProbeResult(Result):
             "seed": request.seed,
         }
         return transfer_result(found, probe.site, self.table.loc[probe.site], settings)
+
+    def edit(
+        self,
+        model: Any,
+        to: Any,
+        *,
+        site: str | None = None,
+        strength: float = 1.0,
+        start: int = 0,
+        stop: int | None = None,
+        any_model: bool = False,
+    ) -> Edit:
+        """Return the `Edit` that steers the target to a value, for use in `model.run`.
+
+        It moves the activations in the way that they vary with the target, by the difference
+        between `to` and what this probe reads there. `intervene(..., to=)` adds the controls.
+
+        Args:
+            model: The model that was probed. It is run once on the probe's rows.
+            to: A class, a value, or the name of a state.
+            site: Where to edit. By default, the result's `site`.
+            strength: The share of the way to go.
+            start: The first position to edit.
+            stop: The position after the last. None edits to the end.
+            any_model: Allow a model other than the one that was probed.
+        """
+        return steering_edit(self._fitted(site), model, to, strength, start, stop, any_model)
 
     def _fitted(self, site: str | None) -> reuse.FittedProbe:
         site = self._known(site)
