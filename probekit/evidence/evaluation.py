@@ -25,6 +25,8 @@ from probekit.evidence.untrained import for_each_untrained
 from probekit.progress import progress_bar
 from probekit.threads import parallel_map, sharing_cores
 
+_WIDEST_IN_PARALLEL = 1536
+
 
 class Scorer:
     """Scores anything on one dataset. What needs no network is done once, and kept."""
@@ -113,7 +115,10 @@ class Scorer:
                 for target, loss in rival.losses(x, targets).items():
                     scores[target][site].given[rival.name] = loss
 
-        list(parallel_map(add, [(site, rival) for site in sites.sites for rival in self.rivals]))
+        for site, width in sites.sites.items():
+            # Each test of a wide site holds several large matrices, so those run one at a time.
+            each = parallel_map if min(width, len(rows)) <= _WIDEST_IN_PARALLEL else map
+            list(each(add, [(site, rival) for rival in self.rivals]))
 
 
 def _merge(scores: Scores, more: Scores) -> None:

@@ -10,6 +10,7 @@ from probekit.errors import ProbekitError, require_number
 from probekit.evidence.dataset import Dataset
 from probekit.evidence.origin import ModelIdentity
 from probekit.evidence.readouts.features import CONCAT, Features, has_few_rows, with_concat
+from probekit.evidence.rivals import SAMPLE_ROWS
 from probekit.linear.moments import MAX_WIDTH
 
 GIVEN = "given"  # the family of untrained networks that the user passes
@@ -17,6 +18,7 @@ MAX_DEFAULT_CONCAT = 2048
 DEFAULT_MEMORY_GB = 2.0
 _COVARIANCES = 7  # held for each streamed site: the folds', and one being updated
 _WHILE_SOLVING = 15  # matrices of that size, for the one site that is being solved
+_FOR_CLASSES = 8  # the same where every target is classes
 
 
 @dataclass(eq=False, kw_only=True)
@@ -46,7 +48,7 @@ class ActivationSource:
 
 
 def split_concat(sites: str | Sequence[str] | None) -> tuple[list[str] | None, bool]:
-    """The real sites asked for (None for the default), and whether "concat" was among them."""
+    """Return the real sites asked for, or None for the default, and whether "concat" was too."""
     if sites is None:
         return None, False
     names = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
@@ -71,29 +73,32 @@ def check_same_widths(found: Mapping[str, int], widths: Mapping[str, int]) -> No
 def check_memory(features: Features, dataset: Dataset, memory_gb: float | None) -> None:
     """Refuse, before anything is allocated, a site that cannot be solved even alone."""
     budget, n_rows = _budget(memory_gb), len(dataset.rows)
-    has_classes = any(targets.is_classes for targets in dataset.target_sets)
+    kinds = {targets.is_classes for targets in dataset.target_sets}
     for site, width in with_concat(features.widths, features.concat).items():
-        by_rows = has_few_rows(n_rows, width) and dataset.protocol == "held_out" and not has_classes
+        by_rows = has_few_rows(n_rows, width) and dataset.protocol == "held_out"
         side = n_rows if by_rows else width
-        needed = 8 * _WHILE_SOLVING * side**2 + 12 * n_rows * width * (by_rows or has_classes)
+        needed = 8 * (_WHILE_SOLVING if kinds != {True} else _FOR_CLASSES) * side**2
+        if by_rows or True in kinds:  # it is held once on its principal axes, and once as it came
+            is_stored = features.stream is None and site != CONCAT
+            needed += (12 if by_rows else 4 if is_stored else 8) * n_rows * width
         what = "The concatenation" if site == CONCAT else f"The site {site}"
-        if width > MAX_WIDTH and (not by_rows or needed > budget):
+        if width > MAX_WIDTH and not by_rows:
             raise ProbekitError(
                 f"{what} is too wide: it has {width:,} features, and a covariance may have "
-                f"{MAX_WIDTH:,}. Choose narrower sites, or use fewer rows than features and raise "
-                "max_memory_gb."
+                f"{MAX_WIDTH:,}. Choose narrower sites, or use fewer rows than features."
             )
-        if memory_gb is not None and needed > budget:
+        if needed > budget:
             raise ProbekitError(
                 f"{what} needs about {needed / 2**30:.2g} GB by itself, for {width:,} features and "
-                f"{n_rows:,} rows, and max_memory_gb is {memory_gb:g}. Raise that."
+                f"{n_rows:,} rows, and max_memory_gb is {budget / 2**30:g}. Raise that, or use "
+                "fewer rows."
             )
 
 
 def within_budget(
     features: Features, dataset: Dataset, memory_gb: float | None
 ) -> Iterator[Features]:
-    """The sites, a few at a time where they would not fit in memory together.
+    """Yield the sites, a few at a time where they would not fit in memory together.
 
     Keeping activations costs one pass over the network. Streaming them costs two, and holds their
     covariances instead. The other half of the budget is for solving.
@@ -104,8 +109,9 @@ def within_budget(
     room, n_rows = _budget(memory_gb) / 2, len(dataset.rows)
     kept = _packed({site: 4 * n_rows * width for site, width in features.widths.items()}, room)
     per_entry = 8 * _COVARIANCES * max(len(dataset.target_sets), 1)
+    per_feature = 4 * min(n_rows, SAMPLE_ROWS)  # for the rows that the rivals are tested on
     streamed = _packed(
-        {site: per_entry * width**2 for site, width in features.widths.items()}, room
+        {site: (per_entry * d + per_feature) * d for site, d in features.widths.items()}, room
     )
     must_keep = any(targets.is_classes for targets in dataset.target_sets) or any(
         has_few_rows(n_rows, width) for width in features.sites.values()

@@ -256,7 +256,12 @@ def _rival_tests(
         elif rival.name in score.given:
             losses = [[draw.given[rival.name] for draw in draws] for draws in families]
             gain = gain_over(score.given[rival.name], losses, left.baseline, len(scores))
+            # Least squares understates classes on a line, as a count's are. A readout that leaves
+            # far less than the rival's ideal observer does is surely more than that rival.
+            is_clear = target.is_classes and error < left.share / 4
             outcome = _outcome(gain, overall)
+            if is_clear and outcome.fails and rival.name != HISTORY.name:
+                outcome = Outcome.UNDECIDED
             if is_window and outcome is not Outcome.ADDS:
                 is_long = int(rival.name) > SHORT_WINDOW
                 if not target.follows_belief and (
@@ -265,9 +270,6 @@ def _rival_tests(
                     outcome = Outcome.UNDECIDED
                 if outcome is Outcome.UNDECIDED and lacks_rows and not is_needed(int(rival.name)):
                     outcome = Outcome.UNTESTED
-            # Least squares understates classes on a line, as a count's are. A readout that leaves
-            # far less than the rival's ideal observer does is surely more than that rival.
-            is_clear = target.is_classes and error < left.share / 4
             is_slight = outcome is Outcome.ADDS and gain.value < SOLID_GAIN and not is_clear
             tests[rival.name] = RivalTest(rival.name, outcome, gain, rival, is_slight=is_slight)
 

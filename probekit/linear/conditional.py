@@ -9,7 +9,7 @@ Dimensions: n rows, d features, k targets, c columns of the rival, p penalties.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -19,7 +19,7 @@ from scipy.linalg.lapack import dposv
 from probekit.arrays import Floats, Ints
 
 # From strong to weak, relative to the mean variance of the features that vary.
-_PENALTIES = 10.0 ** np.array([3, 1.5, 0.5, -0.5, -1.5, -2.5, -4, -6, -9])
+_PENALTIES = 10.0 ** np.array([1.5, 0.5, -0.5, -1.5, -2.5, -4, -6, -9])
 _OVERFITTED = 1.2  # at this ratio to the least held-out loss, a weaker penalty cannot help
 
 
@@ -72,31 +72,48 @@ def held_out_errors(
 
     Each block of columns of y is one target, and takes the penalty that is best held out.
     """
+    starts = [block.start for block in blocks]
+    best = np.add.reduceat(y**2, starts, axis=1)  # of an infinite penalty, which predicts 0
     # Dead features would shrink the unit of the penalty, so that a site's width mattered.
     squares = np.einsum("nd,nd->d", x, x)
     unit = squares.sum() / max(np.count_nonzero(squares > 1e-20 * squares.max()), 1)
-    if x.shape[1] > len(x):
-        x = np.linalg.qr(x.T, mode="r").T  # the same inner products, in fewer coordinates
-    starts = [block.start for block in blocks]
-    errors = np.add.reduceat(y**2, starts, axis=1)  # of the strongest penalty, which predicts 0
     if not unit:
-        return errors
-    xx, xy = ([x[rows].T @ other[rows] for rows in folds] for other in (x, y))
-    all_xx, all_xy, diagonal = sum(xx), sum(xy), np.diag_indices(x.shape[1])
-    least, best = errors.sum(axis=0), np.zeros((len(folds), *xy[0].shape))
+        return best
+    predict = (_by_rows if x.shape[1] > 0.8 * len(x) else _by_features)(x, y, folds)
     for penalty in _PENALTIES:
-        coef, change = np.empty_like(best), np.zeros(y.shape[1])
-        for index, (own_xx, own_xy) in enumerate(zip(xx, xy, strict=True)):
-            # coef = (XᵀX + penalty)⁻¹ XᵀY, on the other folds. The transpose spares LAPACK a copy.
-            system = all_xx - own_xx
-            system[diagonal] += penalty * unit
-            _, coef[index], _ = dposv(system.T, all_xy - own_xy, lower=True, overwrite_a=True)
-            change += np.einsum("dk,dk->k", coef[index], own_xx @ coef[index] - 2 * own_xy)
-        totals = errors.sum(axis=0) + np.add.reduceat(change, starts)
-        for number in np.flatnonzero(totals < least):
-            least[number] = totals[number]
-            best[..., blocks[number]] = coef[..., blocks[number]]
-        if (totals > _OVERFITTED * least).all():
+        errors = np.add.reduceat((y - predict(penalty * unit)) ** 2, starts, axis=1)
+        best = np.where(errors.sum(axis=0) < best.sum(axis=0), errors, best)
+        if (errors.sum(axis=0) > _OVERFITTED * best.sum(axis=0)).all():
             break
-    left = np.vstack([y[rows] - x[rows] @ fit for rows, fit in zip(folds, best, strict=True)])
-    return np.add.reduceat(left**2, starts, axis=1)
+    return best
+
+
+def _by_features(x: Floats, y: Floats, folds: Sequence[slice]) -> Callable[[float], Floats]:
+    """Predict each fold by coef = (XᵀX + penalty)⁻¹ XᵀY, where X and Y are the other folds."""
+    xx, xy = (np.array([x[rows].T @ other[rows] for rows in folds]) for other in (x, y))
+    for sums in (xx, xy):
+        np.subtract(sums.sum(axis=0), sums, out=sums)
+
+    def predict(penalty: float) -> Floats:
+        fits = (_solved(a.copy(), b, penalty) for a, b in zip(xx, xy, strict=True))
+        return np.vstack([x[rows] @ coef for rows, coef in zip(folds, fits, strict=True)])
+
+    return predict
+
+
+def _by_rows(x: Floats, y: Floats, folds: Sequence[slice]) -> Callable[[float], Floats]:
+    """Make the same predictions from the rows' inner products: coef = Xᵀ(XXᵀ + penalty)⁻¹ Y."""
+    kernel = x @ x.T
+
+    def of_fold(rows: slice, penalty: float) -> Floats:
+        others = np.delete(kernel, rows, axis=1)
+        weights = _solved(np.delete(others, rows, axis=0), np.delete(y, rows, axis=0), penalty)
+        return others[rows] @ weights
+
+    return lambda penalty: np.vstack([of_fold(rows, penalty) for rows in folds])
+
+
+def _solved(gram: Floats, right: Floats, penalty: float) -> Floats:
+    """Solve (gram + penalty) w = right by Cholesky's method, which overwrites `gram`."""
+    gram[np.diag_indices(len(gram))] += penalty
+    return dposv(gram.T, right, lower=True, overwrite_a=True)[1]  # the transpose spares a copy

@@ -17,9 +17,9 @@ from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from probekit.arrays import Floats, Ints
+from probekit.arrays import Floats, Ints, precision, to_numpy
 from probekit.linear.moments import Moments
-from probekit.linear.ridge import AffineMap, principal_axes
+from probekit.linear.ridge import AffineMap, above_rounding, principal_axes
 
 # Penalties are powers of ten, in units of a typical variance.
 _WEAKEST_POWER = -8
@@ -43,16 +43,13 @@ class Design:
             self.mean, self.axes, self.x = np.zeros(self.width), None, x.astype(dtype)
             own = self.variances = x.multiply(x).T @ weights / weights.sum()
         else:
-            moments, parts = Moments.empty(self.width), list(_batches(len(x), self.width // 8))
+            parts = list(_batches(x.shape[0], self.width // 8))
+            find = _axes_of_few_rows if x.shape[0] < self.width else _axes_of_many_rows
+            self.mean, own, self.variances, self.axes = find(x, weights, parts)
+            turn = self.axes.astype(dtype)
+            self.x = np.empty((x.shape[0], len(self.variances)), dtype)
             for part in parts:
-                moments.update(x[part], None, weights[part])
-            if not np.isfinite(moments.xx).all():
-                raise FloatingPointError
-            self.mean, (self.variances, self.axes) = moments.mean_x, principal_axes(moments)
-            self.x, turn = np.empty((len(x), len(self.variances)), dtype), self.axes.astype(dtype)
-            for part in parts:
-                self.x[part] = (x[part] - self.mean).astype(dtype) @ turn
-            own = np.diag(moments.covariance)
+                self.x[part] = (to_numpy(x[part]) - self.mean).astype(dtype) @ turn
         # The median, since a language model has a few coordinates that dwarf the rest.
         varying = own[own > 1e-12 * own.max(initial=0)]
         self.typical_variance = float(np.median(varying)) if len(varying) else 1.0
@@ -60,7 +57,7 @@ class Design:
 
     @property
     def penalties(self) -> Floats:
-        """From strong to weak. A typical one-hot is a rare token's, so those start higher."""
+        """The penalties to try, strongest first. For one-hots of rare tokens they start higher."""
         spread = self.variances.max(initial=0) / self.typical_variance if self.axes is None else 1
         strongest = np.ceil(np.log10(np.clip(spread, 10, 1000)))
         # The class may lie in coordinates far smaller than most, as in sites side by side.
@@ -69,9 +66,32 @@ class Design:
         return 10.0 ** np.arange(strongest, weakest - 1, -1) * self.typical_variance
 
     def on_features(self, fit: Floats, penalty: float) -> AffineMap:
-        """The map from the original features to the logits, for a fit [C, r + 1]."""
+        """Return the map from the original features to the logits, for a fit [C, r + 1]."""
         coef = fit[:, :-1].T if self.axes is None else self.axes @ fit[:, :-1].T
         return AffineMap(coef, fit[:, -1] - self.mean @ coef, np.full(len(fit), penalty))
+
+
+def _axes_of_many_rows(x: Any, weights: Floats, parts: list[slice]) -> tuple[Floats, ...]:
+    """Return the features' means and variances, and the principal variances and axes."""
+    moments = Moments.empty(x.shape[1])
+    for part in parts:
+        moments.update(x[part], None, weights[part])
+    if not np.isfinite(moments.xx).all():
+        raise FloatingPointError
+    return moments.mean_x, np.diag(moments.covariance), *principal_axes(moments)
+
+
+def _axes_of_few_rows(x: Any, weights: Floats, parts: list[slice]) -> tuple[Floats, ...]:
+    """Return the same from the rows' inner products, which are fewer than the covariance."""
+    x, share = to_numpy(x[:]), weights / weights.sum()
+    if not np.isfinite(x).all():
+        raise FloatingPointError
+    mean = share @ x
+    scaled = np.sqrt(share)[:, None] * (x - mean)
+    variances, vectors = np.linalg.eigh(scaled @ scaled.T)
+    own = np.einsum("nd,nd->d", scaled, scaled)
+    real = above_rounding(variances, (own + mean**2).mean(), precision(x))
+    return mean, own, variances[real], scaled.T @ (vectors[:, real] / np.sqrt(variances[real]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,20 +109,20 @@ class Problem:
     weights: Floats
 
     def start(self) -> Floats:
-        """Fits [F, C, r + 1] that ignore the features. The last entry is the intercept."""
+        """Return fits [F, C, r + 1] that ignore the features. The last entry is the intercept."""
         fits = np.zeros((len(self.weights), self.n_classes, self.design.x.shape[1] + 1))
         shares = [np.bincount(self.classes, line, self.n_classes) for line in self.weights]
         fits[..., -1] = np.log(np.array(shares) + 0.1 / len(self.classes))
         return fits
 
     def logits(self, fits: Floats, rows: Any) -> np.ndarray:
-        """[F, C, rows]"""
+        """Return each fit's logits at some rows. [F, C, rows]"""
         flat = fits.reshape(-1, fits.shape[-1]).astype(self.design.dtype)
         logits = np.ascontiguousarray(flat[:, :-1] @ self.design.x[rows].T) + flat[:, -1:]
         return logits.reshape(*fits.shape[:2], -1)
 
     def loss(self, fits: Floats) -> tuple[float, Floats]:
-        """The sum of the fits' mean log-losses, and its gradient."""
+        """Return the sum of the fits' mean log-losses, and its gradient."""
         total, gradient = 0.0, np.zeros_like(fits).reshape(-1, fits.shape[-1])
         width = len(gradient) if self.design.axes is None else max(gradient.shape)
         for rows in _batches(len(self.classes), width):
@@ -122,7 +142,7 @@ class Problem:
         return total, gradient.reshape(fits.shape)
 
     def solve(self, penalty: float, start: Floats, steps: int, tolerance: float) -> Floats:
-        """By L-BFGS, in coordinates scaled so that the curvature is about the same along each."""
+        """Minimise by L-BFGS, in coordinates scaled so that each has about the same curvature."""
         at_start = [self.loss(start)]  # the optimiser asks for this first, too
         first = max(at_start[0][0] / len(start), 1e-12)
         curvature = min(first, 1.0) / self.n_classes
@@ -183,7 +203,7 @@ def cross_validate_classes(
     losses: list[np.ndarray] = []
 
     def fit_at(penalty: float, start: Floats) -> Floats:
-        """Returns the held-out loss at each penalty so far."""
+        """Fit at one more penalty, and return the held-out loss at each so far."""
         penalties.append(penalty)
         path.append(problem.solve(penalty, start, _PATH_STEPS, _PATH_TOLERANCE))
         surprise = -weights * (fold >= 0) * np.log(held_out(path[-1])[each, classes])
@@ -209,7 +229,10 @@ def cross_validate_classes(
 
 
 def _is_path_done(design: Design, penalty: float, totals: Floats) -> bool:
-    """The loss may rise and fall again, where large directions mislead and a small one tells."""
+    """Return whether no weaker penalty can help.
+
+    The loss may rise and fall again, where large directions mislead and a small one tells.
+    """
     last, smallest = totals[-1], design.variances.min(initial=np.inf)
     if last < _SEPARATED * totals[0] or last > _OVERFITTED * totals.min():
         return True
@@ -226,7 +249,7 @@ def fit_classes(
     penalty: float,
     start: Floats | None = None,
 ) -> AffineMap:
-    """The map to the logits, fitted on every row. From a `start` it is only as exact as that."""
+    """Fit the map to the logits on every row. From a `start`, it is only as exact as that."""
     problem = Problem(design, classes, n_classes, weights[None] / weights.sum())
     if start is not None:
         fit = problem.solve(penalty, start, _PATH_STEPS, _PATH_TOLERANCE)

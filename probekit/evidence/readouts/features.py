@@ -33,7 +33,7 @@ class NonFiniteActivations(ProbekitError):
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """Either `stream` or `matrices`: arrays, sparse matrices or `LazyRows`, each [R, d]."""
+    """Some sites, as a `stream` or as `matrices`: arrays, sparse or `LazyRows`, each [R, d]."""
 
     widths: Mapping[str, int]
     concat: bool = False
@@ -60,7 +60,7 @@ class Features:
         return ((part, {site: x[part] for site, x in chosen.items()}) for part in parts)
 
     def by_fold(self, sites: Sequence[str], fold: Ints) -> Iterator[tuple[int, Ints, list[Any]]]:
-        """Batches that each lie in one fold: its number, their rows, and each site's features.
+        """Yield batches that each lie in one fold: its number, their rows, and each site's features.
 
         They are large enough that work on their covariance does not outweigh work on their rows.
         """
@@ -86,15 +86,20 @@ class Features:
                     yield taken(index)
         yield from map(taken, list(waiting))
 
+    def matrix(self, site: str) -> Any:
+        """Return one site [R, d] as it is held, so that a stored one is still read in batches."""
+        assert self.matrices is not None
+        return self.whole(site) if site == CONCAT else self.matrices[site]
+
     def whole(self, site: str) -> Any:
-        """One site at every row, as an array or a sparse matrix."""
+        """Return one site at every row, as an array or a sparse matrix."""
         assert self.matrices is not None
         if site == CONCAT:
             return np.hstack([self.whole(name) for name in self.widths])
         return _on_host(self.matrices[site][:])
 
     def kept(self, n_rows: int) -> Features:
-        """The same features in memory, for the price of one pass."""
+        """Return the same features in memory, for the price of one pass."""
         matrices: dict[str, np.ndarray] = {}
         for part, found in self.batches(list(self.widths)):
             for site, x in found.items():
@@ -114,5 +119,5 @@ def with_concat(widths: Mapping[str, int], concat: bool) -> dict[str, int]:
 
 
 def has_few_rows(n_rows: int, width: int) -> bool:
-    """Whether a fit on four of five folds has fewer rows than features, and enough to matter."""
+    """Return whether a fit on four of five folds has fewer rows than a wide site's features."""
     return width > 256 and 0.8 * n_rows < width

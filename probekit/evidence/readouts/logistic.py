@@ -22,7 +22,7 @@ def score_classes(sets: Sequence[TargetSet], features: Features, wanted: Wanted)
     for site in features.sites:
         try:
             with np.errstate(invalid="ignore", over="ignore"):
-                design = Design(features.whole(site), sets[0].rows.weight)
+                design = Design(features.matrix(site), sets[0].rows.weight)
         except FloatingPointError:
             raise NonFiniteActivations.at(site) from None
         jobs = [(design, targets, t, wanted) for targets in sets for t in targets.targets]

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import orth, subspace_angles
+from scipy.linalg import orth
 
+from probekit.arrays import Floats
 from probekit.errors import require_choice
 from probekit.evidence.controls import control_columns
 from probekit.evidence.evaluation import Evaluation
+from probekit.evidence.readouts.score import Scores
 from probekit.evidence.results.probe_result import ProbeResult
 from probekit.plots import scores
 from probekit.reporting.checks import opening, summary_of
@@ -49,7 +51,7 @@ class TargetsResult(Result):
 
     @property
     def verdict(self) -> str | None:
-        """That of the target that ranks first. `ranking` has them all."""
+        """The verdict of the target that ranks first. `ranking` has them all."""
         return self.results[self.ranking.index[0]].verdict
 
     def shown_table(self) -> pd.DataFrame:
@@ -132,18 +134,26 @@ def _summary(ranked: Mapping[str, ProbeResult]) -> str:
 def _angles(evaluation: Evaluation) -> pd.DataFrame:
     targets = [target.name for target in evaluation.dataset.targets if not target.is_classes]
 
-    def between(found: Any, a: str, b: str, site: str) -> np.ndarray:
-        bases = [orth(found[name][site].covariance, rcond=1e-6) for name in (a, b)]
-        is_empty = min(basis.shape[1] for basis in bases) == 0
-        return np.array([np.nan]) if is_empty else np.degrees(subspace_angles(*bases))
+    first, second = np.triu_indices(len(targets), 1)
+
+    def between(found: Scores, site: str) -> tuple[Floats, Floats]:
+        """Return each pair's least and greatest angle: the arccosines of the SVD of AᵀB."""
+        bases = [orth(found[name][site].covariance, rcond=1e-6) for name in targets]
+        ranks = np.array([basis.shape[1] for basis in bases])
+        padded = np.array([np.pad(b, ((0, 0), (0, ranks.max() + 1 - b.shape[1]))) for b in bases])
+        products = np.vstack([basis.T @ padded[row + 1 :] for row, basis in enumerate(padded)])
+        angles = np.degrees(np.arccos(np.linalg.svd(products, compute_uv=False).clip(max=1)))
+        count = np.minimum(ranks[first], ranks[second])
+        angles[count == 0] = np.nan
+        return angles[:, 0], angles[np.arange(len(count)), count - 1]
 
     draws = [draw for family in evaluation.untrained.values() for draw in family]
-    lines = []
-    for site in evaluation.source.features.sites:
-        for a, b in combinations(targets, 2):
-            angles = between(evaluation.model, a, b, site)
-            untrained = [between(draw, a, b, site).min() for draw in draws] or [np.nan]
-            lines.append((site, a, b, angles.min(), angles.max(), np.mean(untrained)))
+    lines: list[Any] = []
+    for site in evaluation.source.features.sites if len(targets) > 1 else ():
+        untrained = [between(draw, site)[0] for draw in draws] or [np.full(len(first), np.nan)]
+        figures = zip(*between(evaluation.model, site), np.mean(untrained, axis=0), strict=True)
+        pairs = zip(combinations(targets, 2), figures, strict=True)
+        lines += [(site, *pair, *angles) for pair, angles in pairs]
     columns = ["site", "target", "other", "smallest", "largest", "untrained_smallest"]
     # A target that is linear in another lies within its subspace, where the angle is rounding.
     return pd.DataFrame(lines, columns=columns).set_index(columns[:3]).round(4)
