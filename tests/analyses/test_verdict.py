@@ -126,6 +126,7 @@ def test_a_model_that_predicts_from_a_window_is_matched_by_that_observer(window)
     ("spoil", "words"),
     [
         (lambda x: np.roll(x, 1, 1), "shifted by one"),
+        (lambda x: np.roll(x, -1, 1), "too easy to beat"),
         (lambda x: x * (np.arange(12) < 8)[:, None], "all zero"),
     ],
 )

@@ -31,7 +31,7 @@ def probe(length, **options):
 def test_a_small_budget_costs_passes_and_changes_nothing():
     expected, passes = probe(6)
     assert passes == 1
-    for gigabytes, wanted in ((3e-4, 2), (2e-5, 8)):  # kept four sites at a time; then streamed
+    for gigabytes, wanted in ((3e-4, 2), (2e-5, 16)):  # four sites kept at a time; each streamed
         table, passes = probe(6, max_memory_gb=gigabytes)
         pd.testing.assert_frame_equal(table, expected, rtol=1e-6)
         assert passes == wanted

@@ -23,7 +23,7 @@ _NOISY = 1e-4  # of the difference that a token makes, as a variance
 _UNRELATED = 0.4
 _SAME_NETWORK = 0.01  # the squared distance between two draws, over their variance
 _ROW_PAIRS, _LEAST_ROW_PAIRS, _LEAST_TOKEN_PAIRS = 1024, 10, 100
-_STEP_ROWS, _STEP_FEATURES, _OUT_OF_STEP = 2048, 64, 1.15
+_STEP_ROWS, _STEP_FEATURES, _OUT_OF_STEP = 2048, 64, 1.5
 _FOLLOWS, _IGNORES = 0.8, 0.9  # the share of the variance that is left among rows of one kind
 _UNCHECKED = (
     "It could not be checked that the untrained activations come from the same inputs, in the same "
@@ -151,30 +151,31 @@ class RowCheck:
 class StepCheck:
     """Whether an untrained network's rows are a step away from their inputs, or not filled in.
 
-    A network's row has more in common with its own token than with a neighbour's. Without tokens,
-    it has more in common with the model's own row.
+    What is new in a token, given the one before it, shows first in that token's own row. Without
+    tokens, what is new in the model's row stands in.
     """
 
     def __init__(self, model: Sites, rows: Rows, has_tokens: bool) -> None:
         given = np.lexsort((rows.position, rows.origin[rows.sequence]))  # as the user laid them out
         inner = np.arange(1, len(rows) - 1)
         chosen = np.random.default_rng(0).permutation(inner)[:_STEP_ROWS]
-        self.rows, self.steps = rows, [given[chosen + step] for step in (0, -1, 1)]
-        tokens = np.unique(rows.tokens[rows.cell[self.steps[0]]], return_inverse=True)[1]
-        codes = np.random.default_rng(0).normal(size=(tokens.max(initial=0) + 1, _STEP_FEATURES))
-        self.codes = codes[tokens] if has_tokens else None
+        self.rows, self.steps = rows, given[chosen + np.c_[[0, -1, 1]]]
+        ids, tokens = np.unique(rows.tokens[rows.cell[self.steps[:2]]], return_inverse=True)
+        codes = np.random.default_rng(0).normal(size=(len(ids), _STEP_FEATURES))
+        self.codes = codes[tokens.reshape(2, -1)] if has_tokens else None  # now, and a row before
 
     def fault(self, twin: Sites, model: Sites) -> str | None:
         if len(self.steps[0]) < _LEAST_TOKEN_PAIRS:
             return None
         for name in model:
             own, *neighbours = (_values(twin[name], self.rows, at) for at in self.steps)
-            expected = _values(model[name], self.rows, self.steps[0])
-            is_blank, should_be = (~x.any(axis=1) for x in (own, expected))
+            expected = [_values(model[name], self.rows, at) for at in self.steps[:2]]
+            is_blank, should_be = (~x.any(axis=1) for x in (own, expected[0]))
             if own.shape[1] > 1 and is_blank.any() and not should_be.any():
                 return f"are all zero at some rows of {name}, as if never filled in"
-            key = expected if self.codes is None else self.codes
-            in_step, *out_of_step = (_likeness(key, x) for x in (own, *neighbours))
+            now, before = map(_some_features, expected if self.codes is None else self.codes)
+            news = now - before @ np.linalg.lstsq(before, now, rcond=1e-6)[0]
+            in_step, *out_of_step = (_likeness(news, _some_features(x)) for x in (own, *neighbours))
             if max(out_of_step) > _OUT_OF_STEP * in_step + 0.03:
                 return f"fit the rows beside their own better at {name}, as if shifted by one"
         return None
@@ -189,10 +190,14 @@ def _values(site: StoredSite, rows: Rows, chosen: Ints) -> Floats:
     return np.nan_to_num(taken.astype(float), posinf=0, neginf=0)
 
 
+def _some_features(x: Floats) -> Floats:
+    """Return evenly spaced features of x [n, d], standardised, and far fewer than the rows."""
+    x = x[:, :: -(-x.shape[1] // min(_STEP_FEATURES, len(x) // 10))]
+    return (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-300)
+
+
 def _likeness(x: Floats, y: Floats) -> float:
-    """Return the linear CKA of some standardised features of x and y."""
-    x, y = (z[:, :: -(-z.shape[1] // _STEP_FEATURES)] for z in (x, y))
-    x, y = ((z - z.mean(axis=0)) / (z.std(axis=0) + 1e-300) for z in (x, y))
+    """Return the linear CKA of two sets of centred features."""
     norms = [np.linalg.norm(a.T @ b) for a, b in ((x, y), (x, x), (y, y))]
     return float(norms[0] ** 2 / (norms[1] * norms[2] or 1.0))
 

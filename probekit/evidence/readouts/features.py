@@ -60,7 +60,7 @@ class Features:
         return ((part, {site: x[part] for site, x in chosen.items()}) for part in parts)
 
     def by_fold(self, sites: Sequence[str], fold: Ints) -> Iterator[tuple[int, Ints, list[Any]]]:
-        """Yield batches that each lie in one fold: its number, their rows, and each site's features.
+        """Yield batches that each lie in one fold: its number, their rows, and their features.
 
         They are large enough that work on their covariance does not outweigh work on their rows.
         """
