@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
 
 from probekit.models.model import Model
 from probekit.plots.curves import training_curves
@@ -48,9 +49,8 @@ class History(Result):
 
     def plots(self) -> dict[str, Plot]:
         if "kl" not in self.table:
-            loss = {"Loss": self.table["loss"].to_numpy()}
-            draw = partial(training_curves, self.table.index.to_numpy(), loss, ylabel="Loss (nats)")
-            return {"loss": Plot("Cross-entropy with the next token during training.", draw)}
+            caption = "Cross-entropy with the next token during training."
+            return {"loss": Plot(caption, self._draw_loss)}
         curves = {"KL to the ideal predictor": self.table["kl"].to_numpy()}
         draw = partial(training_curves, self.table.index.to_numpy(), curves, ylabel="KL (nats)")
         plots = {"kl": Plot("KL to the ideal predictor during training. The optimum is 0.", draw)}
@@ -59,6 +59,12 @@ class History(Result):
         columns = self.table.index, self.table["accuracy"], self.table["length"]
         caption = "Accuracy on full-length sequences, and the length being trained on."
         return {"accuracy": Plot(caption, partial(curriculum_curve, *columns))} | plots
+
+    def _draw_loss(self, ax: Axes | None = None) -> Axes:
+        loss = {"Loss": self.table["loss"].to_numpy()}
+        ax = training_curves(self.table.index.to_numpy(), loss, ylabel="Loss (nats)", ax=ax)
+        ax.set_yscale("linear")  # unlike KL, it does not fall towards zero
+        return ax
 
     def record(self) -> dict[str, Any]:
         score = "kl" if "kl" in self.table else "loss"
