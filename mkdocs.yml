@@ -7,7 +7,7 @@ nav:
   - index.md
   - Using probekit:
       - results.md
-      - rows-and-folds.md
+      - method.md
       - activations.md
       - targets.md
       - labels.md
@@ -31,7 +31,6 @@ nav:
       - groups.md
       - checkpoints.md
       - wrapping.md
-      - untrained-twins.md
       - devices.md
   - Evidence:
       - calibration.md

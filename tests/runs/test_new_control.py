@@ -15,39 +15,39 @@ GUIDE = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text("utf-8")
 
 
 @pytest.fixture(autouse=True)
-def position(monkeypatch):
+def first_token(monkeypatch):
     names = {"np": np}
     exec(re.search(r"## Add a control.*?```python\n(.*?)```", GUIDE, re.DOTALL)[1], names)
     monkeypatch.setattr(report, "_save_figures", lambda *arguments: [])  # it takes seconds
-    CONTROLS.append(names["Position"]())  # in place, since modules import the list by name
+    CONTROLS.append(names["FirstToken"]())  # in place, since modules import the list by name
     yield
     CONTROLS.pop()
 
 
 def drawn(figure):
-    (line,) = (line for line in figure.axes[0].lines if line.get_label() == "position")
+    (line,) = (line for line in figure.axes[0].lines if line.get_label() == "first token")
     return line.get_xdata()
 
 
 def test_it_is_in_a_probes_tables_figure_and_report(tmp_path):
-    def clock(tokens):
-        return np.broadcast_to(np.arange(tokens.shape[1])[:, None] ** 2.0, (*tokens.shape, 1))
+    def start(tokens):
+        return np.broadcast_to(tokens[:, :1] ** 2.0, tokens.shape)
 
     model = pk.recurrent(pk.mess3(), "tanh", d_model=4)
-    result = pk.probe(model, pk.mess3(), target=clock, length=7, progress=False)
-    assert result.table["position_r2"].min() > 0.999  # the position fixes this target
-    assert result.shown_table()["position"].equals(result.table["position_r2"])
-    assert " position " in repr(result) and "& position" in result.to_latex()
+    result = pk.probe(model, pk.mess3(), target=start, length=7, progress=False)
+    assert result.table["first_r2"].min() > 0.999  # the first token fixes this target
+    assert result.shown_table()["first token"].equals(result.table["first_r2"])
+    assert " first token " in repr(result) and "& first token" in result.to_latex()
     assert len(drawn(result.plot("sites"))) == len(result.table)
     page = result.save(tmp_path).read_text("utf-8")
-    assert ">position</th>" in page and "only follows the clock" in page
+    assert ">first token</th>" in page and "the start gives away" in page
 
 
 def test_it_is_in_a_sweeps_tables_figure_and_report(tiny, tmp_path, cells_in_this_process):
     options = {"overrides": {"probe.length": 5}, "workers": 1, "progress": False}
     result = pk.sweep(tiny, {"seed": [0, 1]}, folder=tmp_path / "out", **options)
-    mean = pytest.approx([pd.read_csv(tmp_path / "out/table.csv")["probe.position_r2"].mean()])
+    mean = pytest.approx([pd.read_csv(tmp_path / "out/table.csv")["probe.first_r2"].mean()])
     for table in (result.spread, result.shown_table(), result.by_site):
-        assert table["position"].tolist() == mean
+        assert table["first token"].tolist() == mean
     assert drawn(result.plot("controls")).tolist() == mean
-    assert ">position</th>" in (tmp_path / "out/report.html").read_text("utf-8")
+    assert ">first token</th>" in (tmp_path / "out/report.html").read_text("utf-8")
