@@ -66,7 +66,7 @@ def delay(values: np.ndarray, steps: int) -> np.ndarray:
     return np.concatenate([np.zeros_like(values[:, :steps]), values[:, :-steps]], axis=1)
 
 
-def scan(step: Callable[..., np.ndarray], inputs: np.ndarray, state: Any = 0) -> np.ndarray:
+def scan(step: Callable[..., Any], inputs: np.ndarray, state: Any = 0) -> np.ndarray:
     """Return the state after each position, where state = step(state, input)."""
     states = []
     for t in range(inputs.shape[1]):
@@ -341,7 +341,7 @@ def judge(name: str, seed: int) -> dict[str, Any]:
     """Return the verdict and the summary of one case."""
     recipe = KINDS[name]
     site, tokens, labels = make_case(recipe, seed)
-    untrained = [
+    untrained: list[Any] = [
         untrained_network(tokens, recipe.vocabulary, 10 * seed + 500 + i) for i in range(4)
     ]
     result = pk.probe_activations(
