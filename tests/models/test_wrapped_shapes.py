@@ -85,7 +85,9 @@ def test_logits_are_not_advised_where_there_are_none_to_take():
 
 def test_a_read_without_logits_ends_at_its_last_site():
     module, built_in = built(Lstm).eval(), pk.transformer(pk.mess3(), n_layers=2, d_model=8)
-    for model, later in [(pk.wrap(module), module.head), (built_in, built_in.network.layers[1])]:
+    recurrent = pk.recurrent(pk.mess3(), n_layers=2, d_model=4)
+    stacks = [(model, model.network.layers[1]) for model in (built_in, recurrent)]
+    for model, later in [(pk.wrap(module), module.head), *stacks]:
         site = model.default_sites[0]
         expected = model.run(TOKENS, site).activations
         later.register_forward_pre_hook(lambda *_: pytest.fail("it ran on"))

@@ -164,6 +164,11 @@ class Recurrent(Model):
     def _forward(self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]) -> Outputs:
         return Walk(self, sites, edits).along(ids)
 
+    def _activations(
+        self, ids: Tensor, sites: Sequence[str], edits: Sequence[Edit]
+    ) -> dict[str, Tensor]:
+        return Walk(self, sites, edits).along(ids, logits=False).activations
+
 
 class Walk:
     """One pass along the sequences, a chunk [l, n] at a time, reading and editing on the way."""
@@ -173,17 +178,24 @@ class Walk:
         self.found: dict[str, list[Tensor]] = {site: [] for site in sites}
         self.carries: list[Carry | None] = [None] * len(model.state_sites)
 
-    def along(self, ids: Tensor) -> Outputs:
+    def along(self, ids: Tensor, logits: bool = True) -> Outputs:
         """Return the logits and the activations for the ids [n, l]."""
         size = _CHUNK if torch.is_grad_enabled() else min(_CHUNK, max(8, _CHUNK_CELLS // len(ids)))
-        logits = [self.advance(chunk) for chunk in ids.T.split(size)]
-        return Outputs(_joined(logits), {site: _joined(x) for site, x in self.found.items()})
+        last = max((int(site.split(".")[1]) for site in self.found), default=0)
+        depth = len(self.carries) if logits else last + 1
+        scores = []
+        for chunk in ids.T.split(size):
+            x = self.advance(chunk, depth)
+            if logits:
+                scores.append(self.model.network.head(x))
+        found = {site: _joined(x) for site, x in self.found.items()}
+        return Outputs(_joined(scores) if logits else None, found)
 
-    def advance(self, ids: Tensor) -> Tensor:
-        """Return the logits [l, n, outputs] for the next chunk of ids [l, n]."""
+    def advance(self, ids: Tensor, depth: int) -> Tensor:
+        """Return the stream [l, n, d] after `depth` blocks, for the next chunk of ids [l, n]."""
         network = self.model.network
         x, embeddings = network.embed(ids), network.embed.weight
-        for index, layer in enumerate(network.layers):
+        for index, layer in enumerate(network.layers[:depth]):
             x = network.between(x) if index else x
             state = self.model.state_sites[index]
             watched = state in self.found or any(self._spans(state, len(ids)))
@@ -196,9 +208,9 @@ class Walk:
                 y, self.carries[index] = layer(F.embedding(ids, normed), carry, visit, inputs)
             else:
                 y, self.carries[index] = layer(norm(x), carry, visit)
-            x = self._visit(self.model.default_sites[index], x + y)
+            x = self._visit(f"blocks.{index}.hook_resid_post", x + y)
         self.position += len(ids)
-        return network.head(x)
+        return x
 
     def _spans(self, site: str, length: int, offset: int = 0) -> list[tuple[Edit, int, int]]:
         """Return the edits to `length` positions from `offset`, each with its start and stop."""

@@ -134,3 +134,9 @@ def test_a_checkpoint_of_an_undefined_layer_says_what_to_define():
 def test_bad_input_is_refused(layer, options, message):
     with pytest.raises(pk.ProbekitError, match=message):
         pk.recurrent(MESS3, layer, **options)
+
+
+def test_choosing_the_default_sites_changes_no_activation(tmp_path):
+    model, tokens = pk.recurrent(pk.mess3(), n_layers=2, d_model=4), [[0, 2, 1]]
+    chosen = pk.load(model.save(tmp_path / "model.safetensors"), sites=["blocks.1.state"])
+    torch.testing.assert_close(chosen.run(tokens, model.sites), model.run(tokens, model.sites))
