@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from probekit.arrays import Ints
+from probekit.data.holdout import piece_bounds
 from probekit.data.prefixes import prefix_ids
 from probekit.data.rows import Rows
 
@@ -69,8 +70,13 @@ def inputs(rows: Rows) -> Ints:
     return paired(prefix_ids(rows.tokens, rows.offsets)[rows.last_seen], rows.position)
 
 
-def history(rows: Rows) -> Any:
-    """Return the nearest tokens, each one-hot, and the count of each symbol in all the context."""
+def history(rows: Rows, by_position: bool = True) -> Any:
+    """Return the features of a linear function of the tokens.
+
+    They are the nearest tokens, each one-hot, and each symbol's count in all the context. A label
+    may also weigh a token by its position, so `by_position` lets those one-hots replace the counts
+    where they are few enough.
+    """
     nearest, is_large = nearest_tokens(rows, history_depth(rows)), rows.n_symbols > COMMON_TOKENS
     commonest = np.argsort(-np.bincount(_symbols(rows), minlength=rows.n_symbols), kind="stable")
     if has_rare_tokens(rows):
@@ -82,6 +88,18 @@ def history(rows: Rows) -> Any:
         seen, column = np.unique(column, return_inverse=True)
         width = len(seen)
     one_hots = sparse.csr_array((np.ones(len(row)), (row, column)), (len(rows), width))
+    sizes = (
+        rows.length * rows.n_symbols / MAX_CONTROL_WIDTH,
+        rows.length * len(rows) / _MAX_BAG_VALUES,
+    )
+    if by_position and rows.symbols is not None and max(sizes) <= 0.5:
+        row, position, _ = piece_bounds(rows.last_seen + 1 - rows.offsets[rows.sequence], 1)
+        column = (
+            position * rows.n_symbols + rows.symbols[rows.offsets[rows.sequence[row]] + position]
+        )
+        return sparse.hstack(
+            [one_hots, sparse.csr_array((np.ones(len(row)), (row, column)))], "csr"
+        )
     if rows.length == 1 or (rows.length <= HISTORY_TOKENS and rows.is_causal and not is_large):
         return one_hots  # the counts would be sums of these
     bag = _counts(rows, np.sort(commonest[: max(_MAX_BAG_VALUES // len(rows), 1)]))

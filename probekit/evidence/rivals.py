@@ -14,6 +14,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -33,8 +35,9 @@ from probekit.linear.ridge import principal_axes
 from probekit.processes.process import Process
 from probekit.seeds import Draws, generator
 
-RivalName = int | str  # the size of a window, or the name of the control that is the rival
+RivalName = int | str  # the size of a window, or a name
 
+TOGETHER = "together"  # the linear function with a table of a short window
 SHORT_WINDOW = 3
 SAMPLE_ROWS = 8192  # the tests cost as much as a probe of this many rows each
 _LEAST_MATCHED = 200  # rows that share a window with another past
@@ -99,9 +102,9 @@ class Rival:
         left = self.remainders[target]
         if left.is_nothing or left.has_faded:
             return False
-        if not isinstance(self.name, int):
+        if not isinstance(self.name, int) and self.name != TOGETHER:
             return True
-        is_short = self.name <= SHORT_WINDOW and not left.follows_belief
+        is_short = self.name in (TOGETHER, *range(SHORT_WINDOW + 1)) and not left.follows_belief
         return is_short or left.share >= error / 4
 
     def losses(self, x: np.ndarray, targets: Sequence[str]) -> dict[str, Floats]:
@@ -265,21 +268,57 @@ def _position_columns(position: Ints, most: int) -> Floats:
 
 
 def _history(sample: _Sample, read_from_history: Callable[[str], Floats]) -> Iterator[Rival | None]:
-    x = HISTORY.features(sample.targets.rows, None)
-    if x is None:
+    """Yield the linear function, and then that together with a table of a short window.
+
+    A sum of simple things adds to each of them, so it takes the second to expose it.
+    """
+    rows = sample.targets.rows
+    if (every := HISTORY.features(rows, None)) is None:
         return
-    one_cell = np.zeros(len(sample), np.int64)
+    # Within one fold, tokens by position could name each sequence, and so fit any label on it.
+    x = context.history(rows, by_position=False)
+    cells = {HISTORY.name: np.zeros(len(sample), np.int64)}
+    for window in islice(context.windows(rows), 1, SHORT_WINDOW):
+        if len(np.unique(window[sample.index])) <= len(sample) / 4:
+            cells[TOGETHER] = window[sample.index]
     room = len(sample) // (2 * N_FOLDS)  # a fit may take half of each fold's freedom
     position = _position_columns(sample.position, min(room // 4, 128))
-    if x.shape[1] + position.shape[1] <= room:
-        yield sample.rival(
-            HISTORY.name, one_cell, sparse.hstack([x[sample.index], position], "csr")
-        )
-        return
-    # So many columns would fit anything, so the control's held-out predictions stand in for them.
-    for target in sample.targets.targets:
-        columns = np.hstack([read_from_history(target.name)[sample.index], position])
-        yield sample.rival(HISTORY.name, one_cell, _standardised(columns), targets=[target])
+    columns = sparse.hstack([x[sample.index], position], "csr")
+    predicted = {t.name: read_from_history(t.name)[sample.index] for t in sample.targets.targets}
+    if columns.shape[1] <= room:
+        rivals = [sample.rival(name, cell, columns) for name, cell in cells.items()]
+    else:  # so many columns would fit anything, so the control's held-out predictions stand in
+        rivals = [
+            sample.rival(
+                name, cell, _standardised(np.hstack([predicted[t.name], position])), targets=[t]
+            )
+            for t in sample.targets.targets
+            for name, cell in cells.items()
+        ]
+    every = sparse.hstack([every[sample.index], position], "csr")
+    for rival in filter(None, rivals):
+        for target in sample.targets.targets if rival.name == HISTORY.name else ():
+            left = rival.remainders.get(target.name)
+            if (
+                left
+                and not left.is_nothing
+                and _is_linear(sample, target, every, predicted[target.name])
+            ):
+                rival.remainders[target.name] = replace(left, share=0.0)
+    yield from rivals
+
+
+def _is_linear(sample: _Sample, target: Target, columns: Any, predicted: Floats) -> bool:
+    """Return whether least squares on all the rows at once fixes a target.
+
+    It is tried only where the held-out predictions come near, and the rows leave it room.
+    """
+    values, one = target.expected(sample.index), np.zeros(len(sample), np.int64)
+    variance = values.var(axis=0).sum()
+    is_near = ((values - predicted) ** 2).mean(axis=0).sum() < variance / 2
+    if not is_near or columns.shape[1] > min(len(sample) / 2, MAX_CONTROL_WIDTH):
+        return False
+    return bool(Removal(one, one, columns)(values).var(axis=0).sum() <= _EXACT**0.5 * variance)
 
 
 def _next_prediction(sample: _Sample, process: Process | None) -> Iterator[Rival | None]:

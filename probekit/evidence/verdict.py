@@ -15,10 +15,11 @@ from itertools import takewhile
 import numpy as np
 
 from probekit.arrays import Floats
+from probekit.data.rows import Rows
 from probekit.evidence.controls import EMBEDDING, HISTORY, NEXT_TOKEN, POSITION
 from probekit.evidence.evaluation import Evaluation, mean_r2
 from probekit.evidence.readouts.score import Score
-from probekit.evidence.rivals import SAMPLE_ROWS, SHORT_WINDOW, Rival, RivalName
+from probekit.evidence.rivals import SAMPLE_ROWS, SHORT_WINDOW, TOGETHER, Rival, RivalName
 from probekit.evidence.statistics import (
     NOTHING_LEFT,
     NOTHING_LEFT_OF_CLASSES,
@@ -40,6 +41,7 @@ VERDICTS = (
 _NAMED_AFTER = {
     POSITION.name: "position_only",
     HISTORY.name: "linear_in_tokens",
+    TOGETHER: "linear_in_tokens",
     NEXT_TOKEN.name: "next_token_only",
 }
 
@@ -80,6 +82,7 @@ class RivalTest:
     fixes_target: bool = False
     stands_in_for: RivalName | None = None
     is_slight: bool = False  # whether it adds too little for `held`
+    is_clear: bool = False  # whether the site leaves far less than the rival's ideal observer
 
     @property
     def verdict(self) -> str:
@@ -143,7 +146,7 @@ class SiteTests:
         if self.slight:
             return Verdict("partial", "slight")
         # Of many sites one may pass a test by chance, so the strongest claim allows for them all.
-        passed = (test for test in self.rivals if test.outcome is Outcome.ADDS)
+        passed = (t for t in self.rivals if t.outcome is Outcome.ADDS and not t.is_clear)
         if lucky := next((t for t in passed if t.gain and t.gain.p_value >= SIGNIFICANCE), None):
             return Verdict("inconclusive", lucky)
         return Verdict("held", "every_test")
@@ -232,52 +235,16 @@ def _rival_tests(
 ) -> list[RivalTest]:
     """Judge the site against each rival. `overall` is its gain over untrained networks."""
     rows, name = evaluation.dataset.rows, target.name
-    scores, families = evaluation.model[name], evaluation.families(name, site).values()
-    score, tests = scores[site], {}
-    baseline = evaluation.dataset.baseline(name).tested
-    error = score.tested.sum() / baseline.sum()
-
-    def is_needed(window: int) -> bool:
-        """Whether a lack of rows for this window is the user's to mend, and so bars a finding."""
-        return window <= SHORT_WINDOW and 0 < rows.n_symbols**window <= SAMPLE_ROWS
-
-    for rival in evaluation.rivals:
-        if (left := rival.remainders.get(name)) is None or left.has_faded:
-            continue
-        is_window = isinstance(rival.name, int)
-        lacks_rows = is_window and rival.power < _FULL_POWER
-        if left.is_nothing or _is_read_perfectly(evaluation, target, rival.name):
-            outcome = Outcome.FIXED
-            if target.follows_belief and not is_window:
-                outcome = Outcome.UNTESTED  # that is a limit of the process, not of the model
-            elif rival.coverage < 0.5:
-                outcome = Outcome.UNDECIDED  # the rows with a match may be unlike the rest
-            tests[rival.name] = RivalTest(rival.name, outcome, None, rival, fixes_target=True)
-        elif rival.name in score.given:
-            losses = [[draw.given[rival.name] for draw in draws] for draws in families]
-            gain = gain_over(score.given[rival.name], losses, left.baseline, len(scores))
-            # Least squares understates classes on a line, as a count's are. A readout that leaves
-            # far less than the rival's ideal observer does is surely more than that rival.
-            is_clear = target.is_classes and error < left.share / 4
-            outcome = _outcome(gain, overall)
-            if is_clear and outcome.fails and rival.name != HISTORY.name:
-                outcome = Outcome.UNDECIDED
-            if is_window and outcome is not Outcome.ADDS:
-                is_long = int(rival.name) > SHORT_WINDOW
-                if not target.follows_belief and (
-                    lacks_rows or (is_long and outcome is Outcome.NO_GAIN)
-                ):
-                    outcome = Outcome.UNDECIDED
-                if outcome is Outcome.UNDECIDED and lacks_rows and not is_needed(int(rival.name)):
-                    outcome = Outcome.UNTESTED
-            is_slight = outcome is Outcome.ADDS and gain.value < SOLID_GAIN and not is_clear
-            tests[rival.name] = RivalTest(rival.name, outcome, gain, rival, is_slight=is_slight)
+    scores, baseline = evaluation.model[name], evaluation.dataset.baseline(name).tested
+    score = scores[site]
+    judged = (_judged(evaluation, target, site, rival, overall) for rival in evaluation.rivals)
+    tests = {test.name: test for test in judged if test is not None}
 
     # The first window that could not be made, where the shorter ones left something to add.
     made = [r for r in evaluation.rivals if isinstance(r.name, int) and name in r.remainders]
     window = len(made) + 1
     goes_on = not made or made[-1].name in score.given
-    if goes_on and is_needed(window) and window < max(rows.length, 2):
+    if goes_on and _is_needed(window, rows) and window < max(rows.length, 2):
         tests[window] = RivalTest(window, Outcome.UNDECIDED)
 
     # Few words recur in a little text, so beating the embedding stands in for matching. A whole
@@ -296,6 +263,52 @@ def _rival_tests(
         if not is_matched:
             tests.pop(1, None)
     return sorted(tests.values(), key=lambda test: VERDICTS.index(test.verdict))
+
+
+def _judged(
+    evaluation: Evaluation, target: Target, site: str, rival: Rival, overall: float
+) -> RivalTest | None:
+    """Return how the site fares against one rival, or None if it cannot be asked to add to it."""
+    scores, left = evaluation.model[target.name], rival.remainders.get(target.name)
+    window = rival.name if isinstance(rival.name, int) else None
+    if left is None or left.has_faded:
+        return None
+    if left.is_nothing or _is_read_perfectly(evaluation, target, rival.name):
+        outcome = Outcome.FIXED
+        if target.follows_belief and not window:
+            outcome = Outcome.UNTESTED  # that is a limit of the process, not of the model
+        elif rival.coverage < 0.5:
+            outcome = Outcome.UNDECIDED  # the rows with a match may be unlike the rest
+        return RivalTest(rival.name, outcome, None, rival, fixes_target=True)
+    if rival.name not in scores[site].given:
+        return None
+
+    families = evaluation.families(target.name, site).values()
+    losses = [[draw.given[rival.name] for draw in draws] for draws in families]
+    gain = gain_over(scores[site].given[rival.name], losses, left.baseline, len(scores))
+    outcome = _outcome(gain, overall)
+    # A readout that leaves far less than the rival's ideal observer does is surely more than that
+    # rival. Least squares on one-hots can miss this, where classes lie along a line.
+    error = scores[site].tested.sum() / evaluation.dataset.baseline(target.name).tested.sum()
+    is_clear = bool(error < left.share / 4)
+    is_understated = is_clear and target.is_classes
+    if outcome.fails and is_understated and rival.name not in (HISTORY.name, TOGETHER):
+        outcome = Outcome.UNDECIDED
+    if window and outcome is not Outcome.ADDS:
+        lacks_rows = rival.power < _FULL_POWER
+        is_weak = lacks_rows or (window > SHORT_WINDOW and outcome is Outcome.NO_GAIN)
+        if is_weak and not target.follows_belief:
+            outcome = Outcome.UNDECIDED
+        is_optional = not _is_needed(window, evaluation.dataset.rows)
+        if outcome is Outcome.UNDECIDED and lacks_rows and is_optional:
+            outcome = Outcome.UNTESTED
+    is_slight = outcome is Outcome.ADDS and gain.value < SOLID_GAIN and not is_understated
+    return RivalTest(rival.name, outcome, gain, rival, is_slight=is_slight, is_clear=is_clear)
+
+
+def _is_needed(window: int, rows: Rows) -> bool:
+    """Return whether more rows would let this short window be tested, so that a finding waits."""
+    return window <= SHORT_WINDOW and 0 < rows.n_symbols**window <= SAMPLE_ROWS
 
 
 def _outcome(gain: Gain, overall: float) -> Outcome:

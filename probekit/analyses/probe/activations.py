@@ -68,7 +68,7 @@ def probe_activations(
     pool: str | Sequence[str] | None = None,
     classes: ClassesSpec = None,
     groups: Any = None,
-    untrained: Sequence[Mapping[str, Any]] | None = None,
+    untrained: Sequence[Any] | None = None,
     lengths: Sequence[int] | None = None,
     mask: Any = None,
     causal: bool = True,

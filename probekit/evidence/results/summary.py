@@ -24,6 +24,7 @@ from probekit.evidence.controls import (
     UNTRAINED,
 )
 from probekit.evidence.evaluation import Evaluation
+from probekit.evidence.rivals import TOGETHER
 from probekit.evidence.sources import GIVEN
 from probekit.evidence.statistics import Gain, has_one_draw
 from probekit.evidence.targets import Target
@@ -211,6 +212,8 @@ class SiteSummary:
             return (
                 f"{words} and the position" if test.rival and test.rival.knows_position else words
             )
+        if test.name == TOGETHER:
+            return f"{HISTORY.words} with a table of the nearest few"
         return next(control.words for control in CONTROLS if control.name == test.name)
 
     def _fixed(self, test: RivalTest) -> str:

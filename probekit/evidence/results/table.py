@@ -12,6 +12,7 @@ from probekit.evidence.class_scores import balanced_accuracy, macro_f1
 from probekit.evidence.controls import CONTROLS, HISTORY, NEXT_TOKEN, POSITION, UNTRAINED
 from probekit.evidence.evaluation import Evaluation, mean_r2
 from probekit.evidence.readouts.features import CONCAT
+from probekit.evidence.rivals import TOGETHER
 from probekit.evidence.statistics import Gain, r2_interval
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import (
@@ -94,9 +95,9 @@ def _tests(tests: SiteTests) -> dict[str, Any]:
         "window": recent and (recent.name if isinstance(recent.name, int) else 1),
         **figures("window_", recent.gain if recent else None),
     }
-    for control in (POSITION, HISTORY, NEXT_TOKEN):
-        test = tests.against(control.name)
-        line |= figures(f"{control.name}_", test.gain if test else None)
+    for name in (POSITION.name, HISTORY.name, TOGETHER, NEXT_TOKEN.name):
+        test = tests.against(name)
+        line |= figures(f"{name}_", test.gain if test else None)
     return line
 
 
@@ -148,6 +149,7 @@ position_gain, window_gain, history_gain, next_token_gain: the same gain over un
 once all that the position, the last `window` tokens, a linear function of the tokens or the true \
 next prediction explains is removed from both the site and the target. Their p-values are for \
 one site.
+together_gain: the same for that linear function and a table of up to three tokens, both at once.
 memory: the site adds to this many recent tokens, and to every smaller number.
 verdict: not_learned or does_not_predict; else the name of the first rival that the site does not \
 add to; else inconclusive if a test is undecided; else held if R² is surely over {WHOLE_R2}, \
