@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,9 @@ from torch import nn
 
 import probekit as pk
 from probekit.analyses.localise.attention import decay_table, predicted_decay
-from probekit.analyses.localise.components import _reaches
+from probekit.analyses.localise.components import _reaches, ablation_means
+from probekit.data.rows import every_position
+from probekit.evidence.readouts.features import Features
 from probekit.models.wrapping.replay import run_each
 from tests.analyses.copying import ENTROPY, LENGTH, copier, echo, previous
 from tests.models.modules import Encoder, built
@@ -186,3 +189,15 @@ def test_a_result_takes_the_short_name_of_a_site():
     np.testing.assert_array_equal(probe.readout(short).coef_, probe.readout(full).coef_)
     with pytest.raises(pk.ProbekitError, match="Unknown site"):
         spectrum.view_3d("blocks.0.head.0")
+
+
+def test_huge_activations_at_the_first_token_are_not_spread_over_the_others():
+    model, site = pk.transformer(MESS3, **SMALL), "hook_embed"
+    rows = every_position([*MESS3.sample(30, 4).tokens, np.array([0, 1, 2, 0, 1])], 3)
+    x = rows.gather(lambda tokens: model.activations(tokens, site)[site]).astype(float)
+    x[rows.position == 0] += 100 * np.abs(x).max()
+    with mock.patch("probekit.analyses.localise.components.activations_at") as activations_at:
+        activations_at.return_value = Features.of({site: x})
+        mean = ablation_means(model, rows, Features({site: 8}), keep_position=True)[site]
+    np.testing.assert_allclose(mean.values[1], x[rows.position == 1].mean(axis=0))
+    np.testing.assert_allclose(mean.values[4], x[rows.position >= 3].mean(axis=0))

@@ -30,7 +30,9 @@ from probekit.models.wrapping.replay import run_each
 _MAX_LOGITS = 2**24  # held at once
 _CACHED_LOGITS = 2**18
 _LEAST_LOG = -1e4  # stands for the log of 0, so that 0 log 0 is 0
-_ALL_POSITION = 0.99  # the share of its variance that makes a component little but position
+# The share of its variance that makes a component nothing but position. A language model's huge
+# activations at the first token can make up 99% of an ordinary head's.
+_ALL_POSITION = 1 - 1e-6
 _LEAST_SEQUENCES = 5  # with fewer at a position, their mean is too like each of them
 Estimate = tuple[float, float, float]  # a figure, and the ends of its 95% interval
 _UNKNOWN = (np.nan, np.nan, np.nan)
@@ -81,7 +83,7 @@ def ablation_means(
 
     The mean at each position disturbs a model least. But it keeps whatever the position fixes, and
     so cannot show that to be needed. The mean over all positions is used without `keep_position`,
-    for a site that is little but position, and at a position that few sequences reach.
+    and for a site that is nothing but position. Late positions that few sequences reach are pooled.
     """
     mass = np.bincount(rows.position, rows.weight)
     means = {site: np.zeros((len(mass), width)) for site, width in features.widths.items()}
@@ -94,15 +96,16 @@ def ablation_means(
             x = to_numpy(x).astype(float)
             means[site] += averaging @ x
             squares[site] += rows.weight[part] @ np.einsum("md,md->m", x, x)
-    is_rare = (np.rint(mass * rows.n_tokens) < _LEAST_SEQUENCES) & (rows.source != "enumerated")
+    is_common = (np.rint(mass * rows.n_tokens) >= _LEAST_SEQUENCES) | (rows.source == "enumerated")
+    last_common = max(int(is_common.sum()) - 1, 0)
     chosen = {}
     for site, by_position in means.items():
         overall = mass @ by_position
         between = mass @ np.square(by_position - overall).sum(axis=1)
         is_position = between > _ALL_POSITION * (squares[site] - overall @ overall)
-        is_kept = keep_position and not is_position and not is_rare.all()
-        by_position[is_rare | (not is_kept)] = overall
-        chosen[site] = Mean(by_position, is_kept)
+        first = last_common if keep_position and not is_position else 0
+        by_position[first:] = np.average(by_position[first:], axis=0, weights=mass[first:])
+        chosen[site] = Mean(by_position, first > 0)
     return chosen
 
 
