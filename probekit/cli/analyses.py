@@ -42,6 +42,10 @@ _Process = Annotated[
     str | None, typer.Option(help="mess3, mess3:x=0.15,alpha=0.6, S3, or a process file.")
 ]
 _Data = Annotated[str | None, typer.Option(metavar="FILE", help="Your own sequences.")]
+_Texts = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Texts for the model's tokenizer: CSV, JSON Lines, CoNLL-U."),
+]
 _Activations = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="In place of a model, as in `probekit activations`."),
@@ -72,6 +76,8 @@ def analysis_command(section: str) -> Callable[..., None]:
     if "data" in takes:
         own.append(parameter("data", _Data))
         keys |= _reading_keys() | (_label_keys() if "labels" in takes else {})
+    if "texts" in takes:
+        own.append(parameter("texts", _Texts))
     if section == "probe":
         own += [parameter("activations", _Activations), parameter("tokens", _Tokens)]
         words += "\n\nWith neither --process nor labels, the process is read from the model."
@@ -173,10 +179,12 @@ def _model_task(section: str, given: dict[str, Any]) -> Task:
     reading = _among(given, [*_reading_keys(), *_label_keys()])
     if "data" in given:
         task["data"] = {"path": given["data"], "held_back": 0, **reading}
-    elif reading:
+    if "texts" in given:
+        task["texts"] = {"path": given["texts"], **reading}
+    if reading and not task.keys() & {"data", "texts"}:
         flag = next(iter(reading)).replace("_", "-")
         raise ProbekitError(f"--{flag} goes with your own sequences. Name those with --data.")
-    if section == "probe" and "process" not in task and not given.keys() & _LABELS:
+    if section == "probe" and "process" not in task and not given.keys() & {"texts", *_LABELS}:
         if given.keys() & {"groups", "groups_column"}:
             raise ProbekitError("Groups need labels or a --process. Name one of those too.")
         task = {"extract": _among(own, ["length"])} | task
@@ -232,7 +240,7 @@ def _follow_training(task: Task, section: str) -> None:
     follower, own = ANALYSES[section].over_training, task[section]
     if follower is None or not is_series(task["model"].get("path")):
         return
-    targets = [own.get("target"), task.get("data", {}).get("label_column")]
+    targets = [own.get("target"), task.get("texts", task.get("data", {})).get("label_column")]
     if follower == section:
         own["checkpoints"] = True
     elif any(isinstance(target, list) for target in targets):

@@ -156,7 +156,7 @@ def set_up(
         has_predictions=has_predictions,
         embedding=embedding_of(model, rows),
         identity=ModelIdentity(fingerprint(as_given), model.symbols, not is_whole),
-        notes=[n for n in model.assumptions if not (dataset.texts and n == model.bos_note)],
+        notes=model.assumptions_for(texts=dataset.texts is not None),
         settings={
             "training_targets": model.training_objective or "unknown",
             **({} if model.causal else {"reading": model.reading}),

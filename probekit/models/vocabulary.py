@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from probekit.errors import ProbekitError, require_int
+from probekit.errors import ProbekitError, notify, require_int
 from probekit.processes.process import Process
 
 
@@ -77,6 +77,15 @@ class HasVocabulary:
         """Record a choice made for the user, unless it is recorded already."""
         if sentence not in self.assumptions:
             self.assumptions += (sentence,)
+
+    def assumptions_for(self, texts: bool) -> list[str]:
+        """Return the choices that bear on reading texts, or else on reading ids."""
+        return [note for note in self.assumptions if not (texts and note == self.bos_note)]
+
+    def announce_assumptions(self) -> None:
+        """Warn of the choices. One that texts do not need waits for a result that reads ids."""
+        if notes := self.assumptions_for(texts=self.symbols is None):
+            notify(" ".join(notes))
 
     def load_tokenizer(self) -> Any:
         """Return the Hugging Face tokenizer that belongs to the network."""

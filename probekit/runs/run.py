@@ -183,7 +183,7 @@ def _analyses(task: Mapping[str, Any]) -> list[str]:
 
 def _needing_extraction(task: Mapping[str, Any]) -> list[str]:
     """The analyses that will use the process that [extract] finds, for want of any other."""
-    has_labels = task.get("data", {}).keys() & {"labels", "label_column"}
+    has_labels = "texts" in task or task.get("data", {}).keys() & {"labels", "label_column"}
     if "extract" not in task or task.keys() & {"process", "fit_hmm", "train"} or has_labels:
         return []
     return [section for section in _analyses(task) if ANALYSES[section].needs_process]

@@ -30,7 +30,7 @@ Options = dict[str, Any]
 Keys = dict[str, inspect.Parameter]
 
 # These run in this order. Then come training, and the analyses in the order of the file.
-PREPARATIONS = ("process", "data", "fit_hmm", "model")
+PREPARATIONS = ("process", "data", "texts", "fit_hmm", "model")
 SECTIONS = (*PREPARATIONS, "train", *ANALYSES)
 WITH_RESULTS = ("fit_hmm", "train", *ANALYSES)
 
@@ -48,7 +48,8 @@ class Run:
         ignores_copies: Whether sequences are held back one by one, even where they are copies.
         data: The user's sequences, for fitting and training.
         held_back: The share of them that is kept for measuring and probing.
-        labelling: The `labels=` and `groups=` that go with `analysed_data`.
+        texts: The user's texts, in place of sequences.
+        labelling: The `labels=` and `groups=` that go with `analysed_data` or `texts`.
         notes: Warnings about the run as a whole, which the leading result will carry.
         models_seen: By section, the seed and fingerprint of each model that came from outside.
     """
@@ -64,6 +65,7 @@ class Run:
     model: Model | None = None
     data: Any = None
     held_back: Any = None
+    texts: Any = None
     labelling: Options = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -5,10 +5,12 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from sklearn.decomposition import PCA
 from sklearn.metrics import f1_score, r2_score, roc_auc_score
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 import probekit as pk
+from probekit.cli.main import main
 from probekit.evidence.dataset import Request
 from probekit.evidence.setup import set_up
 
@@ -200,3 +202,52 @@ def test_one_label_a_sequence_works_on_ids_and_on_stored_activations():
     pd.testing.assert_series_equal(live.table["r2"], stored.table["r2"], atol=1e-4)
     mean, first = live.table["r2"]
     assert mean > 0.9 and first < 0.3
+
+
+@pytest.mark.parametrize(("kind", "pool"), [("causal", "mean"), ("encoder", "first")])
+def test_localise_pools_every_read(models_by_kind, kind, pool):
+    """Its own passes, which split and ablate the readout, must agree with the probe's."""
+    texts, options = [(words * 2)[:4] for words in WORDS[:40]], {"site": SITE, **QUICK}
+    sizes = [[len(word) / 3 for word in words] for words in texts]
+    result = pk.localise(models_by_kind[kind], texts=texts, labels=sizes, pool=pool, **options)
+    assert result.r2 > 0.2 and result.table["r2"].iloc[0] == pytest.approx(result.r2, abs=1e-4)
+    if kind == "causal":
+        assert result.table["share"].sum() == pytest.approx(1, abs=1e-4)
+    with pytest.raises(pk.ProbekitError, match="one pool"):
+        pk.localise(models_by_kind[kind], texts=TEXTS, labels=ENDS_IN_S, pool=["mean", "last"])
+
+
+@pytest.mark.parametrize(("kind", "pool"), [("causal", None), ("encoder", "mean")])
+def test_the_spectrum_of_texts_is_that_of_their_activations(models_by_kind, kind, pool):
+    model = models_by_kind[kind]
+    result = pk.spectrum(model, texts=TEXTS, pool=pool, sites=SITE, **QUICK)
+    x = np.vstack([POOLS.get(pool, np.array)(by_hand(model, text)[1]) for text in TEXTS])
+    expected = PCA().fit(x).explained_variance_ratio_.cumsum()
+    np.testing.assert_allclose(result.explained[SITE][:10], expected[:10], atol=1e-4)
+
+
+def test_a_command_reads_texts_labels_and_groups(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model.network.save_pretrained("model")
+    model.tokenizer.save_pretrained("model")
+    who = [f"speaker {number // 2}" for number in range(80)]
+    table = pd.DataFrame({"said": TEXTS, "plural": ENDS_IN_S, "who": who})
+    table.to_csv("texts.csv", index=False)
+    table.to_json("texts.jsonl", orient="records", lines=True)
+
+    def command(analysis, file, options=""):
+        with pytest.raises(SystemExit):
+            main(f"{analysis} model --texts {file} --column said --quiet {options}".split())
+        return "".join(capsys.readouterr())
+
+    options = f"--groups-column who --pool mean --site {SITE} --untrained-draws 2 --out out"
+    assert "BOS" not in command("probe", "texts.csv", f"--label-column plural {options}")
+    expected = pk.probe(
+        model, texts=TEXTS, labels=ENDS_IN_S, groups=who, pool="mean", sites=SITE, **QUICK
+    )
+    found = pk.load_result("out")
+    assert found.settings["groups"] == 40
+    np.testing.assert_allclose(found.table["log_loss"], expected.table["log_loss"], atol=1e-6)
+    assert "d95" in command("spectrum", "texts.jsonl", "--untrained-draws 2")
+    assert "--label-column" in command("probe", "texts.csv")
+    assert "does not go with" in command("probe", "texts.csv", "--label-column y --process mess3")

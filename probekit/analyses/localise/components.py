@@ -160,7 +160,7 @@ def ablate(
     """Replace each site of `means` in turn by its mean, all along the sequence, and score that."""
     dataset = readout.dataset
     rows, process, targets = dataset.rows, dataset.process, dataset.target_sets[0]
-    target = dataset.targets[0]
+    (target,), (pool,) = dataset.targets, rows.pools
     scores = {site: targets.empty_score(target) for site in (None, *means)}
     some_logits = model.run(rows.prefix(0)).logits
     n_outputs = 1 if some_logits is None else some_logits.shape[-1]
@@ -175,7 +175,7 @@ def ablate(
         part, reference = batch.rows, None
         runs = run_each(model, batch.tokens, readout.site, edits)
         for (site, score), (logits, activations) in zip(scores.items(), runs, strict=True):
-            found = readout(batch.pick(activations[readout.site]), part)
+            found = readout(batch.pooled(activations[readout.site], pool), part)
             if target.is_classes:  # floored, so that one confident mistake has a finite loss
                 found = softmax(found, axis=1).clip(min=1 / (len(rows) * target.width))
             targets.record(score, target, part, found)

@@ -43,7 +43,9 @@ def localise(
     process: Process | None = None,
     *,
     target: str | Any = "beliefs",
+    texts: Any = None,
     labels: Any = None,
+    pool: str | None = None,
     classes: ClassesSpec = None,
     groups: Any = None,
     mask: Any = None,
@@ -67,12 +69,15 @@ def localise(
         model: A transformer: probekit's, or a live transformer-lens or Hugging Face one. It is not
             changed.
         process: Supplies the sequences, the beliefs and the ideal predictions. Without one, pass
-            `data`; the unedited model's predictions then stand in for the ideal ones.
+            `texts` or `data`; the unedited model's predictions then stand in for the ideal ones.
         target: One target, as in `probe`: a name, or a function of the tokens.
-        labels: One for each token of `data`, as in `probe`.
+        texts: Strings, lists of words or conversations, as in `probe`.
+        labels: One for each text or sequence, or for each of its words or tokens.
+        pool: One of "last", "first" and "mean", as in `probe`. Each component is pooled likewise,
+            and the predictions are those made at the last token of the text or word.
         classes: Whether the target is classes, as in `probe`. Their logits are what is split.
-        groups: A name for each sequence of `data`. A group is held out whole.
-        mask: True at the positions of `data` to score. A component is ablated at all of them.
+        groups: A name for each text or sequence. A group is held out whole.
+        mask: True where a label is to be used. A component is ablated at every position.
         site: Where in the residual stream to take the readout. By default, after the last block.
         length: The longest prefix, with the default of `probe`.
         data: Your own sequences, in place of the process's.
@@ -87,8 +92,10 @@ def localise(
     """
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
-        seed=seed,
+        seed=seed, texts=texts, pool=pool,
     )  # fmt: skip
+    if not isinstance(pool, str | None):
+        raise ProbekitError(f"localise takes one pool, got {pool!r}. Call it once for each.")
     ready = ready_model(model, process, device)
     site = _checked_site(ready, site)
     components, not_a_sum = _components(ready, site)

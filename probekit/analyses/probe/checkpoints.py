@@ -159,7 +159,9 @@ def probe_checkpoints(
     process: Process | None = None,
     *,
     target: str | Any = "beliefs",
+    texts: Any = None,
     labels: Any = None,
+    pool: str | Sequence[str] | None = None,
     classes: ClassesSpec = None,
     groups: Any = None,
     mask: Any = None,
@@ -191,7 +193,7 @@ def probe_checkpoints(
     """
     request = Request(
         process=process, target=target, labels=labels, classes=classes, groups=groups, mask=mask,
-        protocol=protocol, seed=seed,
+        protocol=protocol, seed=seed, texts=texts, pool=pool,
     )  # fmt: skip
     series = Checkpoints.opened(
         checkpoints, same_sites=True, config=config, bos=bos, token_ids=token_ids, causal=causal,

@@ -52,6 +52,8 @@ def spectrum(
     sites: str | Sequence[str] | None = None,
     length: int | None = None,
     data: Any = None,
+    texts: Any = None,
+    pool: str | Sequence[str] | None = None,
     max_rows: int = 20_000,
     directions: int | None = None,
     untrained: Any = None,
@@ -73,16 +75,20 @@ def spectrum(
     Args:
         model: A model or a checkpoint's path. For the figures across training too: a folder of
             checkpoints, a run folder, the result of `train`, or a mapping from step to model.
-        process: Supplies the sequences and the beliefs. Without one, pass `data`.
+        process: Supplies the sequences and the beliefs. Without one, pass `texts` or `data`.
         sites: Where to read. Each block's output by default. The tests are at the last.
+        pool: Makes one point of each whole text or sequence, from its "last" or "first" token or
+            their "mean". Without it each token is a point, or each word's last token.
         directions: For a product, how many of each factor's leading directions are compared. By
             default, the smaller d95 of the two factors' own beliefs.
         config: For a path, as in `load`; so are `bos`, `token_ids`, `causal` and `dtype`.
 
     The other arguments are those of `probe`, with fewer rows by default.
     """
-    if process is None and data is None:
-        raise ProbekitError("There are no sequences to read. Pass a process, or yours as data=.")
+    if process is None and data is None and texts is None:
+        raise ProbekitError("There are no sequences to read. Pass a process, texts= or data=.")
+    if process is not None and pool is not None:
+        raise ProbekitError("A process is read at each prefix. Leave pool out.")
     if split_concat(sites)[1]:
         raise ProbekitError("A spectrum is of one site at a time. Leave 'concat' out of sites.")
     series = _opened(model, config=config, bos=bos, token_ids=token_ids, causal=causal, dtype=dtype)
@@ -90,7 +96,11 @@ def spectrum(
         set_up, sites=sites, length=length, data=data, max_rows=max_rows, untrained=untrained,
         untrained_draws=untrained_draws, max_memory_gb=max_memory_gb, device=device,
     )  # fmt: skip
-    setup = ready(series.last, Request(process=process, target=None, seed=seed, is_scored=False))
+    request = Request(
+        process=process, target=None, seed=seed, is_scored=False, texts=texts, pool=pool,
+        unit=None if pool is None else "text",
+    )  # fmt: skip
+    setup = ready(series.last, request)
     widths = setup.source.features.widths
     require_int("The width of the widest site", max(widths.values()), 1, MAX_WIDTH)
     return Plan(_run, series, Measurer(setup, max_rows, directions), ready, progress)
@@ -251,8 +261,8 @@ def _warnings(
     most = np.nanmax([*table["d95"], *table["untrained_d95"], *of_beliefs.values()])
     if rows.source != "enumerated" and rows.n_tokens < _TOKENS_A_DIMENSION * most:
         warnings.append(
-            f"{rows.n_tokens:,.0f} tokens are few for counting {most:.0f} dimensions, so d95 may "
-            "be too low. Raise max_rows, or pass more data."
+            f"{rows.n_tokens:,.0f} {rows.unit}s are few for counting {most:.0f} dimensions, so d95 "
+            "may be too low. Raise max_rows, or pass more data."
         )
     return [*warnings, *source.notes, *rows.notes]
 

@@ -20,7 +20,7 @@ class Texts(NamedTuple):
     Attributes:
         texts: Each text, as a string or as a list of words.
         labels: A label for each string, or a list for each list of words. None is a gap. Where
-            several columns were named, a dict has those of each.
+            several columns were named, a dict has those of each. None if no column was named.
     """
 
     texts: list[Any]
@@ -29,7 +29,7 @@ class Texts(NamedTuple):
 
 def read_texts(
     path: PathLike,
-    labels: str | Sequence[str],
+    labels: str | Sequence[str] | None = None,
     *,
     column: str | None = None,
     group: str | Sequence[str] | None = None,
@@ -50,8 +50,6 @@ def read_texts(
         format: As for `read_sequences`. By default the file's ending says which.
     """
     path, names, by = as_path(path), as_names(labels), as_names(group)
-    if not names:
-        raise ProbekitError("Name the column of labels, such as 'upos' or 'label'.")
     try:
         format = format_of(path, format)
         [column] = as_names(column or _WORD_COLUMNS.get(format, "text"))[:1]
@@ -65,7 +63,7 @@ def read_texts(
             found = {k: [[v[row] for row in rows] for rows in sentences] for k, v in found.items()}
     except ProbekitError as error:
         raise about_file(path, error) from error
-    return Texts(texts, found[labels] if isinstance(labels, str) else found)
+    return Texts(texts, found[labels] if isinstance(labels, str) else found or None)
 
 
 def _texts(table: Table, column: str) -> list[Any]:

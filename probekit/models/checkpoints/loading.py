@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from probekit.errors import ProbekitError, notify, require_choice, unknown
+from probekit.errors import ProbekitError, require_choice, unknown
 from probekit.files import PathLike, read_file
 from probekit.models.belief_net import BeliefNet
 from probekit.models.checkpoints import store
@@ -60,8 +60,7 @@ def load(
     model = load_quietly(
         source, config=config, bos=bos, token_ids=token_ids, sites=sites, causal=causal, dtype=dtype
     )
-    if model.assumptions:
-        notify(" ".join(model.assumptions))
+    model.announce_assumptions()
     return model
 
 

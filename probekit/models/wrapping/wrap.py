@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from probekit.errors import ProbekitError, notify, require_int
+from probekit.errors import ProbekitError, require_int
 from probekit.models.model import Model
 from probekit.models.transformer.adapter import Transformer
 from probekit.models.transformer.network import Network
@@ -70,8 +70,7 @@ def wrap(
         model.drop_logits()
     causal = causal and not has_encoder
     model = configured(model, bos=bos, token_ids=token_ids, sites=sites, causal=causal)
-    if model.assumptions:
-        notify(" ".join(model.assumptions))
+    model.announce_assumptions()
     return model
 
 

@@ -57,6 +57,8 @@ def plan_analysis(
     taken = inspect.signature(analysis.function).parameters
     if "data" in taken:
         options["data"] = run.analysed_data
+    if "texts" in taken:
+        options["texts"] = run.texts
     if "labels" in taken:
         options |= run.labelling
     # A process that [extract] found is not set beside the model that it came from.

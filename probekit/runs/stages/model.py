@@ -59,7 +59,7 @@ def build(run: Run, options: Options, seed: int, section: str) -> Model:
     options = dict(options)
     if options["kind"] in ("load", "python"):
         model = from_outside(options, seed)
-        run.notes += model.assumptions
+        run.notes += model.assumptions_for(texts="texts" in run.task)
         if run.folder is not None and section not in run.models_seen:
             run.models_seen[section] = {"seed": seed, "outputs": fingerprint(model)}
         return model
