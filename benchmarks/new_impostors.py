@@ -356,7 +356,7 @@ def judge(name: str, seed: int) -> dict[str, Any]:
     return {"kind": name, "seed": seed, "verdict": result.verdict, "summary": result.summary}
 
 
-def main() -> None:
+def main(kinds: dict[str, Kind] = KINDS) -> None:
     """Print the verdicts by kind, and count the false and the inconclusive ones."""
     parser = argparse.ArgumentParser(description="Judge sites that do not hold their target.")
     parser.add_argument("--seeds", type=int, default=3, help="cases of each kind")
@@ -370,12 +370,12 @@ def main() -> None:
     if args.seeds < 1:
         parser.error("--seeds must be at least 1")
     if args.check:
-        for name, recipe in KINDS.items():
+        for name, recipe in kinds.items():
             print(f"{name:<22} {unexplained(recipe):8.3%} unexplained")
         return
 
     cases = []
-    for name, recipe in KINDS.items():
+    for name, recipe in kinds.items():
         rows = [judge(name, seed) for seed in range(args.seeds)]
         target = "labels" if recipe.process is None else "belief"
         print(f"{name:<22} {target}  " + " | ".join(row["verdict"] for row in rows), flush=True)
