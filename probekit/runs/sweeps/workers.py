@@ -15,6 +15,7 @@ from typing import Any
 
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
+from tqdm import tqdm
 
 from probekit.errors import ProbekitError, ProbekitWarning, notify
 from probekit.runs.run import run_task
@@ -138,5 +139,6 @@ def _end_with_parent(lifeline: Any) -> None:
             lifeline.recv()
         os._exit(1)
 
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which that exit would leak
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to act on
     threading.Thread(target=watch, daemon=True).start()
