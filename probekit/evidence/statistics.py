@@ -49,11 +49,16 @@ class Gain:
         """Return True if the gain is significant, False if there is none, and otherwise None."""
         return True if self.p_value < level else False if self.value <= 0 else None
 
+    @property
+    def with_interval(self) -> str:
+        """The gain and its interval in words, with enough digits that none is rounded up to 1."""
+        ends = self.value, self.low, self.high
+        value, low, high = (f"{x:z.2f}" if x < 0.99 else f"{x:.4f}" for x in ends)
+        return f"gain {value} ({low} to {high})"
+
     def __str__(self) -> str:
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"
-        ends = self.value, self.low, self.high
-        value, low, high = (f"{x:.2f}" if x < 0.99 else f"{x:.4f}" for x in ends)
-        return f"gain {value} ({low} to {high}), {p_value}"
+        return f"{self.with_interval}, {p_value}"
 
 
 def gain_over(

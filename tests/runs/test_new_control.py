@@ -25,7 +25,7 @@ def first_token(monkeypatch):
 
 
 def drawn(figure):
-    (line,) = (line for line in figure.axes[0].lines if line.get_label() == "first token")
+    (line,) = (line for line in figure.axes[0].lines if line.get_label() == "opening")
     return line.get_xdata()
 
 
@@ -35,19 +35,19 @@ def test_it_is_in_a_probes_tables_figure_and_report(tmp_path):
 
     model = pk.recurrent(pk.mess3(), "tanh", d_model=4)
     result = pk.probe(model, pk.mess3(), target=start, length=7, progress=False)
-    assert result.table["first_r2"].min() > 0.999  # the first token fixes this target
-    assert result.shown_table()["first token"].equals(result.table["first_r2"])
-    assert " first token " in repr(result) and "& first token" in result.to_latex()
+    assert result.table["opening_r2"].min() > 0.999  # the first token fixes this target
+    assert result.shown_table()["opening"].equals(result.table["opening_r2"])
+    assert " opening " in repr(result) and "& opening" in result.to_latex()
     assert len(drawn(result.plot("sites"))) == len(result.table)
     page = result.save(tmp_path).read_text("utf-8")
-    assert ">first token</th>" in page and "the start gives away" in page
+    assert ">opening</th>" in page and "the start gives away" in page
 
 
 def test_it_is_in_a_sweeps_tables_figure_and_report(tiny, tmp_path, cells_in_this_process):
     options = {"overrides": {"probe.length": 5}, "workers": 1, "progress": False}
     result = pk.sweep(tiny, {"seed": [0, 1]}, folder=tmp_path / "out", **options)
-    mean = pytest.approx([pd.read_csv(tmp_path / "out/table.csv")["probe.first_r2"].mean()])
+    mean = pytest.approx([pd.read_csv(tmp_path / "out/table.csv")["probe.opening_r2"].mean()])
     for table in (result.spread, result.shown_table(), result.by_site):
-        assert table["first token"].tolist() == mean
+        assert table["opening"].tolist() == mean
     assert drawn(result.plot("controls")).tolist() == mean
-    assert ">first token</th>" in (tmp_path / "out/report.html").read_text("utf-8")
+    assert ">opening</th>" in (tmp_path / "out/report.html").read_text("utf-8")

@@ -93,14 +93,12 @@ class ProbeResult(Result):
     _held_out: HeldOut | None
 
     @property
-    def predictions(self) -> pd.DataFrame:
-        """Each labelled row beside what `site` read there while it was held out."""
-        if self._held_out is None:
-            raise ProbekitError(
-                "A process's prefixes have no table of predictions. See result.points, or call "
-                "result.predict(model, data=tokens)."
-            )
-        return self._held_out.table()
+    def predictions(self) -> pd.DataFrame | None:
+        """Each labelled row beside what `site` read there while it was held out.
+
+        None for a process's own prefixes, of which `points` has a sample.
+        """
+        return None if self._held_out is None else self._held_out.table()
 
     def predict(
         self,

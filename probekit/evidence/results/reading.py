@@ -9,7 +9,7 @@ from probekit.reporting.tables import format_cell as number
 
 
 def reading_check(line: Any) -> Check:
-    """`line` has the probe's `r2`, `untrained_r2`, `history_r2`, `supported` and `verdict`."""
+    """Return that check, from a site's line in the probe's table."""
     passed = None if pd.isna(line["supported"]) else bool(line["supported"])
     if str(line["verdict"]) == "not_learned":  # also where a control leaves nothing to explain
         passed = False

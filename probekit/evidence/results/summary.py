@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from probekit.evidence.context import (
@@ -162,7 +163,9 @@ class SiteSummary:
             if tests.untrained is None:
                 return "Untrained networks read it perfectly, so no model could beat them."
             if value == "not_learned":
-                return f"It is not shown to beat untrained networks ({_gain(tests.untrained)})."
+                return (
+                    f"It is not shown to beat untrained networks: {tests.untrained.with_interval}."
+                )
             return f"It may beat untrained networks, but {self._too_few(tests.untrained)}."
         if reason == "predictions":
             return (
@@ -198,13 +201,12 @@ class SiteSummary:
         if test.gain is None:
             return f"{start} {self._fixed(test)}, so no model could show more on this target."
         if test.rival is None:
-            return f"{start} it is not shown to beat {rival} ({_gain(test.gain)})."
+            return f"{start} it is not shown to beat {rival}: {test.gain.with_interval}."
         adds = "adds next to nothing"
         if test.outcome is Outcome.NO_GAIN:
             adds = "is not shown to add anything"
-        return (
-            f"{start} beyond {rival} it {adds} that untrained networks lack ({_gain(test.gain)})."
-        )
+        gain = test.gain.with_interval
+        return f"{start} beyond {rival} it {adds} that untrained networks lack: {gain}."
 
     def _rival_words(self, test: RivalTest) -> str:
         if isinstance(test.name, int):
@@ -265,9 +267,7 @@ class SiteSummary:
         if gain is None:
             return Check(name, claim, False, f"{level}, which leaves nothing to explain")
         unit = "in log-loss, " if self.target.is_classes else ""
-        return Check(
-            name, claim, self.tests.supported, f"{level}; {unit}{_tested(gain, gain.p_value)}"
-        )
+        return Check(name, claim, self.tests.supported, f"{level}; {unit}{gain}")
 
     def _predictions(self) -> Check:
         process, error = self.evaluation.dataset.process, self.evaluation.prediction_error
@@ -336,7 +336,7 @@ class SiteSummary:
         if test is None or test.gain is None or test.outcome is Outcome.UNTESTED:
             return Check(name, claim, None, why_not)
         claim = claim if test.rival else f"Beats {rival}"
-        figures = _tested(test.gain, test.gain.uncorrected_p_value)
+        figures = str(replace(test.gain, p_value=test.gain.uncorrected_p_value))
         return Check(name, claim, test.outcome is Outcome.ADDS, figures)
 
     def _whole(self) -> Check:
@@ -349,26 +349,9 @@ class SiteSummary:
         return Check("whole", f"Reads nearly all of the {self._noun}", bool(passed), figures)
 
 
-def _share_of_one(value: float) -> str:
-    """Write a share with enough digits that it is not rounded up to 1."""
-    return f"{value:z.2f}" if value < 0.99 else f"{value:.4f}"
-
-
 def _percent(share: float) -> str:
-    return (
-        f"{max(share, 0):.0%}" if share < 0.895 else f"{share:.1%}" if share < 0.999 else "99.9+%"
-    )
-
-
-def _gain(gain: Gain) -> str:
-    value, low, high = map(_share_of_one, (gain.value, gain.low, gain.high))
-    return f"gain {value}, 95% interval {low} to {high}"
-
-
-def _tested(gain: Gain, p: float) -> str:
-    value, low, high = map(_share_of_one, (gain.value, gain.low, gain.high))
-    p_value = "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
-    return f"gain {value} ({low} to {high}), {p_value}"
+    """Write a share with enough digits that it is not rounded up to 90% or 100%."""
+    return f"{max(share, 0):.0%}" if share < 0.895 else f"{np.floor(1000 * share + 1e-3) / 10:g}%"
 
 
 def _beyond_history(gain: Gain) -> str:
