@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 from numpy.typing import ArrayLike
 
-from probekit.arrays import Floats, to_numpy
+from probekit.arrays import Floats, Ints, to_numpy
 from probekit.errors import ProbekitError
 from probekit.plots.clouds_3d import MARGIN, cloud_3d, page_guides
 from probekit.plots.explorer import Frame, View3D, page_data, shown_rows
-from probekit.plots.projection import Projection
+from probekit.plots.projection import Limits, Projection
 from probekit.plots.projection_3d import Projection3D
 from probekit.plots.style import (
     axes_or_new,
@@ -80,15 +81,27 @@ def _checked(beliefs: ArrayLike, labels: Sequence[str] | None) -> Floats:
 
 
 def cloud(
-    values: ArrayLike, projection: Projection, *, title: str = "", ax: Axes | None = None
+    values: ArrayLike,
+    projection: Projection,
+    *,
+    title: str = "",
+    limits: Limits | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Values [n, k] in a projection, each in the colour of its row's true value."""
+    """Draw values [n, k] in a projection, each in the colour of its row's true value.
+
+    Where the true values are few, a ringed dot marks the mean of each one's rows.
+    """
     ax = axes_or_new(ax, size=(4.0, 3.9))
     xy = projection(values)
     order = np.random.default_rng(0).permutation(len(xy))  # so that no colour is always on top
     x, y = xy[order].T
-    ax.scatter(x, y, c=projection.colours[order], zorder=2, **marker_for(xy))
-    (left, bottom), (right, top) = projection.limits
+    marker = marker_for(xy)
+    points = ax.scatter(x, y, c=projection.colours[order], zorder=2, **marker)
+    if projection.which is not None:
+        points.set(sizes=[min(marker["s"], 4)], alpha=0.5)
+        _mark_means(xy, projection.which, projection.colours, ax)
+    (left, bottom), (right, top) = limits or projection.limits_round([values])
     headroom = 0.12 * bool(projection.corner_labels)  # keeps the top label clear of the title
     ax.set(xlim=(left, right), ylim=(bottom, top + headroom))
     set_title(ax, title)
@@ -113,12 +126,20 @@ def cloud(
     return ax
 
 
+def _mark_means(xy: Floats, which: Ints, colours: Floats, ax: Axes) -> None:
+    x, y = (np.bincount(which, along) / np.bincount(which) for along in xy.T)
+    first = np.unique(which, return_index=True)[1]
+    size = (0.45 * mpl.rcParams["font.size"]) ** 2
+    ax.scatter(x, y, s=size, c=colours[first], edgecolors="black", linewidths=0.4, zorder=3)
+
+
 def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Figure:
     """Draw several readouts of the same rows, by title, up to five abreast."""
     figure, axes = panels_in_rows(len(clouds), 5, (2.8, 3.0))
     figure.set_layout_engine("compressed")  # leaves room for titles round axes of fixed aspect
+    limits = projection.limits_round(clouds.values())
     for ax, (title, values) in zip(axes, clouds.items(), strict=True):
-        cloud(values, projection, title=title, ax=ax)
+        cloud(values, projection, title=title, limits=limits, ax=ax)
         if not ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             ax.set_ylabel("")
             ax.tick_params(labelleft=False)

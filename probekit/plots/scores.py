@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,11 +54,13 @@ def site_scores(
     ax.plot(place(table[score]), line, "o", color=PALETTE[0], markersize=8, label="model", zorder=3)
     # Each control has a height of its own, so that none hides another that ties.
     heights = np.linspace(-0.36, 0.36, len(controls) + len(controls) % 2)
-    for index, (column, name) in enumerate(controls.items(), 1):
+    # The first colour and marker are the model's alone.
+    styles = zip(cycle(PALETTE[1:]), cycle([*MARKERS[1:], "<", ">"]), heights)
+    for (column, name), (colour, marker, height) in zip(controls.items(), styles, strict=False):
         if table[column].notna().any():
-            y, colour = line + heights[index - 1], PALETTE[index % len(PALETTE)]
+            y = line + height
             ax.plot(
-                place(table[column]), y, MARKERS[index % len(MARKERS)], label=literal(name),
+                place(table[column]), y, marker, label=literal(name),
                 color=colour, markerfacecolor="none", markersize=6,
             )  # fmt: skip
             if (spread := column.removesuffix("_r2") + "_sd") in table:
@@ -178,10 +181,11 @@ def confusion_matrix(shares: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 
 
 def distance_scatter(
-    readout: ArrayLike, others: Mapping[str, ArrayLike], *, titles: Sequence[str]
+    readout: ArrayLike, others: Mapping[str, ArrayLike], *, titles: Sequence[str], heading: str
 ) -> Figure:
-    """Pairwise distances between readouts, against those between things that they might be."""
-    figure, axes = panels(1, len(others), size=(3.7, 3.2), sharey=True)
+    """Draw distances between readouts, against those between things that they might be."""
+    figure, axes = panels(1, len(others), size=(3.7, 3.4), sharey=True)
+    figure.suptitle(literal(heading, 90), fontsize="medium", wrap=True)
     for ax, (name, values), title in zip(axes, others.items(), titles, strict=False):
         x, y = pdist(values), pdist(readout)
         ax.scatter(x, y, s=2, alpha=0.15, color=PALETTE[0], linewidths=0, rasterized=True)

@@ -4,6 +4,7 @@ from matplotlib.figure import Figure
 from scipy.spatial.distance import pdist
 
 import probekit as pk
+from probekit.plots.beliefs import side_by_side
 from probekit.plots.projection import Projection
 from probekit.plots.projection_3d import Projection3D
 
@@ -48,3 +49,21 @@ def test_beliefs_go_on_the_users_own_3d_axes(make):
     assert pk.plots.simplex(make().sample(20, 5).beliefs, ax=ax) is ax
     points = np.array(ax.collections[0]._offsets3d).T
     assert points.shape == (100, 3) and np.linalg.norm(points, axis=1).max() == pytest.approx(1)
+
+
+def test_each_of_rrxors_beliefs_has_a_place_and_a_colour_of_its_own():
+    beliefs = pk.rrxor().belief_graph().beliefs
+    view = Projection(beliefs)
+    apart = pdist(view(beliefs))
+    assert apart.min() > 0.015 * apart.max()
+    assert (apart <= pdist(beliefs) + 1e-9).all()  # turned, not stretched
+    assert pdist(view.colours).min() > 0.1
+
+
+def test_a_readout_that_overshoots_is_shown_whole_and_a_wild_one_does_not_shrink_the_rest():
+    beliefs = pk.rrxor().belief_graph().beliefs
+    view, centred = Projection(beliefs), beliefs - beliefs.mean(axis=0)
+    for ax in side_by_side({"true": beliefs, "read": beliefs + 0.6 * centred}, view).axes:
+        assert all(ax.viewLim.contains(*point) for point in ax.collections[0].get_offsets())
+    low, high = view.limits_round([1000 * centred])
+    assert (high - low < 3 * np.ptp(view(beliefs), axis=0)).all()

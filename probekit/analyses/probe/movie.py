@@ -34,10 +34,11 @@ def movie(clouds: Mapping[str, ArrayLike], projection: Projection, seconds: floa
     """Animate the clouds, each under its title and shown for `seconds`."""
     seconds = require_number("seconds", seconds, 0.02, 60)
     figure, (ax,) = panels(size=(4.2, 4.2))
+    limits = projection.limits_round(clouds.values())
 
     def draw(title: str) -> list:
         ax.clear()
-        return [cloud(clouds[title], projection, title=title, ax=ax)]
+        return [cloud(clouds[title], projection, title=title, limits=limits, ax=ax)]
 
     animation = Movie(figure, draw, frames=list(clouds), interval=1000 * seconds)
     animation.frames_per_second = 1 / seconds

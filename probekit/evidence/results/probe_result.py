@@ -39,6 +39,14 @@ from probekit.reporting.tables import format_cell
 _MAX_DRAWN_BELIEFS = 60
 WHERE = "Where is it read best?"
 _SHAPE, _ALONG = "Is the whole shape there?", "Does it hold along the sequence?"
+_DISTANCES_HELD_OUT = (
+    "Each readout is of a prefix that the probe was not fitted on. In sample, as in Shai et al. "
+    "(2024), a wide probe can fit the targets by heart, so their panel can look far better there."
+)
+_DISTANCES_IN_SAMPLE = (
+    "The probe was fitted on these very prefixes, and a wide one can fit their targets by heart. "
+    "Held out, the readouts may follow the next token more closely than the target."
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -232,11 +240,15 @@ class ProbeResult(Result):
         return View3D(data, partial(self._draw_comparison_3d, site))
 
     @property
+    def _is_in_sample(self) -> bool:
+        return bool(self.settings["protocol"] == "in_sample")
+
+    @property
     def score_name(self) -> str:
-        return "in-sample R²" if self.settings["protocol"] == "in_sample" else "held-out R²"
+        return "in-sample R²" if self._is_in_sample else "held-out R²"
 
     def shown_table(self) -> pd.DataFrame:
-        if self.settings["protocol"] == "in_sample":
+        if self._is_in_sample:
             own = {"r2": "in-sample r2", "mse": "in-sample mse"}
             return self._with_controls(own, "r2", {})
         return self._with_controls(
@@ -263,7 +275,7 @@ class ProbeResult(Result):
             "beliefs": Plot(
                 f"{target} beside what the probe reads from {self.site}, from an untrained "
                 "network, and after shuffling the targets. Each point is a prefix, and keeps its "
-                "colour in every panel.",
+                "colour in every panel. Any ringed dot is the mean over one true value's prefixes.",
                 self._draw_comparison,
                 several_panels=True,
             ),
@@ -280,7 +292,8 @@ class ProbeResult(Result):
             ),
             "distances": Plot(
                 f"Distances between readouts at {self.site}, against distances between the true "
-                "targets and between next-token distributions. Untrained networks correlate too.",
+                "targets and between next-token distributions. Untrained networks correlate too. "
+                + (_DISTANCES_IN_SAMPLE if self._is_in_sample else _DISTANCES_HELD_OUT),
                 self._draw_distances,
                 several_panels=True,
                 question=_SHAPE,
@@ -428,7 +441,9 @@ class ProbeResult(Result):
         others = {"true targets": self.points.truth[chosen]}
         if self.points.next_token is not None:
             others["next-token distributions"] = self.points.next_token[chosen]
-        return scores.distance_scatter(self.points.readout[site][chosen], others, titles=titles)
+        heading = f"{site}, {'in sample' if self._is_in_sample else 'held out'}"
+        readout = self.points.readout[site][chosen]
+        return scores.distance_scatter(readout, others, titles=titles, heading=heading)
 
     def _draw_memory(self, site: str | None = None, ax: Axes | None = None) -> Axes:
         site = self._known(site)
