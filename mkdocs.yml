@@ -5,36 +5,34 @@ theme:
   highlightjs: false  # it would load from the network
 nav:
   - index.md
-  - Using probekit:
+  - Probe a known process:
+      - processes.md
+      - models.md
+      - targets.md
+  - Open a checkpoint:
+      - checkpoints.md
+      - wrapping.md
+      - extraction.md
+      - activations.md
+  - Probe text or your own data:
+      - labels.md
+      - sequence-files.md
+      - learning-hmms.md
+  - Read a verdict:
       - results.md
       - method.md
-      - activations.md
-      - targets.md
-      - labels.md
+      - calibration.md
+  - Look inside:
       - interventions.md
-      - dimensions.md
       - localising.md
+      - dimensions.md
       - tracking.md
       - comparing.md
-      - extraction.md
+  - Run experiments:
       - tasks.md
       - sweeps.md
       - publishing.md
-  - Processes and data:
-      - processes.md
-      - own-processes.md
-      - sequence-files.md
-      - learning-hmms.md
-  - Models:
-      - models.md
-      - recurrent.md
-      - groups.md
-      - checkpoints.md
-      - wrapping.md
-      - devices.md
-  - Evidence:
-      - calibration.md
-      - benchmarks.md
+  - Repeat a paper:
       - reproductions/belief-geometry.md
       - reproductions/state-tracking.md
       - reproductions/similarity.md
@@ -42,7 +40,11 @@ nav:
   - Reference:
       - api.md
       - formats.md
+      - benchmarks.md
       - architecture.md
+validation:
+  omitted_files: warn
+  anchors: warn
 markdown_extensions:
   - tables
   - fenced_code

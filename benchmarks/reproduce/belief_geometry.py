@@ -17,10 +17,11 @@ MESS3_MSE = {64000: 0.011825, 640000: 0.008408, 3187200: 0.002481, 629209600: 0.
 
 def main(folder):
     warnings.simplefilter("ignore", pk.ProbekitWarning)
+    stages = pk.probe_checkpoints(folder / "mess3", pk.mess3(), sites=LAST, protocol="in_sample")
     for tokens, published in MESS3_MSE.items():
-        model = pk.load(folder / "mess3" / f"{tokens}.pt")
-        mse = pk.probe(model, pk.mess3(), sites=LAST, protocol="in_sample").table.at[LAST, "mse"]
+        mse = stages.results[tokens].table.at[LAST, "mse"]
         print(f"Mess3 in-sample MSE at {tokens:,} tokens: {mse:.6f} (published {published})")
+    model = pk.load(folder / "mess3")
     print(pk.probe(model, pk.mess3()), end="\n\n")
     print(pk.probe(model, pk.mess3(0.15, 0.6), sites=LAST, max_rows=10_000), end="\n\n")
 
