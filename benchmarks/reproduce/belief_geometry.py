@@ -17,7 +17,14 @@ MESS3_MSE = {64000: 0.011825, 640000: 0.008408, 3187200: 0.002481, 629209600: 0.
 
 def main(folder):
     warnings.simplefilter("ignore", pk.ProbekitWarning)
-    stages = pk.probe_checkpoints(folder / "mess3", pk.mess3(), sites=LAST, protocol="in_sample")
+    stages = pk.probe_checkpoints(
+        folder / "mess3",
+        pk.mess3(),
+        sites=LAST,
+        protocol="in_sample",
+        max_rows=100_000,
+        untrained_draws=1,
+    )
     for tokens, published in MESS3_MSE.items():
         mse = stages.results[tokens].table.at[LAST, "mse"]
         print(f"Mess3 in-sample MSE at {tokens:,} tokens: {mse:.6f} (published {published})")
