@@ -141,6 +141,9 @@ def _plane_that_parts(
 
 
 def _distinct_colours(which: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Return a colour for each number. Steps of the golden ratio keep successive hues far apart."""
+    """Return a colour for each number: evenly spaced hues, with adjacent ones in other shades."""
+    count = which.max() + 1
+    # Steps of the golden ratio deal the hues out, so that successive numbers are far apart.
+    hue = np.argsort(np.arange(count) * 0.618034 % 1).argsort()[which]
     shades = np.array([(0.95, 0.85), (0.9, 0.5), (0.5, 0.95)])  # saturation and brightness
-    return hsv_to_rgb(np.column_stack([which * 0.618034 % 1, shades[which % 3]]))
+    return hsv_to_rgb(np.column_stack([hue / count, shades[hue % 3]]))
