@@ -11,7 +11,7 @@ import pandas as pd
 from probekit.arrays import Floats
 from probekit.data.folds import TRAIN_ONLY
 from probekit.data.rows import Rows
-from probekit.errors import ProbekitError
+from probekit.errors import ProbekitError, notify
 from probekit.evidence.context import inputs
 from probekit.evidence.controls import (
     CONTROLS,
@@ -98,6 +98,8 @@ def predict(
     """Return the probe's reading of each text, word or token. See `ProbeResult.predict`."""
     request = Request(target=None, texts=texts, is_scored=False)
     setup = probe.set_up(model, any_model, request, data=data, max_rows=EVERY_ROW, device=device)
+    for note in setup.dataset.rows.notes:
+        notify(note)
     found, target = probe.read(setup.model, setup.dataset.rows), probe.origin.target
     columns = coordinate_columns("predicted", found, target.labels)
     if target.class_values is not None:

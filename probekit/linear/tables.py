@@ -37,21 +37,35 @@ def held_out_tables(
 
     def looked_up(entry: Ints) -> tuple[Floats, Floats]:
         own_fold = np.unique(entry * (fold.max() + 2) + fold + 1, return_inverse=True)[1]
-        others = totals(entry) - is_held_out[:, None] * totals(own_fold)
-        counts = others[:, :1]
-        return counts, others[:, 2:] / np.where(counts > 0, others[:, 1:2], np.inf)
+        others = totals(own_fold)
+        others *= -1.0 * is_held_out[:, None]
+        others += totals(entry)
+        counts, means = others[:, 0], others[:, 2:]
+        means /= np.where(counts > 0, others[:, 1], np.inf)[:, None]
+        return counts, means
 
-    def loss(predicted: Floats) -> float:
+    def best_step(predicted: Floats, change: Floats, counts: Floats) -> Floats:
+        """Return how far each row should go towards the finer table, under the best prior. [R]"""
+        steps = counts / (counts + np.array(_PRIORS)[:, None])
         if are_classes:
-            return float(-scored @ np.log(np.einsum("rk,rk->r", predicted, y).clip(min=1e-300)))
-        return float(np.einsum("r,rk,rk->", scored, predicted - y, predicted - y))
+            chances = _dots(predicted, y) + steps * _dots(change, y)
+            losses = -np.log(chances.clip(min=1e-300))
+        else:  # |predicted + step change - y|², less the term that no step changes
+            slope = _dots(change, predicted) - _dots(change, y)
+            losses = 2 * steps * slope + steps**2 * _dots(change, change)
+        return steps[(losses @ scored).argmin()]
 
     predicted = looked_up(np.zeros(len(y), np.int64))[1]
     for entry in keys:
-        counts, means = looked_up(entry)
-        change = means - predicted
-        predicted = min((predicted + counts / (counts + n) * change for n in _PRIORS), key=loss)
+        counts, change = looked_up(entry)
+        change -= predicted
+        change *= best_step(predicted, change, counts)[:, None]
+        predicted = np.add(change, predicted, out=change)
         # As in the logistic readout, a class never seen costs what one row among all would.
         yield predicted.clip(min=1 / y.size) if are_classes else predicted
-        if scored @ (counts[:, 0] > 0) < _LEAST_SEEN * scored.sum():
+        if scored @ (counts > 0) < _LEAST_SEEN * scored.sum():
             return
+
+
+def _dots(a: Floats, b: Floats) -> Floats:
+    return np.einsum("rk,rk->r", a, b)
