@@ -94,7 +94,7 @@ def test_a_one_block_transformer_works_the_belief_out_again_from_its_cache():
     assert [(check.name, check.passed) for check in result.checks] == [
         ("moves_future", True), ("sufficient", True), ("carried", False),
     ]  # fmt: skip
-    assert "worked out again" in result.checks[-1].figures
+    assert "worked out again" in result.summary.splitlines()[0]
 
 
 def test_a_cache_that_does_not_fit_is_left_out_of_the_default_sites():

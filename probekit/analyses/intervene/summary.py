@@ -20,6 +20,7 @@ USED, NEXT_TOKEN_PART, NOT_SHOWN = "used", "next_token_part", "not_shown"  # the
 
 _LEAST_COST = 1e-3  # nats
 _ENOUGH = 0.9  # of what the donor's memory closes, for a memory rebuilt from the target alone
+_MOST = 0.5  # of the KL
 _PREDICTIONS = {"next": "the next prediction", "later": "later predictions"}
 _THINGS = {
     "beliefs": "the belief",
@@ -32,6 +33,8 @@ _CONTROLS = {
     "other_closed": "steering to another value",
     "average_closed": "steering to its mean",
 }
+
+Answer = tuple[Check, str]  # a test, and what it adds to the opening sentence
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,15 +87,8 @@ class Summary:
             erasing = "" if pd.isna(cost) else f" costs {nats} nats to erase,"
             clauses.append(f"at {site}, {thing} {read},{erasing} and {self._use(site, target)}")
         if memory:
-            moves, *more = self._questions(target)
-            answers = [
-                _word(moves.passed, "moves the future", "is not shown to move the future",
-                      "has no verdict on use"),
-                *(_ANSWERS[check.name][check.passed] for check in more if check.passed is not None),
-            ]  # fmt: skip
-            listed = " and ".join(
-                [", ".join(answers[:-1]), answers[-1]] if answers[1:] else answers
-            )
+            *first, last = (answer for _, answer in self._questions(target) if answer)
+            listed = f"{', '.join(first)}{',' * (len(first) > 1)} and {last}" if first else last
             clauses.append(f"{_in(memory[0])}, {'it' if clauses else thing} {listed}")
         return clauses
 
@@ -104,21 +100,21 @@ class Summary:
             return "is not shown to be used"
         if use == NEXT_TOKEN_PART and target == "beliefs":
             return "its next-token part is used"
-        passed = [p for p in _PREDICTIONS if _decided(self._line(site, target, p)["used"])]
-        return f"is used for {' and '.join(_PREDICTIONS[p] for p in passed)}"
+        lines = {words: self._line(site, target, name) for name, words in _PREDICTIONS.items()}
+        return "is used for " + " and ".join(
+            f"{words} ({_share(line['closed'])} of the KL)"
+            for words, line in lines.items()
+            if _decided(line["used"])
+        )
 
     def _count(self, target: str) -> str:
         use = self.table.xs(target, level="target")["use"]
         whole, part = (int((use == value).sum()) for value in (USED, NEXT_TOKEN_PART))
         if len(use) == 1 or not whole + part:
             return ""
-        if not part:
-            return f"{_capitalised(_thing(target))} is used at {whole} of the {len(use)} sites."
-        further = f", and beyond it at {whole}" if whole else " alone"
-        return (
-            f"Of the {len(use)} sites, {_thing(target)} is used at {part} for the next prediction"
-            f"{' alone' * bool(whole)}{further}."
-        )
+        limit = f", at {part} of them for the next prediction alone" if part else ""
+        thing = _capitalised(_thing(target))
+        return f"{thing} is used at {whole + part} of the {len(use)} sites{limit}."
 
     def _checks_of(self, target: str) -> list[Check]:
         site, memory, checks = self.leading[target], self.settings["memory"], []
@@ -129,26 +125,19 @@ class Summary:
             for name in ["later"] if target == UNEXPLAINED else _PREDICTIONS:
                 claim = f"Steering it moves {_PREDICTIONS[name]}"
                 checks.append(_steering(f"steered_{name}", claim, self._line(site, target, name)))
-        return checks + (self._questions(target) if memory else [])
+        return checks + ([check for check, _ in self._questions(target)] if memory else [])
 
-    def _questions(self, target: str) -> list[Check]:
+    def _questions(self, target: str) -> list[Answer]:
         """Return the tests in the memory. Only the first target is asked to be all of it."""
         site = self.settings["memory"][0]
         line = self._line(site, target)
         moves = _steering("moves_future", f"Moving it {_in(site)} moves the future", line)
+        words = "moves the future", "is not shown to move the future", "has no verdict on use"
+        answers = [(moves, _word(moves.passed, *words))]
         if self.by_block is None or target != next(iter(self.leading)):
-            return [moves]
+            return answers
         parts = self.by_block.xs(target)["later"]
-        return [moves, _sufficient(site, line), _carried(site, moves.passed, parts)]
-
-
-_ANSWERS = {
-    "sufficient": {
-        True: "is all that the model needs of its past",
-        False: "is not shown to be all that the model needs",
-    },
-    "carried": {True: "is carried forward", False: "is not shown to be carried forward"},
-}
+        return [*answers, _sufficient(site, line), _carried(site, moves.passed, parts)]
 
 
 def _erasing(line: Any) -> Check:
@@ -185,28 +174,34 @@ def _steering(name: str, claim: str, line: Any) -> Check:
     return Check(name, claim, _decided(line["used"]), figures)
 
 
-def _sufficient(site: str, line: Any) -> Check:
+def _sufficient(site: str, line: Any) -> Answer:
     claim = "It is all that the model needs of its past"
-    if not line["donor_closed"] >= 0.5:
-        return Check("sufficient", claim, None, _no_yardstick(line["donor_closed"]))
+    if not line["donor_closed"] >= _MOST:
+        return Check("sufficient", claim, None, _no_yardstick(line["donor_closed"])), ""
     figures = (
         f"a {site} rebuilt from it alone closes {_share(line['replaced_closed'])} of the KL, the "
         f"donor's {_share(line['donor_closed'])}, and the mean {site} {_share(line['mean_closed'])}"
     )
-    bar = max(_ENOUGH * line["donor_closed"], line["mean_closed"])
-    return Check("sufficient", claim, bool(line["replaced_low"] > bar), figures)
+    passed = bool(line["replaced_low"] > max(_ENOUGH * line["donor_closed"], line["mean_closed"]))
+    answer = f"is {'' if passed else 'not shown to be '}all that the model needs of its past"
+    return Check("sufficient", claim, passed, figures), answer
 
 
-def _carried(site: str, moves_future: bool | None, closed: pd.Series) -> Check:
-    """`closed` has the share of the KL that each part of the donor's memory closes."""
-    claim = "It is carried forward, and not worked out again from the tokens"
-    if not closed["all"] >= 0.5:
-        return Check("carried", claim, None, _no_yardstick(closed["all"]))
+def _carried(site: str, moves_future: bool | None, closed: pd.Series) -> Answer:
+    """Say where the past is kept, from the share of the KL that each part of the donor's closes."""
+
+    def answer(passed: bool | None, figures: str, words: str = "") -> Answer:
+        claim = "It is carried forward, and not worked out again from the tokens"
+        words = words or _word(passed, "is carried forward", "is not shown to be carried", "")
+        return Check("carried", claim, passed, figures), words if moves_future else ""
+
+    if not closed["all"] >= _MOST:
+        return answer(None, _no_yardstick(closed["all"]))
     if site == STATE:
-        return Check("carried", claim, moves_future, "the state is all that later tokens can read")
-    again = "it is worked out again"
+        return answer(moves_future, "the state is all that later tokens can read")
+    again = "worked out again from the tokens"
     if LATER_BLOCKS not in closed:
-        return Check("carried", claim, False, f"one block's cache is only the tokens, so {again}")
+        return answer(False, "the cache of a single block is only the tokens", f"is {again}")
     first, later, last = closed[["blocks.0", LATER_BLOCKS, LAST_POSITION]]
     figures = (
         f"the donor's cache closes {_share(first)} in block 0, where it is only the tokens, and "
@@ -214,11 +209,10 @@ def _carried(site: str, moves_future: bool | None, closed: pd.Series) -> Check:
     )
     if pd.notna(last):
         figures += f", or {_share(last)} at their last position alone"
-    if first > later:
-        return Check("carried", claim, False, f"{figures}; so for the most part {again}")
+    if first > max(later, _MOST):
+        return answer(False, figures, f"is mostly {again}")
     # Later blocks may hold the tokens too. What they hold at the last position was carried there.
-    passed = None if pd.isna(last) else moves_future and bool(last >= 0.5)
-    return Check("carried", claim, passed, figures)
+    return answer(None if pd.isna(last) else moves_future and bool(last >= _MOST), figures)
 
 
 def _no_yardstick(donor_closed: float) -> str:
