@@ -74,8 +74,8 @@ def history(rows: Rows, by_position: bool = True) -> Any:
     """Return the features of a linear function of the tokens.
 
     They are the nearest tokens, each one-hot, and each symbol's count in all the context. A label
-    may also weigh a token by its position, so `by_position` lets those one-hots replace the counts
-    where they are few enough.
+    may also weigh a token by its position, so `by_position` adds those one-hots where they are few
+    enough.
     """
     nearest, is_large = nearest_tokens(rows, history_depth(rows)), rows.n_symbols > COMMON_TOKENS
     commonest = np.argsort(-np.bincount(_symbols(rows), minlength=rows.n_symbols), kind="stable")
@@ -87,25 +87,21 @@ def history(rows: Rows, by_position: bool = True) -> Any:
     if width > MAX_CONTROL_WIDTH:  # most of a large vocabulary never occurs at most lags
         seen, column = np.unique(column, return_inverse=True)
         width = len(seen)
-    one_hots = sparse.csr_array((np.ones(len(row)), (row, column)), (len(rows), width))
-    sizes = (
-        rows.length * rows.n_symbols / MAX_CONTROL_WIDTH,
-        rows.length * len(rows) / _MAX_BAG_VALUES,
-    )
-    if by_position and rows.symbols is not None and max(sizes) <= 0.5:
-        row, position, _ = piece_bounds(rows.last_seen + 1 - rows.offsets[rows.sequence], 1)
-        column = (
-            position * rows.n_symbols + rows.symbols[rows.offsets[rows.sequence[row]] + position]
-        )
-        return sparse.hstack(
-            [one_hots, sparse.csr_array((np.ones(len(row)), (row, column)))], "csr"
-        )
-    if rows.length == 1 or (rows.length <= HISTORY_TOKENS and rows.is_causal and not is_large):
-        return one_hots  # the counts would be sums of these
-    bag = _counts(rows, np.sort(commonest[: max(_MAX_BAG_VALUES // len(rows), 1)]))
-    # Scaled so that the count of a common symbol varies about as much as a one-hot does.
-    bag = bag / np.sqrt(max(rows.length / rows.n_symbols, 1))
-    return sparse.hstack([one_hots, sparse.csr_array(bag)], format="csr")
+    parts = [sparse.csr_array((np.ones(len(row)), (row, column)), (len(rows), width))]
+    if rows.length > HISTORY_TOKENS or (rows.length > 1 and (is_large or not rows.is_causal)):
+        counts = _counts(rows, np.sort(commonest[: max(_MAX_BAG_VALUES // len(rows), 1)]))
+        if not is_large:  # so that they are not all nearly the position, which is hard to fit
+            seen = counts.sum(axis=1, keepdims=True)
+            counts = np.hstack([counts - seen / rows.n_symbols, seen / rows.length])
+        parts.append(sparse.csr_array(counts))
+    is_narrow = rows.length * rows.n_symbols <= MAX_CONTROL_WIDTH // 2
+    is_small = rows.length * len(rows) <= _MAX_BAG_VALUES // 2
+    if by_position and rows.symbols is not None and is_narrow and is_small:
+        start = rows.offsets[rows.sequence]
+        row, position, _ = piece_bounds(rows.last_seen + 1 - start, 1)
+        column = position * rows.n_symbols + rows.symbols[start[row] + position]
+        parts.append(sparse.csr_array((np.ones(len(row)), (row, column))))
+    return sparse.hstack(parts, format="csr", dtype=float)
 
 
 def history_depth(rows: Rows) -> int:

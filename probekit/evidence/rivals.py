@@ -11,7 +11,7 @@ Dimensions: R rows, n rows of one rival, d features, k coordinates or classes, G
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -228,36 +228,58 @@ def _position(sample: _Sample) -> Iterator[Rival | None]:
 
 def _windows(sample: _Sample) -> Iterator[Rival]:
     """Yield ever longer windows, until each target is fixed or too few rows have a match."""
-    rows = sample.targets.rows
-    left = {target.name: (target, 1.0) for target in sample.targets.targets}
-    for size, window in enumerate(context.windows(rows), 1):
+    left = {target.name: 1.0 for target in sample.targets.targets}  # by the last window, as a share
+
+    def is_fixed(rival: Rival, name: str) -> bool:
+        """A memory that only fades runs out of rows to show it, which is not being fixed."""
+        had_varied = left[name] * len(rival.rows) >= _LEAST_VARYING
+        return bool(had_varied and rival.remainders[name].share <= _EXACT)
+
+    for size, window in enumerate(context.windows(sample.targets.rows), 1):
         cell = window[sample.index]
-        n_matched = sample.has_match(cell).sum()
+        with_position = paired(cell, sample.position)
+        n_matched, n_with_position = (sample.has_match(c).sum() for c in (cell, with_position))
         if n_matched < _LEAST_MATCHED or not left:
             return
-        # Where matching on the position too would cost most of the matches, it is a column.
-        with_position = paired(cell, sample.position)
-        is_afforded = sample.has_match(with_position).sum() >= max(_LEAST_MATCHED, n_matched / 2)
-        rival = sample.rival(
-            size,
-            with_position if is_afforded else cell,
-            None if is_afforded else _position_columns(sample.position, n_matched // 50),
-            targets=[target for target, _ in left.values()],
-            eligible=(sample.position >= size) | (not rows.is_causal) | (rows.length == 1),
-            knows_position=bool(np.ptp(sample.position)),
-        )
+        joint = None
+        if n_with_position >= _LEAST_MATCHED:
+            joint = _window(sample, size, with_position, None, left)
+        rival = joint
+        if joint is None or n_with_position < n_matched / 2:
+            columns = _position_columns(sample.position, n_matched // 50)
+            rival = _window(sample, size, cell, columns, left)
         if rival is None:
             return
+        # Where matching on the position too loses most rows, it can still show a target is fixed.
+        fixed = [name for name in left if joint and is_fixed(joint, name) > is_fixed(rival, name)]
+        if joint and fixed:
+            yield replace(joint, remainders={name: joint.remainders[name] for name in fixed})
+        for name in fixed:
+            del left[name], rival.remainders[name]
         for name, remainder in list(rival.remainders.items()):
-            target, before = left.pop(name)
             squares = np.einsum("nk,nk->n", remainder.values, remainder.values)
             is_varying = np.count_nonzero(squares > 1e-9 * squares.max()) >= _LEAST_VARYING
             if is_varying and not remainder.is_nothing:
-                left[name] = target, remainder.share
-            elif remainder.share > _EXACT or before * len(rival.rows) < _LEAST_VARYING:
-                # A memory that only fades runs out of rows to show it, which is not being fixed.
-                rival.remainders[name] = replace(remainder, has_faded=True)
+                left[name] = remainder.share
+                continue
+            rival.remainders[name] = replace(remainder, has_faded=not is_fixed(rival, name))
+            del left[name]
         yield rival
+
+
+def _window(
+    sample: _Sample, size: int, cell: Ints, columns: Floats | None, names: Collection[str]
+) -> Rival | None:
+    """Make a window's rival. Without `columns` for the position, the cells know it."""
+    rows = sample.targets.rows
+    return sample.rival(
+        size,
+        cell,
+        columns,
+        targets=[target for target in sample.targets.targets if target.name in names],
+        eligible=(sample.position >= size) | (not rows.is_causal) | (rows.length == 1),
+        knows_position=columns is None and bool(np.ptp(sample.position)),
+    )
 
 
 def _position_columns(position: Ints, most: int) -> Floats:
