@@ -23,7 +23,7 @@ def main(folder):
         sites=LAST,
         protocol="in_sample",
         max_rows=100_000,
-        untrained_draws=1,
+        untrained_draws=2,
     )
     for tokens, published in MESS3_MSE.items():
         mse = stages.results[tokens].table.at[LAST, "mse"]
