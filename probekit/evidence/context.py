@@ -88,7 +88,11 @@ def history(rows: Rows, by_position: bool = True) -> Any:
         seen, column = np.unique(column, return_inverse=True)
         width = len(seen)
     parts = [sparse.csr_array((np.ones(len(row)), (row, column)), (len(rows), width))]
-    if rows.length > HISTORY_TOKENS or (rows.length > 1 and (is_large or not rows.is_causal)):
+    if is_large and rows.unit == "text":  # each context is a whole sequence, so none is left out
+        tokens = np.ones(len(rows.tokens)), _symbols(rows), rows.offsets
+        parts.append(sparse.csr_array(tokens, (len(rows.origin), rows.n_symbols))[rows.sequence])
+        parts[-1].sum_duplicates()
+    elif rows.length > HISTORY_TOKENS or (rows.length > 1 and (is_large or not rows.is_causal)):
         counts = _counts(rows, np.sort(commonest[: max(_MAX_BAG_VALUES // len(rows), 1)]))
         if not is_large:  # so that they are not all nearly the position, which is hard to fit
             seen = counts.sum(axis=1, keepdims=True)

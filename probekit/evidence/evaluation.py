@@ -13,13 +13,14 @@ from probekit.arrays import Ints, to_numpy
 from probekit.evidence.controls import CONTROLS, EMBEDDING, HISTORY, SHUFFLED, UNTRAINED, Control
 from probekit.evidence.dataset import Dataset
 from probekit.evidence.embeddings import needs_embedding, token_means
+from probekit.evidence.matching import Rival
 from probekit.evidence.predictions import PredictionError
 from probekit.evidence.readouts.features import CONCAT, KL, Batches, Features
 from probekit.evidence.readouts.logistic import score_classes
 from probekit.evidence.readouts.ridge import score_quantities
 from probekit.evidence.readouts.score import Score, Scores, Wanted
 from probekit.evidence.readouts.tables import score_tables
-from probekit.evidence.rivals import Rival, make_rivals
+from probekit.evidence.rivals import make_rivals
 from probekit.evidence.sources import ActivationSource, within_budget
 from probekit.evidence.untrained import for_each_untrained
 from probekit.progress import progress_bar

@@ -8,9 +8,9 @@ from typing import Any
 
 from probekit.errors import ProbekitError, require_number
 from probekit.evidence.dataset import Dataset
+from probekit.evidence.matching import SAMPLE_ROWS
 from probekit.evidence.origin import ModelIdentity
 from probekit.evidence.readouts.features import CONCAT, Features, has_few_rows, with_concat
-from probekit.evidence.rivals import SAMPLE_ROWS
 from probekit.linear.moments import MAX_WIDTH
 
 GIVEN = "given"  # the family of untrained networks that the user passes

@@ -46,7 +46,11 @@ def unit_of_texts(labels: Any, texts: Tokenised) -> str:
 
 
 def checked_pools(pool: str | Sequence[str] | None, unit: str, is_causal: bool) -> tuple[str, ...]:
-    """Return the ways to pool. Only an encoder's last token knows no more than its others do."""
+    """Return the ways to pool.
+
+    The default is the last token, which has seen the whole span. For an encoder's text it is the
+    mean.
+    """
     if pool is None:
         return ("mean",) if unit == "text" and not is_causal else ("last",)
     pools = tuple(dict.fromkeys([pool] if isinstance(pool, str) else pool))

@@ -18,8 +18,8 @@ from probekit.arrays import Floats
 from probekit.data.rows import Rows
 from probekit.evidence.controls import EMBEDDING, HISTORY, NEXT_TOKEN, POSITION
 from probekit.evidence.evaluation import Evaluation, mean_r2
+from probekit.evidence.matching import SAMPLE_ROWS, SHORT_WINDOW, TOGETHER, Rival, RivalName
 from probekit.evidence.readouts.score import Score
-from probekit.evidence.rivals import SAMPLE_ROWS, SHORT_WINDOW, TOGETHER, Rival, RivalName
 from probekit.evidence.statistics import (
     NOTHING_LEFT,
     NOTHING_LEFT_OF_CLASSES,
@@ -254,11 +254,13 @@ def _rival_tests(
         rows.unit == "text" or not is_matched
     ):
         gain = gain_over_draws(score.tested, [embedding[0].tested], baseline, len(scores))
+        outcome = _outcome(gain, overall)
         tests[EMBEDDING.name] = RivalTest(
             EMBEDDING.name,
-            _outcome(gain, overall),
+            outcome,
             gain,
             stands_in_for=HISTORY.name if rows.unit == "text" else 1,
+            is_slight=outcome is Outcome.ADDS and gain.value < SOLID_GAIN,
         )
         if not is_matched:
             tests.pop(1, None)
@@ -294,8 +296,10 @@ def _judged(
     is_understated = is_clear and target.is_classes
     if outcome.fails and is_understated and rival.name not in (HISTORY.name, TOGETHER):
         outcome = Outcome.UNDECIDED
+    lacks_rows = rival.power < _FULL_POWER
+    if not window and lacks_rows and outcome.fails:
+        outcome = Outcome.UNDECIDED
     if window and outcome is not Outcome.ADDS:
-        lacks_rows = rival.power < _FULL_POWER
         is_weak = lacks_rows or (window > SHORT_WINDOW and outcome is Outcome.NO_GAIN)
         if is_weak and not target.follows_belief:
             outcome = Outcome.UNDECIDED
@@ -303,11 +307,13 @@ def _judged(
         if outcome is Outcome.UNDECIDED and lacks_rows and is_optional:
             outcome = Outcome.UNTESTED
     is_slight = outcome is Outcome.ADDS and gain.value < SOLID_GAIN and not is_understated
+    if rival.is_stand_in and outcome is Outcome.ADDS:
+        outcome = Outcome.UNTESTED
     return RivalTest(rival.name, outcome, gain, rival, is_slight=is_slight, is_clear=is_clear)
 
 
 def _is_needed(window: int, rows: Rows) -> bool:
-    """Return whether more rows would let this short window be tested, so that a finding waits."""
+    """Return whether a verdict must wait for a window: it is short, and more rows would test it."""
     return window <= SHORT_WINDOW and 0 < rows.n_symbols**window <= SAMPLE_ROWS
 
 
@@ -323,7 +329,10 @@ def _outcome(gain: Gain, overall: float) -> Outcome:
 
 
 def _is_read_perfectly(evaluation: Evaluation, target: Target, rival: RivalName) -> bool:
-    """Return whether the history's own readout gets a label right, as least squares may not."""
+    """Return whether the history's logistic readout gets the label right.
+
+    Least squares on one-hots can miss that.
+    """
     score = evaluation.controls.get(target.name, {}).get(HISTORY.name)
     if rival != HISTORY.name or score is None or not target.is_classes:
         return False

@@ -1,8 +1,8 @@
 """Conditional probing (Hewitt et al. 2021, arXiv 2109.09234): what do features add to a rival?
 
 What the rival explains is removed from both the target and the features, and a ridge readout is
-cross-validated on what is left. Columns are fitted within each fold, and a small cell must lie in
-one. Otherwise a held-out row's residual would be minus the sum of others that the readout saw.
+cross-validated on what is left. The removal is best made within each fold. Otherwise a
+held-out row's residual is in part minus the sum of others that the readout was fitted on.
 
 Dimensions: n rows, d features, k targets, c columns of the rival, p penalties.
 """
@@ -30,30 +30,34 @@ class Removal:
         cell: Rows that share a number are matched. [n]
         fold: In rising order. [n]
         columns: What else the rival knows, as an array or a sparse matrix. [n, c]
+        in_one_fit: Fit the columns on all folds at once, where one fold has too few rows for them.
 
     Attributes:
         folds: The rows of each fold.
         freedom: How many independent rows are left.
     """
 
-    def __init__(self, cell: Ints, fold: Ints, columns: Floats | None = None) -> None:
+    def __init__(
+        self, cell: Ints, fold: Ints, columns: Floats | None = None, in_one_fit: bool = False
+    ) -> None:
         _, self._cell, sizes = np.unique(cell, return_inverse=True, return_counts=True)
         self._means = sparse.csc_array(
             (1 / sizes[self._cell], self._cell, np.arange(len(cell) + 1))
         )
         edges = [0, *(np.flatnonzero(np.diff(fold)) + 1), len(fold)]
         self.folds = [slice(*ends) for ends in pairwise(edges)]
+        self._parts = [slice(None)] if in_one_fit else self.folds
         self._bases: list[Floats] = []
         if columns is not None:
             left = self(columns.toarray() if sparse.issparse(columns) else columns)
-            self._bases = [_orthonormal(left[rows]) for rows in self.folds]
+            self._bases = [_orthonormal(left[rows]) for rows in self._parts]
         self.freedom = len(cell) - len(sizes) - sum(basis.shape[1] for basis in self._bases)
 
     def __call__(self, values: np.ndarray) -> Floats:
         """Return what is left of values [n, k]."""
         left = values.astype(float)
         left -= (self._means @ left)[self._cell]
-        for rows, basis in zip(self.folds, self._bases, strict=False):
+        for rows, basis in zip(self._parts, self._bases, strict=False):
             left[rows] -= basis @ (basis.T @ left[rows])
         return left
 

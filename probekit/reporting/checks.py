@@ -19,16 +19,18 @@ class Check:
         claim: What it tests, as a clause: "Beats untrained networks".
         passed: None if it could not be run or decided.
         figures: What was measured, or why nothing was.
+        is_undecided: Whether it was run, and could go either way.
     """
 
     name: str
     claim: str
     passed: bool | None
     figures: str
+    is_undecided: bool = False
 
     @property
     def outcome(self) -> str:
-        return _OUTCOMES[self.passed]
+        return "undecided" if self.is_undecided else _OUTCOMES[self.passed]
 
     def __str__(self) -> str:
         return f"{_INDENT + self.outcome:<{_CLAIM_COLUMN}}{self.claim}: {self.figures}."

@@ -99,6 +99,49 @@ def test_the_exact_belief_holds_all_that_can_be_known_of_the_hidden_state():
     assert result.table["share_of_ideal"].item() > 0.95
 
 
+def among_noise(signal, rng, draws=3):
+    """A site that holds a signal [n, L, k], and untrained ones that hold nothing."""
+    site, *twins = rng.normal(size=(1 + draws, *signal.shape[:2], 8)) / 20
+    site[..., : signal.shape[-1]] += signal
+    return site, twins
+
+
+def test_a_linear_site_is_named_where_one_fold_could_not_fit_the_history():
+    rng = np.random.default_rng(0)
+    tokens, tables = rng.integers(30, size=(200, 16)), rng.normal(size=(4, 16, 31, 4))
+    lags = [np.pad(tokens, ((0, 0), (k, 0)), constant_values=30)[:, :16] for k in range(16)]
+    site, *twins = (sum(t[k][lag] for k, lag in enumerate(lags)) for t in tables)
+    result = pk.probe_activations(site, tokens, labels=site[..., 0] > 0, untrained=twins)
+    assert result.verdict == "linear_in_tokens"
+
+
+def test_a_label_on_few_sequences_keeps_its_rivals():
+    rng, label = np.random.default_rng(0), np.tile(np.arange(20) % 3, (60, 1))
+    site, twins = among_noise(np.eye(3)[label], rng)
+    some = {f"{k}": np.where(rng.permutation(60)[:, None] < 12, label, -100) for k in range(6)}
+    result = pk.probe_activations(site, labels=some | {"all": label}, untrained=twins)
+    assert set(result.ranking["verdict"]) == {"position_only"}
+
+
+def test_a_site_does_not_add_to_the_token_by_naming_a_group():
+    rng = np.random.default_rng(0)
+    tokens, speaker = rng.integers(400, size=(100, 12)), np.arange(100) % 20
+    of_word = rng.normal(size=400)[tokens]
+    site = np.dstack([of_word, np.eye(20)[speaker][:, None].repeat(12, axis=1)])
+    twins = [rng.normal(size=(400, 21))[tokens] for _ in range(3)]
+    labels = of_word + rng.normal(size=20)[speaker, None] / 2
+    result = pk.probe_activations(site, tokens, labels=labels, groups=speaker, untrained=twins)
+    assert result.verdict == "recent_tokens"
+
+
+def test_a_label_of_a_texts_length_is_not_held_where_few_lengths_recur():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(10, 500, size=150)
+    site, twins = among_noise(1.0 * (np.arange(500) > 250)[:, None] * np.ones((150, 1, 1)), rng)
+    result = pk.probe_activations(site, lengths=lengths, labels=lengths > 251, untrained=twins)
+    assert result.verdict in ("position_only", "inconclusive")
+
+
 def test_dead_features_change_no_test():
     tokens = WING.sample(300, LENGTH).tokens
     model = built(WindowFilter, WING, 7, NOISE)

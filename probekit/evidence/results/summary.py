@@ -25,7 +25,7 @@ from probekit.evidence.controls import (
     UNTRAINED,
 )
 from probekit.evidence.evaluation import Evaluation
-from probekit.evidence.rivals import TOGETHER
+from probekit.evidence.matching import SAMPLE_ROWS, TOGETHER
 from probekit.evidence.sources import GIVEN
 from probekit.evidence.statistics import Gain, has_one_draw
 from probekit.evidence.targets import Target
@@ -36,6 +36,7 @@ from probekit.evidence.verdict import (
     Outcome,
     RivalTest,
     SiteTests,
+    Verdict,
     is_models_own,
 )
 from probekit.processes.process import Process
@@ -245,11 +246,12 @@ class SiteSummary:
                 for name in self.evaluation.untrained
             )
             return f"the untrained draws are too few to tell: {' and '.join(dict.fromkeys(cures))}"
+        scored = self.evaluation.dataset.set_of(self.target.name).scored
+        count = f"{scored.sum():,} rows in {len(np.unique(rows.group[scored])):,} groups"
+        if scored.sum() > SAMPLE_ROWS and self.tests.supported:
+            return f"the tests, which draw {SAMPLE_ROWS:,} of the {count}, cannot tell"
         cure = {"enumerated": "raise length", "sampled": "raise max_rows"}
-        return (
-            f"{len(rows):,} rows in {rows.n_groups:,} groups are too few to tell: "
-            f"{cure.get(rows.source, 'use more rows and groups')}"
-        )
+        return f"{count} are too few to tell: {cure.get(rows.source, 'use more rows and groups')}"
 
     def _untrained(self) -> Check:
         name, claim, gain = "untrained", "Beats untrained networks", self.tests.untrained
@@ -267,6 +269,8 @@ class SiteSummary:
         if gain is None:
             return Check(name, claim, False, f"{level}, which leaves nothing to explain")
         unit = "in log-loss, " if self.target.is_classes else ""
+        if self.tests.verdict == Verdict("inconclusive", "untrained"):
+            return Check(name, claim, None, f"{level}; {unit}{gain}", is_undecided=True)
         return Check(name, claim, self.tests.supported, f"{level}; {unit}{gain}")
 
     def _predictions(self) -> Check:
@@ -308,7 +312,11 @@ class SiteSummary:
 
     def _history(self) -> Check:
         has_history = pd.notna(self._line[f"{HISTORY.name}_r2"])
-        why_not = "there are too few rows" if has_history else "the sequences were not given"
+        why_not = (
+            "too few rows to rule out every such function"
+            if has_history
+            else "the sequences were not given"
+        )
         test = self.tests.deciding("linear_in_tokens")
         words = HISTORY.words if test is None else self._rival_words(test)
         return self._given(HISTORY.name, words, test, why_not)
@@ -337,6 +345,8 @@ class SiteSummary:
             return Check(name, claim, None, why_not)
         claim = claim if test.rival else f"Beats {rival}"
         figures = str(replace(test.gain, p_value=test.gain.uncorrected_p_value))
+        if test.outcome is Outcome.UNDECIDED:
+            return Check(name, claim, None, figures, is_undecided=True)
         return Check(name, claim, test.outcome is Outcome.ADDS, figures)
 
     def _whole(self) -> Check:
@@ -350,8 +360,8 @@ class SiteSummary:
 
 
 def _percent(share: float) -> str:
-    """Write a share with enough digits that it is not rounded up to 90% or 100%."""
-    return f"{max(share, 0):.0%}" if share < 0.895 else f"{np.floor(1000 * share + 1e-3) / 10:g}%"
+    """Write a share rounded down, so that one under a threshold never seems to meet it."""
+    return f"{np.floor(1000 * max(share, 0) + 1e-3) / 10:g}%"
 
 
 def _beyond_history(gain: Gain) -> str:

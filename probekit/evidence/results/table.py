@@ -11,8 +11,8 @@ import pandas as pd
 from probekit.evidence.class_scores import balanced_accuracy, macro_f1
 from probekit.evidence.controls import CONTROLS, HISTORY, NEXT_TOKEN, POSITION, UNTRAINED
 from probekit.evidence.evaluation import Evaluation, mean_r2
+from probekit.evidence.matching import TOGETHER
 from probekit.evidence.readouts.features import CONCAT
-from probekit.evidence.rivals import TOGETHER
 from probekit.evidence.statistics import Gain, r2_interval
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import (
