@@ -1,6 +1,5 @@
 """Rows of cells held as arrays, so that Python's work is once for each distinct cell."""
 
-import array
 import itertools
 import re
 from collections import defaultdict
@@ -12,6 +11,7 @@ import numpy as np
 
 from probekit.data.tokens import code_points, cut, occurrences
 
+_BLOCK_ROWS = 256
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
@@ -35,20 +35,22 @@ class Cells:
 
     @classmethod
     def of_rows(cls, rows: Iterable[Sequence[Any]], first_line: int | None = None) -> Self:
-        """Take the rows one at a time, so that a large file is never held as Python strings."""
+        """Take the rows a few at a time, so that a large file is never held as Python strings."""
         code: dict[Any, int] = defaultdict(itertools.count().__next__)
-        codes, lengths = array.array("i"), array.array("i")
-        for row in rows:
-            codes.extend(map(code.__getitem__, row))
-            lengths.append(len(row))
-        return cls(np.asarray(codes), np.asarray(lengths), list(map(name_of, code)), first_line)
+        codes, lengths, rows = [np.empty(0, np.int32)], [], iter(rows)
+        while block := list(itertools.islice(rows, _BLOCK_ROWS)):
+            cells = itertools.chain.from_iterable(block)
+            codes.append(np.fromiter(map(code.__getitem__, cells), np.int32))
+            lengths += map(len, block)
+        names = list(map(name_of, code))
+        return cls(np.concatenate(codes), np.array(lengths, np.int32), names, first_line)
 
     @classmethod
     def of_column(cls, entries: Sequence[Any], first_line: int | None = None) -> Self:
         """Make a row of each entry, without the spaces round it. A blank one gives an empty row."""
         cells = replace(cls.of_rows([entries], first_line), lengths=np.ones(len(entries), np.int32))
         cells = cells.renamed(str.strip)
-        return cells.keep(~cells.among([""]))
+        return cells.keep(~cells.among([""])) if "" in cells.names else cells
 
     @classmethod
     def of_characters(cls, strings: Sequence[str], first_line: int | None = None) -> Self:

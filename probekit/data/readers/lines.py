@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from operator import add
 
 from probekit.data.readers.cells import Cells, is_number
 from probekit.errors import ProbekitError
@@ -81,7 +82,7 @@ def split_lines(
 def _csv_rows(
     lines: Iterable[str], separator: str, first_line: int, keeps_spaces: bool
 ) -> Iterator[list[str]]:
-    ended = ((line if keeps_spaces else line.rstrip()) + "\n" for line in lines)
+    ended = map(add, lines if keeps_spaces else map(str.rstrip, lines), itertools.repeat("\n"))
     rows = csv.reader(ended, delimiter=separator, skipinitialspace=not keeps_spaces, strict=True)
     done = 0
     try:

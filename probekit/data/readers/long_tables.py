@@ -43,7 +43,8 @@ def rows_by_sequence(table: Table, column: str, group: Sequence[str] | None) -> 
         keys = pd.factorize(keys * size + _group_codes(table, name, others.pop(name)))[0]
     order = np.argsort(keys, kind="stable")
     for name in filter(_ORDER_COLUMN.fullmatch, others):
-        steps = pd.to_numeric(pd.Series(others[name]), errors="coerce").to_numpy(float)
+        cells = _codes(others[name])
+        steps = pd.to_numeric(pd.Series(cells.names), errors="coerce").to_numpy(float)[cells.codes]
         if (falls := (np.diff(steps[order]) < 0) & (np.diff(keys[order]) == 0)).any():
             raise ProbekitError(
                 f"{name!r} goes back within a sequence, in {table.place(order[falls.argmax() + 1])}"

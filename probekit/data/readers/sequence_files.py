@@ -34,6 +34,7 @@ MAX_SEQUENCES = 10_000_000  # each is an array of its own, about 120 bytes befor
 MAX_TOKENS = 2**27  # 1 GB as int64
 MAX_NUMBERED_SYMBOLS = 1_000_000
 
+_TOKEN_TYPES = {str, int, float, bool}
 _UNITS = ("auto", "word", "character", "line", "text")
 _USUAL_COLUMNS = (
     *("token", "tokens", "sequence", "sequences", "seq", "seqs", "text", "texts", "word", "form"),
@@ -203,9 +204,9 @@ def _tokens(table: Table, entries: Any, options: Options) -> tuple[Cells, bool]:
     if kinds == {str} and not options.group:
         cells = _of_strings(table, entries, options)
         return cells, not cells.are_characters and cells.lengths.max() == 1
-    for number, entry in enumerate(entries):
+    for number, entry in enumerate(() if kinds <= _TOKEN_TYPES else entries):
         row = entry if list in kinds else [entry]
-        if not (isinstance(row, list) and set(map(type, row)) <= {str, int, float, bool}):
+        if not (isinstance(row, list) and set(map(type, row)) <= _TOKEN_TYPES):
             raise ProbekitError(
                 f"Entry {number} must be a list of numbers or strings, or one token, got "
                 f"{entry!r:.60}."
