@@ -12,6 +12,10 @@ class ProbekitError(ValueError):
     """A mistake in the input. The message names the cause and the cure."""
 
 
+class FileError(ProbekitError):
+    """A file cannot be read, and the message already says which file."""
+
+
 class NoUntrainedTwin(ProbekitError):
     """No copy of a model can stand for it before training. The message says why."""
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import webencodings
 
-from probekit.errors import ProbekitError
+from probekit.errors import FileError, ProbekitError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,21 +60,21 @@ def read_file(path: PathLike, limit: int) -> bytes:
     path = as_path(path)
     try:
         if path.is_dir():
-            raise ProbekitError(f"{path} is a folder. Name a file.")
+            raise FileError(f"{path} is a folder. Name a file.")
         size = path.stat().st_size
         if size > limit:
-            raise ProbekitError(
+            raise FileError(
                 f"{path} is {size / 1e6:,.0f} MB, past the limit of {limit / 1e6:,.0f} MB for this "
                 "kind of file. Check that it is the right file, or use a part of it."
             )
         with path.open("rb") as file:
             content = file.read(limit + 1)
     except OSError as error:
-        raise ProbekitError(
+        raise FileError(
             f"Could not read {path}: {error.strerror or error}. Check the path."
         ) from error
     if content.startswith(b"version https://git-lfs"):
-        raise ProbekitError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+        raise FileError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
     return content
 
 
@@ -89,9 +89,9 @@ def decode_text(content: bytes, path: PathLike) -> str:
     try:
         text, _ = webencodings.decode(content, webencodings.UTF8, errors="strict")
     except UnicodeDecodeError as error:
-        raise ProbekitError(f"{not_text} (see byte {error.start:,}). Save it as UTF-8.") from error
+        raise FileError(f"{not_text} (see byte {error.start:,}). Save it as UTF-8.") from error
     if "\0" in text:
-        raise ProbekitError(f"{not_text}. Save it as UTF-8.")
+        raise FileError(f"{not_text}. Save it as UTF-8.")
     return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 from numpy.lib import format as npy
 
-from probekit.errors import ProbekitError
+from probekit.errors import FileError, ProbekitError
 from probekit.files import read_file
 
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
@@ -107,8 +107,8 @@ def read_npz(path: Path, wanted: Callable[[str], bool] | None = None) -> dict[st
 
 
 def about_file(path: Path, error: ProbekitError) -> ProbekitError:
-    """Return the error with the file's name in front, unless it names the file already."""
-    return error if str(path) in str(error) else ProbekitError(f"{path}: {error}")
+    """Return the error with the file's name in front, unless it names a file already."""
+    return error if isinstance(error, FileError) else FileError(f"{path}: {error}")
 
 
 @contextmanager
