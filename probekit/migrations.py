@@ -21,6 +21,11 @@ _RENAMED_KEYS = {
     "intervene": {"site": "sites"},
     "localise": {"sites": "site"},
 }
+# Defaults that an earlier release wrote into each stored task, and that now depend on the model.
+_EARLIER_DEFAULTS = {
+    "intervene": {"trials": 400, "max_rows": 100_000},
+    "localise": {"max_rows": 20_000},
+}
 
 
 def task(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,16 +37,34 @@ def task(stored: Mapping[str, Any]) -> dict[str, Any]:
         options = _renamed(options, _RENAMED_KEYS.get(section, {}))
         if section == "model":
             options = _model_section(options)
-        elif section == "compare" and isinstance(options.get("model"), Mapping):
-            options["model"] = _model_section(options["model"])
+        elif section == "compare":
+            options |= task({key: options[key] for key in ("model", "train") if key in options})
+        elif section == "track" and options.get("sequences") == 2000:
+            del options["sequences"]  # the old name's default was stored beside the new name
         elif section == "localise" and isinstance(site := options.get("site"), list):
             options["site"] = site[0] if len(site) == 1 else site
         found[section] = options
     return found
 
 
+def without_earlier_defaults(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored task without the earlier defaults of the keys that `asked` leaves open.
+
+    The command that made a run then still finds that the run is its own.
+    """
+    found = dict(stored)
+    for section in _EARLIER_DEFAULTS.keys() & stored.keys() & asked.keys():
+        defaults, given = _EARLIER_DEFAULTS[section], asked[section]
+        found[section] = {
+            key: value
+            for key, value in stored[section].items()
+            if key in given or value != defaults.get(key)
+        }
+    return found
+
+
 def _renamed(options: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """An old key that stands beside its new one is kept, so that it is refused as unknown."""
+    """Rename keys. An old one beside its new one is kept, so that it is refused as unknown."""
     renaming = {old: new for old, new in names.items() if new not in options}
     return {renaming.get(key, key): value for key, value in options.items()}
 
@@ -80,6 +103,12 @@ def recurrent_architecture(stored: Mapping[str, Any]) -> dict[str, Any]:
         return dict(stored)
     options = stored["options"] | EARLIER_LAYERS[layer]
     return {**stored, "layer": layer + TODAYS_FORM, "options": options}
+
+
+def may_be_converted(architecture: Mapping[str, Any]) -> bool:
+    """Return whether a model could have been opened from a checkpoint of an earlier layer."""
+    options = EARLIER_LAYERS.get(architecture.get("layer", "").removesuffix(TODAYS_FORM))
+    return options is not None and options.items() <= architecture["options"].items()
 
 
 def recurrent_weights(stored: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,6 +217,24 @@ class Lines(dict[Any, Any]):
         for parts, line in zip(keys, lines.values(), strict=True):
             key = tuple(map(_line_key, parts, levels))
             self[key if len(levels) > 1 else key[0]] = line
+
+
+def made_from(stored: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """Return the record of what a run was made from, given its task's seed, in today's form.
+
+    An earlier release knew each model by a digest of its weights, and not by its outputs.
+    """
+    digests = {key: stored[key] for key in ("model", "compare.model") if stored.get(key)}
+    models = {section: {"seed": seed, "weights": digest} for section, digest in digests.items()}
+    return {"models": models, **stored}
+
+
+def has_earlier_verdict(results: Mapping[str, Any]) -> bool:
+    """Return whether a results.json has a probe that was not yet tested against the position."""
+    if "probe" not in results:
+        return False
+    first = next(iter(results["probe"].get("targets", {"": results["probe"]}).values()))
+    return "position_r2" not in first["sites"][first["site"]]
 
 
 def result_section(section: str, stored: Mapping[str, Any]) -> dict[str, Any]:

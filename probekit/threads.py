@@ -22,7 +22,9 @@ Item = TypeVar("Item")
 Found = TypeVar("Found")
 
 _MAX_WORKERS = 4  # each holds a batch or a few covariances; further cores go to BLAS
-_workers = ContextVar("workers", default=0)  # 0 outside `sharing_cores`, and inside a job
+# How many jobs may run at once: 0 outside `sharing_cores`, and inside a job. It is a setting of the
+# thread and not an argument, because it goes with the limit on BLAS, which is no argument either.
+_workers = ContextVar("workers", default=0)
 _turn = RLock()
 
 

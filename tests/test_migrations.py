@@ -5,6 +5,7 @@ The files were written by the releases themselves, and are never regenerated.
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 import probekit as pk
 from probekit import migrations
+from probekit.runs.made_from import refuse_stale, task_digest
 from probekit.runs.run import run_task
 from probekit.runs.task import read_task
 
@@ -41,7 +43,7 @@ def test_renamed_keys_of_a_task():
         "track": {"horizon": 8, "sequences": 20},
         "intervene": {"site": "a", "horizon": 2},
         "localise": {"sites": ["a"]},
-        "compare": {"model": {"kind": "tanh", "legacy": True}},
+        "compare": {"model": {"kind": "tanh", "legacy": True}, "train": {"patience": 2}},
     }
     assert migrations.task(stored) == stored | {
         "model": {"kind": "load", "token_ids": [2, 0]},
@@ -49,8 +51,45 @@ def test_renamed_keys_of_a_task():
         "track": {"rollout_length": 8, "n_sequences": 20},
         "intervene": {"sites": "a", "horizon": 2},
         "localise": {"site": "a"},
-        "compare": {"model": {"kind": "tanh", "output_matrix": True, "d_state": 64}},
+        "compare": {
+            "model": {"kind": "tanh", "output_matrix": True, "d_state": 64},
+            "train": {"pass_streak": 2},
+        },
     }
+
+
+def test_the_command_of_an_earlier_run_still_finds_it_with_every_section(tmp_path):
+    tasks = DATA / "written-by-71aae1b" / "every-section"
+    shutil.copy(tasks / "task.toml", tmp_path)
+    for name in ("results.json", "report.html"):  # so that it is finished
+        shutil.copy(tasks.parent / "saved" / "switch" / name, tmp_path)
+    record = json.loads((tmp_path / "results.json").read_text())
+    record["switch"]["settings"]["made_from"] = {"task": task_digest(tmp_path)}
+    (tmp_path / "results.json").write_text(json.dumps(record))
+
+    for source in (tasks / "given.toml", tmp_path):
+        assert run_task(read_task(source), tmp_path) == record
+    assert (tmp_path / "task.toml").read_bytes() == (tasks / "task.toml").read_bytes()
+    with pytest.raises(pk.ProbekitError, match="another run"):
+        run_task(read_task(tasks / "given.toml", {"intervene.trials": 50}), tmp_path)
+
+
+def test_an_earlier_run_is_checked_by_the_digest_of_its_models_weights(tmp_path):
+    def check(layer, digest):
+        (tmp_path / "task.toml").write_text("")
+        record = json.loads((DATA / "written-by-71aae1b/saved/switch/results.json").read_text())
+        record["switch"]["settings"]["made_from"] = {"task": task_digest(tmp_path), "model": digest}
+        (tmp_path / "results.json").write_text(json.dumps(record))
+        model = {"kind": "load", "path": str(DATA / "files-format-1" / f"{layer}.safetensors")}
+        refuse_stale([(tmp_path, {"seed": 0, "model": model})])
+
+    of_gru, of_linear = "ebb94b964f1457d0", "53293ebda3d2e798"  # as 71aae1b computed them
+    with warnings.catch_warnings(action="error"):
+        check("gru", of_gru)
+    with pytest.raises(pk.ProbekitError, match="has since changed"):
+        check("lstm", of_gru)
+    with pytest.warns(pk.ProbekitWarning, match="cannot be checked"):
+        check("linear", of_linear)  # its weights are converted on opening
 
 
 def test_a_stopped_run_of_the_first_release_ends_where_that_release_ended_it(tmp_path):

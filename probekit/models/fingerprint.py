@@ -35,14 +35,19 @@ def fingerprint(model: Model) -> dict[str, list[float]]:
 
 
 def has_fingerprint(model: Model, earlier: Fingerprint) -> bool:
-    """Whether the model computes what it did, as far as its precision and both fingerprints go."""
+    """Return whether the model computes what it did, to within its precision.
+
+    The outputs that both fingerprints name are compared. A model with none of them has changed.
+    """
     kinds = {weight.dtype for weight in model.network.parameters() if weight.is_floating_point()}
     tolerance = max([_LEAST_TOLERANCE, *(4 * torch.finfo(kind).eps for kind in kinds)])
     now = fingerprint(model)
+    shared = [(now[name], then) for name, then in earlier.items() if name in now]
+    if earlier and not shared:
+        return False
     return all(
-        np.linalg.norm(np.subtract(now[name], then)) <= tolerance * np.linalg.norm(then)
-        for name, then in earlier.items()
-        if name in now
+        np.linalg.norm(np.subtract(values, then)) <= tolerance * np.linalg.norm(then)
+        for values, then in shared
     )
 
 

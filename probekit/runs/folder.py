@@ -8,6 +8,7 @@ from typing import Any
 
 import tomli_w
 
+from probekit import migrations
 from probekit.errors import ProbekitError
 from probekit.files import PARTIAL_SUFFIX, PathLike, as_path, read_text
 from probekit.reporting.folder import (
@@ -20,6 +21,7 @@ from probekit.reporting.folder import (
 )
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.reporting.report import REPORT_FILE
+from probekit.reporting.storage import STORED_FILE
 from probekit.runs.inputs import input_files, inputs_digest
 from probekit.runs.made_from import stored_record
 from probekit.runs.stage import LEARNED_PROCESS, WITH_RESULTS, Options
@@ -48,7 +50,8 @@ def claimed(path: Path, task: Task, overwrite: bool) -> Iterator[OutputFolder]:
             refuse_to_replace(folder, task)
         else:
             refuse_another(folder, task)
-        if TASK_FILE not in folder.written or _difference(_stored_task(path), task):
+        is_new = TASK_FILE not in folder.written
+        if is_new or (_difference(_stored_task(path), task) and not is_finished(path)):
             folder.write(TASK_FILE, TASK_HEADER + _inputs_line(task) + tomli_w.dumps(task))
         try:
             yield folder
@@ -184,11 +187,14 @@ def _stored_task(path: Path) -> Task:
 
 
 def _resumable_as(path: Path, task: Task) -> Task:
-    """The folder's task, which takes from `task` how to read its data unless it has finished.
+    """Return the folder's task, changed to agree with `task` where an upgrade explains the change.
 
-    A file may need an option that an earlier release guessed. Training refuses other sequences.
+    An earlier release filled in other defaults, and guessed how to read files that now need an
+    option. Only an unfinished run takes such an option, and training refuses other sequences.
     """
     stored = _stored_task(path)
+    if not (path / STORED_FILE).exists():
+        stored = migrations.without_earlier_defaults(stored, task)
     if "data" in stored and not is_finished(path):
         stored["data"] |= {k: v for k, v in task.get("data", {}).items() if k in _READING_KEYS}
     return stored

@@ -4,20 +4,26 @@ This covers what the digest of the input files cannot: a task.toml that is itsel
 run, and a model that depends on files or code that the task does not name.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from probekit import migrations
 from probekit.errors import ProbekitError, notify
 from probekit.reporting.folder import TASK_FILE
 from probekit.reporting.record import RESULTS_FILE, read_results
 from probekit.runs.inputs import with_paths
 from probekit.runs.stage import Options, Run
 from probekit.runs.task import Task, read_toml, stage
+
+if TYPE_CHECKING:
+    from probekit.models.model import Model
 
 MADE_FROM = "made_from"  # its key in the settings of the leading result
 
@@ -55,9 +61,9 @@ def refuse_stale(runs: Iterable[tuple[Path, Task]]) -> None:
                 f"another --out, or pass --overwrite. If only analyses changed, delete "
                 f"{RESULTS_FILE} instead, which keeps the training."
             )
+        models = migrations.made_from(then, task["seed"])["models"]
         for section, options in _models_from_outside(task).items():
-            seen = then.get("models", {}).get(section)
-            found = has_changed(json.dumps([options, seen])) if seen and seen["outputs"] else None
+            found = has_changed(json.dumps([options, models.get(section, {})]))
             if found:
                 raise ProbekitError(
                     f"{folder} holds a run of this task on a model that has since changed: "
@@ -74,23 +80,45 @@ def refuse_stale(runs: Iterable[tuple[Path, Task]]) -> None:
 
 
 def _has_changed(request: str) -> bool | None:
-    """Whether a model has lost its fingerprint, or None if that cannot be told.
+    """Return whether a model differs from the one that a run saw, or None if that is unknown.
 
     `request` is the JSON of the model's section and of what the run saw, so that it can be cached.
     """
+    options, seen = json.loads(request)
+    if not (seen.get("outputs") or seen.get("weights")):
+        return None
     from probekit.models.fingerprint import fingerprint, has_fingerprint
 
-    options, seen = json.loads(request)
+    build = partial(stage("model").from_outside, options, seen["seed"])
     try:
-        model = stage("model").from_outside(options, seen["seed"])
+        model = build()
     except ProbekitError:
         return None
-    if has_fingerprint(model, seen["outputs"]):
-        return False
+    if "weights" in seen:
+        is_same = _has_weights(model, seen["weights"])
+    else:
+        is_same = has_fingerprint(model, seen["outputs"])
+    if is_same is not False:
+        return None if is_same is None else False
     now = fingerprint(model)
     del model  # only one need be in memory
-    repeats_itself = has_fingerprint(stage("model").from_outside(options, seen["seed"]), now)
+    repeats_itself = has_fingerprint(build(), now)
     return True if repeats_itself else None
+
+
+def _has_weights(model: Model, digest: str) -> bool | None:
+    """Return whether a model has the digest that an earlier release stored, or None if unknown."""
+    import torch
+
+    from probekit.training.resume import tensors_digest
+
+    architecture = None
+    with suppress(ProbekitError):  # the user's own module has none
+        architecture = model.architecture()
+    state = {k: v for k, v in model.network.state_dict().items() if isinstance(v, torch.Tensor)}
+    if tensors_digest(state, architecture) == digest:
+        return True
+    return None if migrations.may_be_converted(architecture or {}) else False
 
 
 def _models_from_outside(task: Mapping[str, Any]) -> dict[str, Options]:

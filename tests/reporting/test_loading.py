@@ -261,6 +261,15 @@ def test_damaged_files_pickles_and_later_formats_are_refused(save):
         pk.load_result(path)
 
 
+def test_a_result_about_a_process_of_your_own_class_comes_back_whole(save):
+    class Mine(pk.Process):
+        symbols, initial = MESS3.symbols, MESS3.initial
+        next_token_from, next_belief_from = MESS3.next_token_from, MESS3.next_belief_from
+
+    for result in (pk.probe(model(), Mine(), **SMALL), made("fit_hmm").against(Mine())):
+        assert_same(pk.load_result(save(result, name=result.key)), result)
+
+
 def test_a_result_of_your_own_class_is_saved_and_gives_its_report(save):
     class Mine(pk.Result):
         key, title = "mine", "Mine"

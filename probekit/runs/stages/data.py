@@ -59,7 +59,7 @@ def execute(
     run.data = _python_topics() if _is_topics(path) else read_sequences(path, **reading)
     run.say(f"Read {path}: {run.data.summary}")
     run.labelling = files.of_sequences(path, run.data, reading.get("group"), reading.get("format"))
-    if chunk or held_back or "train" in run.task:
+    if chunk or held_back or "train" in run.task or "train" in run.task.get("compare", {}):
         _cut_and_split(run, chunk or max(map(len, run.data.tokens)), held_back)
     if run.labelling and "symbols" in reading and run.process is None and "fit_hmm" not in run.task:
         run.data = run.data.tokens  # the task has given the model's order of the symbols

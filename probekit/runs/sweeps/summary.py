@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from probekit import migrations
 from probekit.errors import ProbekitError, unknown
-from probekit.evidence.controls import POSITION
 from probekit.evidence.verdict import VERDICTS
 from probekit.reporting.checks import Check, opening, summary_of
 from probekit.reporting.tables import format_cell
@@ -126,7 +126,7 @@ def _warnings(
         )
     if "probe.protocol" in table and (table["probe.protocol"] == "in_sample").any():
         warnings.append("Where probe.protocol is in_sample, R² is not held out.")
-    if n_old := sum(map(_has_earlier_probe, records.values())):
+    if n_old := sum(map(migrations.has_earlier_verdict, records.values())):
         warnings.append(
             f"{n_old} of the cells were probed by an earlier release, whose verdicts and "
             "`supported` follow another rule. For today's, delete the cell's results.json and run "
@@ -139,14 +139,6 @@ def _warnings(
             f"report lists. One of them: {raised.most_common(1)[0][0]}"
         )
     return warnings
-
-
-def _has_earlier_probe(record: Mapping[str, Any]) -> bool:
-    """Whether a cell's probe is from before the rule that tests a site against the position."""
-    if "probe" not in record:
-        return False
-    first = next(iter(record["probe"].get("targets", {"": record["probe"]}).values()))
-    return f"{POSITION.name}_r2" not in first["sites"][first["site"]]
 
 
 def _criterion(plan: Plan, table: pd.DataFrame, warnings: list[str]) -> tuple[str | None, bool]:
