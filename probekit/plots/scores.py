@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _RANGE = ("least", "most")
+_TIE = 0.002  # scores that differ by less cannot be told apart in a figure
 _CLOSEST = 1e-5  # to 1, on the stretched axis
 
 
@@ -101,14 +102,24 @@ def by_layer(
             ax.plot(layer, own[f"untrained_{score}"], color=GREY, label=label, ms=3, **style)
             ax.fill_between(layer, *ends, color=GREY, alpha=0.25, linewidth=0)
     levels = table.groupby("layer")[list(controls)].max().drop(columns=f"untrained_{score}")
-    for index, (column, level) in enumerate(levels.dropna(axis=1).items()):
+    lines = _without_ties(levels.dropna(axis=1).rename(columns=controls))
+    for index, (label, level) in enumerate(lines.items()):
         colour, dashes = PALETTE[1 + index % (len(PALETTE) - 1)], DASHES[1 + index % 3]
-        ax.plot(level, color=colour, linestyle=dashes, linewidth=1.2, label=controls[column])
+        ax.plot(level, color=colour, linestyle=dashes, linewidth=1.2, label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="Block", ylabel=ylabel)
     ax.grid(alpha=0.25)
     legend_beside(ax)
     return ax
+
+
+def _without_ties(levels: pd.DataFrame) -> dict[str, pd.Series]:
+    """Return the columns, highest first. Those that would hide each other share one line."""
+    tied: dict[str, list[str]] = {}
+    for name in levels.mean().sort_values(ascending=False, kind="stable").index:
+        alike = (other for other in tied if np.allclose(levels[other], levels[name], atol=_TIE))
+        tied.setdefault(next(alike, name), []).append(name)
+    return {",\n".join(names): levels[first] for first, names in tied.items()}
 
 
 def before_and_after(
@@ -168,7 +179,8 @@ def confusion_matrix(shares: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     rates = shares.div(shares.sum(axis=1), axis=0).to_numpy()
     side = float(np.clip(0.3 * len(rates) + 1.4, 4.2, 9))
     ax = axes_or_new(ax, size=(side + 0.4, side))
-    heat_map(rates, list(shares.index), list(shares.columns), annotated=False, ax=ax)
+    names = [f"{name!s:.22} ({share:.1%})" for name, share in shares.sum(axis=1).items()]
+    heat_map(rates, names, list(shares.columns), annotated=False, ax=ax)
     for (row, column), rate in np.ndenumerate(rates if len(rates) <= 30 else []):
         if rate >= 0.005 or len(rates) <= 6:
             ax.text(
@@ -176,7 +188,7 @@ def confusion_matrix(shares: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
                 fontsize="small" if len(rates) <= 12 else "x-small",
                 color="white" if rate > 0.55 else "black",
             )  # fmt: skip
-    ax.set(xlabel="Predicted class (% of the true one)", ylabel="True class")
+    ax.set(xlabel="Predicted class (% of the true one)", ylabel="True class (share of the rows)")
     return ax
 
 

@@ -37,6 +37,7 @@ from probekit.reporting.result import Plot, Result
 from probekit.reporting.tables import format_cell
 
 _MAX_DRAWN_BELIEFS = 60
+_LEAST_AT_A_POSITION = 20
 WHERE = "Where is it read best?"
 _SHAPE, _ALONG = "Is the whole shape there?", "Does it hold along the sequence?"
 _DISTANCES_HELD_OUT = (
@@ -335,10 +336,8 @@ class ProbeResult(Result):
             layer=parts[0].astype(int).to_numpy(), pool=parts[2].to_numpy()
         )
         draw = partial(scores.by_layer, table, control_columns(measure), measure, ylabel=ylabel)
-        caption = (
-            "The score at each block, beside its controls. Bands span the 95% interval of R², and "
-            "the untrained draws from least to most."
-        )
+        caption = "The score at each block, beside its controls. The grey band spans the untrained "
+        caption += "draws, and the other is the 95% interval." if measure == "r2" else "draws."
         return {"layers": Plot(caption, draw, question=WHERE)}
 
     def _plots_along_the_sequence(self) -> dict[str, Plot]:
@@ -351,7 +350,7 @@ class ProbeResult(Result):
                 self._draw_memory,
                 question="How far back does it remember?",
             )
-        if len(self.r2_by_position) > 1:
+        if len(self._drawn_positions()) > 1:
             plots["positions"] = Plot(
                 f"R² at each scored position, for {self.site} and its controls.",
                 self._draw_positions,
@@ -452,10 +451,21 @@ class ProbeResult(Result):
         low, high = (e[site].dropna() for e in (self.gain_by_window_low, self.gain_by_window_high))
         return scores.gain_by_window(gains.index, gains, low, high, memory=reach, ax=ax)
 
+    def _drawn_positions(self) -> pd.Index:
+        """Leave out the far positions that few of the user's texts reach, whose R² is noise."""
+        positions, rows = self.r2_by_position.index, self._origin.rows
+        if rows.unit == "text":
+            return positions[:0]
+        if self.settings["process"] is not None:
+            return positions
+        counts = pd.Series(rows.position).value_counts().reindex(positions)
+        return positions[counts >= min(_LEAST_AT_A_POSITION, counts.max() / 2)]
+
     def _draw_positions(self, ax: Axes | None = None) -> Axes:
+        shown, ylabel = self._drawn_positions(), _capital(self.score_name)
         lines = {self.site: self.r2_by_position[self.site], **self.controls_by_position}
-        ylabel = _capital(self.score_name)
-        return curves.position_curves(self.r2_by_position.index, lines, ylabel=ylabel, ax=ax)
+        lines = {name: line.loc[shown] for name, line in lines.items()}
+        return curves.position_curves(shown, lines, ylabel=ylabel, ax=ax)
 
     def _draw_directions(self, ax: Axes | None = None) -> Axes:
         table = self.r2_by_direction

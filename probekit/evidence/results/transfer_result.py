@@ -37,8 +37,8 @@ class TransferResult(Result):
         verdict: `"holds"` if the probe surely keeps nine tenths of its lead over a constant guess,
             `"reverses"` if it is surely the wrong way round, `"falls"` if it surely keeps less,
             and otherwise `"inconclusive"`. None if it had no lead at the source.
-        measure: The score that this rests on: `"auroc"` for two classes, `"accuracy"` for more
-           , and `"r2"` for a quantity.
+        measure: The score that this rests on: `"auroc"` for two classes, `"accuracy"` for
+            more, and `"r2"` for a quantity.
         score: That score on the new data.
         interval: Its 95% interval over the new data's groups.
         source_score: The same score where the probe was fitted.
@@ -122,7 +122,10 @@ def transfer_result(
     if measure == "auroc":
         now, then = table.loc["probe", ["accuracy", "source_accuracy"]]
         remarks.insert(0, f"At its own threshold, accuracy goes from {then:.2f} to {now:.2f}.")
-    checks = _checks(table.drop("probe")[measure], low, _WORDS[measure])
+    controls = table.drop("probe")[measure]
+    if controls.notna().any():
+        remarks.insert(0, _best_control(controls, _WORDS[measure]))
+    checks = _checks(controls, low, _WORDS[measure])
     places, readout = Places.of(dataset), found.probe.predictions
     return TransferResult(
         summary=summary_of(finding, checks, remarks),
@@ -204,13 +207,16 @@ def _total_interval(found: Transferred, values: Floats) -> tuple[float, float]:
 
 
 def _checks(controls: pd.Series, low: float, measure: str) -> tuple[Check, ...]:
-    if controls.empty:
-        return ()
+    """The other controls are no test, since a table of tokens outscores any belief that fades."""
+    name, claim = "untrained", "Beats untrained networks on the new data"
+    if UNTRAINED.label not in controls:
+        return (Check(name, claim, None, "there are none that can be used"),)
+    level = controls[UNTRAINED.label]
+    figures = f"{measure} {number(level)}, and the probe's interval starts at {number(low)}"
+    return (Check(name, claim, bool(low > level), figures),)
+
+
+def _best_control(controls: pd.Series, measure: str) -> str:
     label = controls.idxmax()
     words = next(control.words for control in CONTROLS if control.label == label)
-    figures = (
-        f"the best, {words}, has {measure} {number(controls[label])}, and the probe's interval "
-        f"starts at {number(low)}"
-    )
-    claim = "Beats every control on the new data"
-    return (Check("controls", claim, bool(low > controls[label]), figures),)
+    return f"The best control on the new data, {words}, has {measure} {number(controls[label])}."
