@@ -25,7 +25,8 @@ def placements(classes: Ints, probabilities: Floats, weight: Floats) -> Floats:
 
     Its weighted mean over either class is the AUROC (DeLong et al. 1988). Ties count half. [R]
     """
-    rank = np.unique(probabilities[:, 1] - probabilities[:, 0], return_inverse=True)[1]
+    with np.errstate(divide="ignore"):  # log-odds keep the order where a probability rounds to 1
+        rank = np.unique(np.diff(np.log(probabilities))[:, 0], return_inverse=True)[1]
 
     def share_below(of_class: int) -> Floats:
         mass = np.bincount(rank, weight * (classes == of_class))

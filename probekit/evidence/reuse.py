@@ -85,11 +85,13 @@ class FittedProbe:
 
     def read(self, model: Model, rows: Rows) -> Floats:
         """Return the readout, or for classes the probabilities, at some rows. [R, k]"""
-        apply = (
-            self.readout.predict_proba if self.origin.target.is_classes else self.readout.predict
-        )
         batches = activations_at(model, rows, Features(self.widths)).batches(list(self.widths))
-        return np.vstack([apply(Features.of(found).whole(CONCAT)) for _, found in batches])
+        return np.vstack([_apply(self.readout, Features.of(x).whole(CONCAT)) for _, x in batches])
+
+
+def _apply(readout: Any, x: np.ndarray) -> Floats:
+    """Return a readout's values, or for classes its probabilities. [R, k]"""
+    return getattr(readout, "predict_proba", readout.predict)(x)
 
 
 def predict(
@@ -165,9 +167,11 @@ def score_transfer(
     with progress_bar(1 + sum(map(len, setup.untrained.values())), "Transfer", progress) as bar:
 
         def fit_network(network: Model) -> tuple[Score, Score]:
-            pair = fit(np.vstack([probe.features(network, own) for own in (old.rows, rows)]))
+            before, after = (probe.features(network, own) for own in (old.rows, rows))
+            features = Features.of({"": np.vstack([before, after])})
+            score = scorer.score(features, Wanted.REFIT)[fitted.name][""]
             bar.update()
-            return pair
+            return score, on_new_data(_apply(score.probe, after))
 
         own = on_new_data(probe.read(setup.model, rows))
         bar.update()

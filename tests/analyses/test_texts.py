@@ -5,12 +5,14 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from scipy.special import softmax
 from sklearn.decomposition import PCA
 from sklearn.metrics import f1_score, r2_score, roc_auc_score
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 import probekit as pk
 from probekit.cli.main import main
+from probekit.evidence.class_scores import auroc
 from probekit.evidence.dataset import Request
 from probekit.evidence.setup import set_up
 
@@ -174,6 +176,12 @@ def test_a_probe_holds_on_like_data_and_reverses_with_its_labels(model, result):
     assert opposite.table.at["current token", "auroc"] < 0.1  # it too was fitted on the source
     with pytest.raises(pk.ProbekitError, match="never saw the class 'no'"):
         result.transfer(model, texts=texts, labels=np.where(labels, "yes", "no"), **QUICK)
+
+
+def test_auroc_keeps_the_order_of_probabilities_that_round_to_one():
+    logits, classes = np.array([50.0, 60, 70, 80]), np.array([0, 1, 0, 1])
+    chances = softmax(np.column_stack([np.zeros(4), logits]), axis=1)
+    assert auroc(classes, chances, np.ones(4)) == roc_auc_score(classes, logits)
 
 
 def test_a_probe_of_early_positions_is_scored_on_late_ones():

@@ -182,13 +182,14 @@ def _interval(found: Transferred, measure: str, score: float) -> tuple[float, fl
     assert chances is not None
     # The score's error is about the weighted sum of each row's influence on it.
     if measure == "auroc":
-        influence = (placements(classes, chances, weight) - score) / np.bincount(classes, weight)[
-            classes
-        ]
+        of_class = np.bincount(classes, weight)[classes]
+        influence = (placements(classes, chances, weight) - score) / of_class
     else:
         influence = ((chances.argmax(axis=1) == classes) - score) / weight.sum()
     low, high = _total_interval(found, influence)
-    return max(score + low, 0.0), min(score + high, 1.0)
+    # A perfect score has no spread, so Clopper and Pearson's bound for no errors limits each end.
+    surest = 0.025 ** (1 / targets.scored.sum())
+    return float(np.clip(score + low, 0, surest)), float(np.clip(score + high, 1 - surest, 1))
 
 
 def _covaries_negatively(found: Transferred) -> bool:
