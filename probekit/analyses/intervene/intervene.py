@@ -149,13 +149,13 @@ def intervene(
     if random_edits is None:
         random_edits = 5 if is_large else 20
     reader = Reader(ready)
-    names = _checked_sites(reader, sites, with_memory=to is None)
 
     dataset = make_dataset(ready, request, length, data, max_rows)
     dataset = _with_unexplained_part(dataset) if to is None else dataset
     positions = checked_positions(positions, dataset.rows.length)
     windows = Windows(dataset, require_int("window", window, 1, dataset.rows.length))
     targets = [edited_target(own, dataset, positions, window) for own in dataset.targets]
+    names = _checked_sites(reader, sites, with_memory=to is None and _go_on(dataset, targets))
     aim = _checked_aim(ready, dataset, to, strengths, metric)
     ordinary = [site for site in names if site not in reader.memory_sites]
     setup = set_up(
@@ -219,6 +219,13 @@ class _Aim:
     value: Floats
     metric: Callable[[torch.Tensor], Floats] | None
     settings: dict[str, Any]
+
+
+def _go_on(dataset: Dataset, targets: Sequence[EditedTarget]) -> bool:
+    """Return whether any token follows an edit. None does after a label on a whole text."""
+    rows = dataset.rows
+    lengths = np.diff(rows.offsets)[rows.sequence] if dataset.process is None else rows.length
+    return any((target.editable & (rows.position + 1 < lengths)).any() for target in targets)
 
 
 def _checked_sites(reader: Reader, sites: Any, with_memory: bool) -> list[str]:

@@ -116,7 +116,7 @@ class InterventionResult(Result):
 
     def _draw_blocks(self, target: str | None = None, ax: Axes | None = None) -> Axes:
         assert self.by_block is not None
-        targets = self.settings["target"]
+        targets = list(self.by_block.index.unique("target"))
         require_choice("target", target or targets[0], targets)
         table: Any = self.by_block.xs(target or targets[0])
         return interventions.donor_by_block(table.drop(columns="later"), ax=ax)

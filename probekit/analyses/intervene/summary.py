@@ -134,8 +134,10 @@ class Summary:
         moves = _steering("moves_future", f"Moving it {_in(site)} moves the future", line)
         words = "moves the future", "is not shown to move the future", "has no verdict on use"
         answers = [(moves, _word(moves.passed, *words))]
-        if self.by_block is None or target != next(iter(self.leading)):
+        is_patched = self.by_block is not None and target in self.by_block.index
+        if not is_patched or target != next(iter(self.leading)):
             return answers
+        assert self.by_block is not None
         parts = self.by_block.xs(target)["later"]
         return [*answers, _sufficient(site, line), _carried(site, moves.passed, parts)]
 
