@@ -25,6 +25,7 @@ _RENAMED_KEYS = {
 _EARLIER_DEFAULTS = {
     "intervene": {"trials": 400, "max_rows": 100_000},
     "localise": {"max_rows": 20_000},
+    "probe": {"max_rows": 100_000},
 }
 
 

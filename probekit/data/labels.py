@@ -98,7 +98,8 @@ def read_labels(name: str, given: Any, lengths: Ints, per_row: bool) -> Labels:
         f"There are {n:,} rows, so it must be [{n}] or [{n}, k]."
         if per_row
         else f"There are {n:,} sequences of up to {longest:,} tokens, so it must be "
-        f"[{n}, {longest}] or [{n}, {longest}, k], or a list with one label for each token."
+        f"[{n}, {longest}] or [{n}, {longest}, k], or a list with one label for each token. For "
+        "several labels on each whole sequence, pass a dict."
     )
     misshapen = ProbekitError(f"{name} has {_shape_of(given)}. {wanted}")
     if not _is_sized(given) or len(given) != n:

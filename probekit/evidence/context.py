@@ -67,6 +67,11 @@ def inputs(rows: Rows) -> Ints:
     """Return a number for each row, which it shares only with rows that had the same input."""
     if rows.length == 1 or not rows.n_symbols:
         return np.arange(len(rows))  # what else such a row has seen is not known
+    return tokens_seen(rows)
+
+
+def tokens_seen(rows: Rows) -> Ints:
+    """Return a number for each row's tokens and its position among them."""
     return paired(prefix_ids(rows.tokens, rows.offsets)[rows.last_seen], rows.position)
 
 

@@ -121,7 +121,7 @@ class Sample:
         self.group = np.unique(rows.group[self.index], return_inverse=True)[1]
         if len(np.unique(self.fold)) < N_FOLDS:  # a label with gaps may miss a fold
             self.fold = deal(self.group, targets.seed)
-        # Matching makes a fold's groups dependent, so with few the jackknife leaves out whole folds.
+        # Matching makes a fold's groups dependent. With few, the jackknife leaves out whole folds.
         if self.group.max() + 1 < 4 * N_FOLDS:
             self.group = self.fold
         # A speaker's or a game's rows may share more than their tokens, so they are never parted.

@@ -39,7 +39,7 @@ class Origin:
 
     Attributes:
         model: None for stored activations.
-        rows: Without their beliefs.
+        rows: Without their beliefs. Their notes say if they are only a sample.
         target: Without the functions that made it.
         target_name: The name that asks any process for the same target, if it was asked by name.
         next_token: The process's next-token probabilities at each row. [R, V]
@@ -57,15 +57,17 @@ class Origin:
         if process is not None and 2 * process.n_symbols > MAX_CONTROL_WIDTH:
             process = None
         size = kept.sum() * (target.values[0].size + (process.n_symbols if process else 0))
+        notes: tuple[str, ...] = ()
         if size > _MAX_VALUES:
             drawn = generator(dataset.seed, Draws.ROW_SAMPLE).random(len(rows))
             kept = kept & (drawn < _MAX_VALUES / size)
+            notes = (f"The controls and the overlap rest on {kept.sum():,} of the source's rows.",)
         rows = rows if kept.all() else rows.where(kept)
         values = target.values[kept] if target.is_classes else target.values[kept].astype("f4")
         spec = dataset.request.specs.get(target.name)
         return cls(
             model,
-            replace(rows, beliefs=np.empty((len(rows), 0))),
+            replace(rows, beliefs=np.empty((len(rows), 0)), notes=notes),
             replace(target, values=values, kept=kept[kept], of_belief=None, ideal=None),
             spec if isinstance(spec, str) else None,
             None if process is None else process.next_token_from(rows.beliefs).astype("f4"),

@@ -12,7 +12,7 @@ from probekit.arrays import Floats
 from probekit.data.folds import TRAIN_ONLY
 from probekit.data.rows import Rows
 from probekit.errors import ProbekitError, notify
-from probekit.evidence.context import inputs
+from probekit.evidence.context import tokens_seen
 from probekit.evidence.controls import (
     CONTROLS,
     EMBEDDING,
@@ -35,7 +35,7 @@ from probekit.models.model import Model
 from probekit.progress import progress_bar
 from probekit.threads import sharing_cores
 
-EVERY_ROW = 2**40
+_UNLIMITED = 2**40
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,9 @@ def predict(
 ) -> pd.DataFrame:
     """Return the probe's reading of each text, word or token. See `ProbeResult.predict`."""
     request = Request(target=None, texts=texts, is_scored=False)
-    setup = probe.set_up(model, any_model, request, data=data, max_rows=EVERY_ROW, device=device)
+    # Nothing is fitted, and the rows are read a batch at a time, so no budget applies.
+    options = {"max_rows": _UNLIMITED, "max_memory_gb": _UNLIMITED, "device": device}
+    setup = probe.set_up(model, any_model, request, data=data, **options)
     for note in setup.dataset.rows.notes:
         notify(note)
     found, target = probe.read(setup.model, setup.dataset.rows), probe.origin.target
@@ -121,14 +123,15 @@ class Transferred:
         probe: Its `predictions` are kept.
         untrained: For each family, each draw's score at the source and then on the new data.
         controls: The same pair for each other control, by name.
-        overlap: The share of the scored rows whose input is that of a row of the source.
+        overlap: The share of the scored rows whose input is that of a row of the source. None if
+            the source's inputs are not known.
     """
 
     dataset: Dataset
     probe: Score
     untrained: dict[str, list[tuple[Score, Score]]]
     controls: dict[str, tuple[Score, Score]]
-    overlap: float
+    overlap: float | None
     notes: list[str]
 
 
@@ -156,6 +159,15 @@ def score_transfer(
         score = targets.empty_score(target, Wanted.PREDICTIONS)
         targets.record(score, target, slice(0, len(rows)), predictions.astype(float))
         return score
+
+    if old.model is None and (old.rows.symbols is not None or not old.rows.n_symbols):
+        note = (
+            "The probe was fitted on stored activations, whose tokens need not be this model's. So "
+            "no control could be fitted there, and the overlap is not known."
+        )
+        return Transferred(
+            dataset, on_new_data(probe.read(setup.model, rows)), {}, {}, None, [note]
+        )
 
     def both(score: Score) -> tuple[Score, Score]:
         assert score.predictions is not None
@@ -190,9 +202,9 @@ def score_transfer(
         )
         controls |= {name: both(score) for name, score in found.get(fitted.name, {}).items()}
 
-    seen, new = np.split(inputs(joined), [len(old.rows)])
+    seen, new = np.split(tokens_seen(joined), [len(old.rows)])
     overlap = float(np.average(np.isin(new, seen), weights=targets.scored_weight))
-    return Transferred(dataset, own, untrained, controls, overlap, notes)
+    return Transferred(dataset, own, untrained, controls, overlap, [*notes, *old.rows.notes])
 
 
 def _scored_part(old: Target, dataset: Dataset, first_position: int) -> Dataset:

@@ -186,6 +186,11 @@ class Model(HasSites, HasVocabulary, ABC):
         return sum(parameter.numel() for parameter in self.network.parameters())
 
     @property
+    def is_large(self) -> bool:
+        """Whether it has ten million parameters, so that analyses read fewer rows by default."""
+        return self.n_parameters >= 10**7
+
+    @property
     def device(self) -> torch.device:
         tensor = next(chain(self.network.parameters(), self.network.buffers()), None)
         return torch.device("cpu") if tensor is None else tensor.device

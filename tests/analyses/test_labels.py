@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder
 import probekit as pk
 from probekit.data.folds import deal
 from probekit.evidence.dataset import Request
-from probekit.evidence.setup import make_dataset
+from probekit.evidence.row_choice import make_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.errors.ProbekitWarning")
 GROUPS = np.arange(600) // 10

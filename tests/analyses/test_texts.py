@@ -178,6 +178,16 @@ def test_a_probe_holds_on_like_data_and_reverses_with_its_labels(model, result):
         result.transfer(model, texts=texts, labels=np.where(labels, "yes", "no"), **QUICK)
 
 
+def test_a_probe_of_stored_activations_transfers_without_controls(model, result):
+    site = result.site
+    ids = [model.load_tokenizer()(text)["input_ids"] for text in TEXTS]
+    stored = np.array([model.activations([own], site)[site][0, -1] for own in ids])
+    labels = result.predictions["label"]
+    probe = pk.probe_activations({site: stored}, labels=labels, progress=False)
+    moved = probe.transfer(model, texts=TEXTS, labels=labels, any_model=True, **QUICK)
+    assert list(moved.table.index) == ["probe"] and moved.overlap is None
+
+
 def test_auroc_keeps_the_order_of_probabilities_that_round_to_one():
     logits, classes = np.array([50.0, 60, 70, 80]), np.array([0, 1, 0, 1])
     chances = softmax(np.column_stack([np.zeros(4), logits]), axis=1)

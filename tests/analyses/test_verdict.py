@@ -130,7 +130,9 @@ def test_a_site_does_not_add_to_the_token_by_naming_a_group():
     site = np.dstack([of_word, np.eye(20)[speaker][:, None].repeat(12, axis=1)])
     twins = [rng.normal(size=(400, 21))[tokens] for _ in range(3)]
     labels = of_word + rng.normal(size=20)[speaker, None] / 2
-    result = pk.probe_activations(site, tokens, labels=labels, groups=speaker, untrained=twins)
+    result = pk.probe_activations(
+        site, tokens, labels=labels, groups=speaker, untrained=twins, causal=False
+    )
     assert result.verdict == "recent_tokens"
 
 

@@ -13,7 +13,8 @@ from probekit.analyses.compare.verdict import compare_pair, gather_pairs
 from probekit.data.rows import MAX_ROWS
 from probekit.errors import ProbekitError, require_choice
 from probekit.evidence.dataset import Request, require_process
-from probekit.evidence.setup import Setup, make_dataset, ready_model, set_up
+from probekit.evidence.row_choice import make_dataset
+from probekit.evidence.setup import Setup, ready_model, set_up
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.linear.moments import MAX_WIDTH
 from probekit.models.model import Model

@@ -35,7 +35,6 @@ from probekit.seeds import Draws, generator
 MAX_SYMBOLS = 64
 MIN_LENGTH, MAX_LENGTH = 5, 64
 MIN_ROWS, MAX_ROWS = 1000, 2_000_000
-_LARGE_NETWORK = 10_000_000  # parameters
 _DEFAULTS = {"small": (32, 400_000), "large": (12, 4000)}  # the longest length, and max_rows
 _WORDS = (100, 1024)  # the fewest and the most words to test on
 _LEAST_ROUNDING = 1e-10
@@ -198,8 +197,7 @@ def _checked_outputs(model: Model) -> tuple[int, float]:
 
 def _budget(model: Model, length: int | None, max_rows: int | None) -> tuple[int, int]:
     """Return the length and max_rows, with defaults that follow the model's size."""
-    size = sum(parameter.numel() for parameter in model.network.parameters())
-    longest, rows = _DEFAULTS["large" if size > _LARGE_NETWORK else "small"]
+    longest, rows = _DEFAULTS["large" if model.is_large else "small"]
     if length is None:
         length = min(model.default_length, longest)
         if length < MIN_LENGTH:

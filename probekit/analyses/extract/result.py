@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from probekit.analyses.extract import drawing
 from probekit.arrays import Floats
-from probekit.evidence.results.summary import basis_of
+from probekit.evidence.probe_results.summary import basis_of
 from probekit.plots import beliefs
 from probekit.plots.curves import position_curves, training_curves
 from probekit.plots.style import panels

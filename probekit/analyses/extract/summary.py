@@ -24,7 +24,7 @@ from probekit.analyses.extract.words import FirstToken, Words, words_of_process
 from probekit.evidence.checkpoints import true_since
 from probekit.evidence.family_fit import FamilyFit
 from probekit.evidence.predictions import tolerated_kl
-from probekit.evidence.results.summary import basis_of
+from probekit.evidence.probe_results.summary import basis_of
 from probekit.models.model import Model
 from probekit.processes.families import Family
 from probekit.processes.process import Process

@@ -35,9 +35,10 @@ from probekit.errors import ProbekitError, require_choice, require_int, require_
 from probekit.evidence.dataset import Dataset, Request, dataset_with_targets
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.named_targets import UNEXPLAINED, unexplained_belief
-from probekit.evidence.results.assembly import target_result
-from probekit.evidence.results.several_targets import TargetsResult, targets_result
-from probekit.evidence.setup import Setup, make_dataset, ready_model, set_up
+from probekit.evidence.probe_results.assembly import target_result
+from probekit.evidence.probe_results.several_targets import TargetsResult, targets_result
+from probekit.evidence.row_choice import make_dataset
+from probekit.evidence.setup import Setup, ready_model, set_up
 from probekit.evidence.sources import DEFAULT_MEMORY_GB
 from probekit.evidence.steering import aimed_value
 from probekit.evidence.targets import ClassesSpec
@@ -50,7 +51,6 @@ from probekit.processes.process import Process
 from probekit.progress import progress_bar
 from probekit.seeds import Draws, generator
 
-_LARGE_MODEL = 10**7  # parameters
 _LEAST_TRIALS = 20
 _STRENGTHS = (0.0, 0.5, 1.0, 1.5, 2.0)
 
@@ -143,7 +143,7 @@ def intervene(
             f"{ready.name} has no logits, so an edit has no prediction to change. Wrap the module "
             "with its output layer, and pass logits=True if that is not recognised."
         )
-    is_large = ready.n_parameters >= _LARGE_MODEL or (ready.n_outputs or 0) >= LARGE_HEAD
+    is_large = ready.is_large or (ready.n_outputs or 0) >= LARGE_HEAD
     if max_rows is None:
         max_rows = MAX_ROWS // 10 if is_large else MAX_ROWS
     if random_edits is None:

@@ -17,7 +17,7 @@ from probekit.analyses.intervene.effects import PREDICTIONS
 from probekit.arrays import Ints
 from probekit.errors import require_choice
 from probekit.evidence.named_targets import UNEXPLAINED
-from probekit.evidence.results.several_targets import TargetsResult
+from probekit.evidence.probe_results.several_targets import TargetsResult
 from probekit.models.components import site_among
 from probekit.plots import interventions
 from probekit.reporting.result import Plot, Result

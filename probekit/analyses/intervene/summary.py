@@ -12,7 +12,7 @@ import pandas as pd
 from probekit.analyses.intervene.edits import LAST_POSITION, LATER_BLOCKS
 from probekit.analyses.intervene.effects import LEAST_CASES
 from probekit.evidence.named_targets import UNEXPLAINED
-from probekit.evidence.results.reading import reading_check
+from probekit.evidence.probe_results.reading import reading_check
 from probekit.models.resuming import STATE
 from probekit.reporting.checks import Check, summary_of
 

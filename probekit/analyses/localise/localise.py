@@ -21,8 +21,8 @@ from probekit.data.rows import Rows, every_position
 from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Dataset, Request
 from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.probe_results.assembly import target_result
 from probekit.evidence.readouts.features import Features
-from probekit.evidence.results.assembly import target_result
 from probekit.evidence.setup import Setup, ready_model, set_up
 from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
@@ -34,7 +34,7 @@ from probekit.progress import progress_bar
 
 _MAX_STEPS = 9  # sites of the stream that are probed
 _SUM_TOLERANCE = 0.01  # how far from 1 the shares may sum without a warning
-_ROWS, _ROWS_IF_LARGE, _LARGE_NETWORK = 20_000, 5000, 10_000_000
+_ROWS, _ROWS_IF_LARGE = 20_000, 5000
 
 
 @planned
@@ -100,7 +100,7 @@ def localise(
     site = _checked_site(ready, site)
     components, not_a_sum = _components(ready, site)
     if max_rows is None:
-        max_rows = _ROWS_IF_LARGE if ready.n_parameters > _LARGE_NETWORK else _ROWS
+        max_rows = _ROWS_IF_LARGE if ready.is_large else _ROWS
     setup = set_up(
         ready, request, sites=_steps(ready, site), length=length, data=data, max_rows=max_rows,
         untrained=untrained, untrained_draws=untrained_draws, max_memory_gb=max_memory_gb,

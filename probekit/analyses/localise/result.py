@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from probekit.analyses.localise import drawing
 from probekit.analyses.localise.components import LEAST_SHARE, least_loss
-from probekit.evidence.results.classes_result import ClassesResult
-from probekit.evidence.results.probe_result import ProbeResult
-from probekit.evidence.results.reading import reading_check
+from probekit.evidence.probe_results.classes_result import ClassesResult
+from probekit.evidence.probe_results.probe_result import ProbeResult
+from probekit.evidence.probe_results.reading import reading_check
 from probekit.plots.beliefs import side_by_side
 from probekit.reporting.checks import Check, summary_of
 from probekit.reporting.result import Plot, Result

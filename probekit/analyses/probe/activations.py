@@ -35,8 +35,8 @@ from probekit.data.tokens import Sequences
 from probekit.errors import ProbekitError
 from probekit.evidence.dataset import Dataset, Request, dataset_of_positions, dataset_of_prefixes
 from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.probe_results.assembly import result_of
 from probekit.evidence.readouts.features import Features
-from probekit.evidence.results.assembly import result_of
 from probekit.evidence.sources import (
     GIVEN,
     ActivationSource,

@@ -19,11 +19,11 @@ from probekit.errors import ProbekitError
 from probekit.evidence.checkpoints import Checkpoints, true_since
 from probekit.evidence.dataset import Dataset, Request
 from probekit.evidence.evaluation import Scorer, evaluate
+from probekit.evidence.probe_results.assembly import target_result
+from probekit.evidence.probe_results.classes_result import ClassesResult
+from probekit.evidence.probe_results.explorer import explorer_data
+from probekit.evidence.probe_results.probe_result import ProbeResult
 from probekit.evidence.readouts.features import CONCAT
-from probekit.evidence.results.assembly import target_result
-from probekit.evidence.results.classes_result import ClassesResult
-from probekit.evidence.results.explorer import explorer_data
-from probekit.evidence.results.probe_result import ProbeResult
 from probekit.evidence.setup import Setup, activations_at, set_up
 from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS

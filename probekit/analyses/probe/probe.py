@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from probekit.data.rows import MAX_ROWS
 from probekit.evidence.dataset import Request
 from probekit.evidence.evaluation import Scorer, evaluate
 from probekit.evidence.family_fit import family_remarks
-from probekit.evidence.results.assembly import Remarks, result_of
-from probekit.evidence.results.probe_result import ProbeResult
-from probekit.evidence.results.several_targets import TargetsResult
+from probekit.evidence.probe_results.assembly import Remarks, result_of
+from probekit.evidence.probe_results.probe_result import ProbeResult
+from probekit.evidence.probe_results.several_targets import TargetsResult
 from probekit.evidence.setup import Setup, set_up
 from probekit.evidence.targets import ClassesSpec
 from probekit.evidence.untrained import UNTRAINED_DRAWS
@@ -36,7 +35,7 @@ def probe(
     concat: bool | None = None,
     length: int | None = None,
     data: Any = None,
-    max_rows: int = MAX_ROWS,
+    max_rows: int | None = None,
     untrained: Any = None,
     untrained_draws: int = UNTRAINED_DRAWS,
     protocol: str = "held_out",
@@ -73,7 +72,8 @@ def probe(
         length: The longest prefix. By default the training length where known, else the context
             up to 128, else 16. Labelled sequences are cut only at the model's context.
         data: Your own sequences, of any lengths, in place of the process's.
-        max_rows: Every prefix is used if there are no more than this; otherwise a sample.
+        max_rows: Every prefix is used if there are no more than this; otherwise a sample. By
+            default 100,000, or 10,000 of a process's for a model of ten million parameters.
         untrained: Untrained models of your own, as a further control.
         untrained_draws: How many untrained networks to make, of each kind.
         protocol: `"held_out"`, or `"in_sample"` to compare with Shai et al. (2024).

@@ -14,13 +14,13 @@ from probekit.evidence.controls import HISTORY, NGRAM, UNTRAINED
 from probekit.evidence.evaluation import Evaluation
 from probekit.evidence.origin import HeldOut, Origin, Places
 from probekit.evidence.predictions import prediction_warnings
+from probekit.evidence.probe_results.classes_result import ClassesResult
+from probekit.evidence.probe_results.geometry import Points, geometry_table, r2_by_direction
+from probekit.evidence.probe_results.probe_result import ProbeResult
+from probekit.evidence.probe_results.several_targets import TargetsResult, targets_result
+from probekit.evidence.probe_results.summary import SiteSummary, basis_of, caveats
+from probekit.evidence.probe_results.table import headline_site, site_table
 from probekit.evidence.readouts.score import Score
-from probekit.evidence.results.classes_result import ClassesResult
-from probekit.evidence.results.geometry import Points, geometry_table, r2_by_direction
-from probekit.evidence.results.probe_result import ProbeResult
-from probekit.evidence.results.several_targets import TargetsResult, targets_result
-from probekit.evidence.results.summary import SiteSummary, basis_of, caveats
-from probekit.evidence.results.table import headline_site, site_table
 from probekit.evidence.targets import Target
 from probekit.evidence.verdict import SiteTests, is_models_own, run_tests
 from probekit.reporting.checks import opening, summary_of

@@ -42,7 +42,7 @@ class TransferResult(Result):
         score: That score on the new data.
         interval: Its 95% interval over the new data's groups.
         source_score: The same score where the probe was fitted.
-        overlap: The share of the new rows whose input the source also has.
+        overlap: The share of the new rows whose input the source also has, if that is known.
         predictions: The probe's reading of each new labelled row. None for a process's prefixes.
     """
 
@@ -55,7 +55,7 @@ class TransferResult(Result):
     score: float
     interval: tuple[float, float]
     source_score: float
-    overlap: float
+    overlap: float | None
     predictions: pd.DataFrame | None
 
     def shown_table(self) -> pd.DataFrame:
@@ -95,7 +95,8 @@ def transfer_result(
     score, before = table.loc["probe", [measure, f"source_{measure}"]]
     low, high = _interval(found, measure, score)
 
-    lead = before - source_chance
+    # Chance may differ between the two sets, so the lead is a share of the room above it.
+    lead = (before - source_chance) / (1 - source_chance) * max(1 - chance, 1e-12)
     needed = chance + KEPT_SHARE * lead
     is_reversed = high < chance if measure == "auroc" else _covaries_negatively(found)
     verdict, reason = "inconclusive", "The new data is too little to tell whether it holds."
@@ -116,9 +117,9 @@ def transfer_result(
         f"data (95% interval {number(low)} to {number(high)}), against {number(before)} on "
         f"held-out rows of its source. {reason}"
     )
-    remarks = [f"The source has the very same input for {found.overlap:.0%} of the new rows."]
-    if not found.overlap:
-        remarks = ["The source has none of the new inputs."]
+    remarks = [] if found.overlap is None else ["The source has none of the new inputs."]
+    if found.overlap:
+        remarks = [f"The source has the very same input for {found.overlap:.0%} of the new rows."]
     if measure == "auroc":
         now, then = table.loc["probe", ["accuracy", "source_accuracy"]]
         remarks.insert(0, f"At its own threshold, accuracy goes from {then:.2f} to {now:.2f}.")

@@ -11,8 +11,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from probekit.evidence.controls import control_columns
-from probekit.evidence.results.probe_result import WHERE, ProbeResult
-from probekit.evidence.results.table import glossary
+from probekit.evidence.probe_results.probe_result import WHERE, ProbeResult
+from probekit.evidence.probe_results.table import glossary
 from probekit.plots import scores
 from probekit.reporting.result import Plot
 

@@ -16,8 +16,8 @@ from probekit.arrays import Floats
 from probekit.errors import require_choice
 from probekit.evidence.controls import control_columns
 from probekit.evidence.evaluation import Evaluation
+from probekit.evidence.probe_results.probe_result import ProbeResult
 from probekit.evidence.readouts.score import Scores
-from probekit.evidence.results.probe_result import ProbeResult
 from probekit.plots import scores
 from probekit.reporting.checks import opening, summary_of
 from probekit.reporting.result import Plot, Result

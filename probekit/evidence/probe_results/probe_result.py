@@ -11,17 +11,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from probekit.data.rows import MAX_ROWS
 from probekit.errors import ProbekitError, require_int
 from probekit.evidence import reuse
 from probekit.evidence.controls import control_columns
 from probekit.evidence.dataset import Request
 from probekit.evidence.origin import HeldOut, Origin
+from probekit.evidence.probe_results.explorer import explorer_data
+from probekit.evidence.probe_results.geometry import Points
+from probekit.evidence.probe_results.table import glossary
+from probekit.evidence.probe_results.transfer_result import TransferResult, transfer_result
 from probekit.evidence.readouts.features import CONCAT
-from probekit.evidence.results.explorer import explorer_data
-from probekit.evidence.results.geometry import Points
-from probekit.evidence.results.table import glossary
-from probekit.evidence.results.transfer_result import TransferResult, transfer_result
 from probekit.evidence.steering import steering_edit
 from probekit.evidence.untrained import UNTRAINED_DRAWS
 from probekit.linear.estimators import fitted_probe
@@ -149,9 +148,10 @@ class ProbeResult(Result):
         length: int | None = None,
         first_position: int = 0,
         site: str | None = None,
-        max_rows: int = MAX_ROWS,
+        max_rows: int | None = None,
         untrained: Any = None,
         untrained_draws: int = UNTRAINED_DRAWS,
+        max_memory_gb: float | None = None,
         any_model: bool = False,
         device: str | None = None,
         progress: bool = True,
@@ -181,7 +181,8 @@ class ProbeResult(Result):
         )  # fmt: skip
         setup = probe.set_up(
             model, any_model, request, data=data, length=length, max_rows=max_rows,
-            untrained=untrained, untrained_draws=untrained_draws, device=device,
+            untrained=untrained, untrained_draws=untrained_draws, max_memory_gb=max_memory_gb,
+            device=device,
         )  # fmt: skip
         first_position = require_int("first_position", first_position, 0)
         found = reuse.score_transfer(probe, setup, first_position, progress)
