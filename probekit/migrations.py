@@ -26,6 +26,7 @@ _EARLIER_DEFAULTS = {
     "intervene": {"trials": 400, "max_rows": 100_000},
     "localise": {"max_rows": 20_000},
     "probe": {"max_rows": 100_000},
+    "spectrum": {"max_rows": 20_000},
 }
 
 

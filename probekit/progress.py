@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-_LOG_SECONDS = 60
+_FIRST_LOG_SECONDS, _LOG_SECONDS = 5, 60
 _CURSOR_UP = "\x1b[A"  # how tqdm stacks nested bars
 
 
@@ -22,9 +22,14 @@ def progress_bar(total: int, description: str, show: bool = True, initial: int =
     elif hasattr(shell, "kernel"):
         style = {"file": _NotebookLine(), "mininterval": 0.5, "delay": 1, "ncols": 90}
     elif not sys.stderr.isatty():
-        style = {"file": _LogLines(), "mininterval": _LOG_SECONDS, "delay": _LOG_SECONDS}
-        style |= {"miniters": 1, "bar_format": "{desc}: {n_fmt}/{total_fmt} in {elapsed}{postfix}"}
-    return _Bar(total=total, desc=description, initial=initial, leave=False, **style)
+        line = "{desc}: {n_fmt}/{total_fmt} in {elapsed}, about {remaining} left{postfix}"
+        style = {"file": _LogLines(), "mininterval": _LOG_SECONDS, "delay": _FIRST_LOG_SECONDS}
+        style |= {"miniters": 1, "bar_format": line}
+    # Work comes in bursts, so the estimate rests on the mean rate and not on the latest.
+    bar = _Bar(total=total, desc=description, initial=initial, leave=False, smoothing=0, **style)
+    if isinstance(style.get("file"), _LogLines):
+        bar.last_print_t -= _LOG_SECONDS  # the first line waits only for the delay
+    return bar
 
 
 class _LogLines:

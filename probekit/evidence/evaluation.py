@@ -86,9 +86,9 @@ class Scorer:
 
         For an untrained network, `model` has the model's scores, which decide what is tested.
         """
-        rows = np.unique(np.concatenate([np.zeros(0, int), *(r.rows for r in self.rivals)]))
         scores: Scores = {}
         for some in within_budget(features, self.dataset, memory_gb):
+            rows = np.unique(np.concatenate([np.zeros(0, int), *(r.rows for r in self.rivals)]))
             some, sample = _with_sample(some, rows)
             _merge(scores, self._read(some, wanted))
             self._add_rivals(scores, model or scores, some, sample, rows)
@@ -202,15 +202,18 @@ def evaluate(
     rows = dataset.rows
     has_token_means = not source.embedding and needs_embedding(rows) and rows.unit != "text"
     n_networks = 1 + sum(map(len, source.untrained.values()))
-    with progress_bar(n_networks, "Probing", progress) as bar:
+    share = source.reading_share(len(rows))
+    with progress_bar(n_networks * len(rows), "Probing", progress) as bar:
 
         def scored(features: Features, wanted: Wanted, model: Scores | None = None) -> Scores:
+            end = bar.n + len(rows)  # a row counts in part when read, and in full when scored
+            features = features.counted(lambda n: bar.update(min(round(share * n), end - bar.n)))
             if is_tested:
                 means = model is None and has_token_means
                 scores = scorer.score_with_rivals(features, wanted, memory_gb, model, means)
             else:
                 scores = scorer.score(features, wanted, memory_gb=memory_gb)
-            bar.update()
+            bar.update(end - bar.n)
             return scores
 
         own, twins = Wanted.EVERYTHING, Wanted.LOSS

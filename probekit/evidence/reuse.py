@@ -79,10 +79,6 @@ class FittedProbe:
                 )
         return setup
 
-    def features(self, model: Model, rows: Rows) -> np.ndarray:
-        """Return the site of any network at some rows. [R, d]"""
-        return activations_at(model, rows, Features(self.widths)).kept(len(rows)).whole(CONCAT)
-
     def read(self, model: Model, rows: Rows) -> Floats:
         """Return the readout, or for classes the probabilities, at some rows. [R, k]"""
         batches = activations_at(model, rows, Features(self.widths)).batches(list(self.widths))
@@ -176,17 +172,20 @@ def score_transfer(
     def fit(x: Any) -> tuple[Score, Score]:
         return both(scorer.score(Features.of({"": x}), Wanted.PREDICTIONS)[fitted.name][""])
 
-    with progress_bar(1 + sum(map(len, setup.untrained.values())), "Transfer", progress) as bar:
+    n_draws = sum(map(len, setup.untrained.values()))
+    with progress_bar(len(rows) + n_draws * len(joined), "Transfer", progress) as bar:
+
+        def site_at(network: Model, own: Rows) -> np.ndarray:
+            features = activations_at(network, own, Features(probe.widths))
+            return features.counted(bar.update).kept(len(own)).whole(CONCAT)
 
         def fit_network(network: Model) -> tuple[Score, Score]:
-            before, after = (probe.features(network, own) for own in (old.rows, rows))
+            before, after = (site_at(network, own) for own in (old.rows, rows))
             features = Features.of({"": np.vstack([before, after])})
             score = scorer.score(features, Wanted.REFIT)[fitted.name][""]
-            bar.update()
             return score, on_new_data(_apply(score.probe, after))
 
-        own = on_new_data(probe.read(setup.model, rows))
-        bar.update()
+        own = on_new_data(_apply(probe.readout, site_at(setup.model, rows)))
         untrained, notes = for_each_untrained(setup.untrained, fit_network)
 
     features = {control.name: control.features(joined, None) for control in CONTROLS}

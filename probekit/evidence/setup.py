@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from probekit.arrays import Ints
 from probekit.data.rows import (
@@ -148,6 +149,7 @@ def set_up(
             "dtype": str(found[names[0]].dtype).removeprefix("torch."),
         },
         memory_gb=max_memory_gb,
+        pass_cost=len(rows.tokens) * _multiplications_a_token(model),
     )
     return Setup(model, dataset, source, families, logits is not None)
 
@@ -161,6 +163,11 @@ def ready_model(model: Any, process: Process | None, device: str | None) -> Mode
 def activations_at(model: Model, rows: Rows, like: Features) -> Features:
     """Return the sites of `like`, from another network or at other rows."""
     return replace(like, stream=partial(_read, model, rows, like.widths, None))
+
+
+def _multiplications_a_token(model: Model) -> int:
+    tables = (m for m in model.network.modules() if isinstance(m, torch.nn.Embedding))
+    return max(model.n_parameters - sum(table.weight.numel() for table in tables), 0)
 
 
 def _trial_tokens(process: Process | None, rows: Rows, seed: int) -> Ints:

@@ -16,6 +16,7 @@ from probekit.linear.moments import MAX_WIDTH
 GIVEN = "given"  # the family of untrained networks that the user passes
 MAX_DEFAULT_CONCAT = 2048
 DEFAULT_MEMORY_GB = 2.0
+_FIT_COST = 25  # all the fits and tests of a site, in covariances of it, as measured on distilgpt2
 _COVARIANCES = 7  # held for each streamed site: the folds', and one being updated
 _WHILE_SOLVING = 15  # matrices of that size, for the one site that is being solved
 _FOR_CLASSES = 8  # the same where every target is classes
@@ -33,6 +34,7 @@ class ActivationSource:
         notes: What was assumed.
         doubts: Warnings that rule out a verdict.
         memory_gb: The user's budget for activations and covariances, if they set one.
+        pass_cost: About how many multiplications a pass over the network takes.
     """
 
     name: str
@@ -45,6 +47,12 @@ class ActivationSource:
     doubts: Sequence[str] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     memory_gb: float | None = None
+    pass_cost: float = 0.0
+
+    def reading_share(self, n_rows: int) -> float:
+        """Return about what share of a network's time goes to its pass, and not to its fits."""
+        fitting = sum(n_rows * d * min(d, n_rows) for d in self.features.sites.values())
+        return self.pass_cost / (self.pass_cost + _FIT_COST * fitting)
 
 
 def split_concat(sites: str | Sequence[str] | None) -> tuple[list[str] | None, bool]:

@@ -25,6 +25,7 @@ from probekit.linear.ridge import AffineMap, above_rounding, principal_axes
 _WEAKEST_POWER = -8
 _BELOW_LEAST = -3  # in units of the least variance, if that is weaker still
 _SAME_LOSS, _OVERFITTED = 1.005, 1.5  # as ratios to the least held-out loss
+_RISEN, _MEMORISED = 1.1, 0.2  # the held-out loss over its least, and the fitted loss over that
 _BATCH_VALUES = 2**19  # features or logits held at once, to stay in the cache
 _PATH_STEPS = 60  # at each penalty, starting from the fit at the one before
 _PATH_TOLERANCE = 1e-4
@@ -212,7 +213,8 @@ def cross_validate_classes(
 
     for penalty in design.penalties:
         totals = fit_at(penalty, path[-1] if path else problem.start())
-        if _is_path_done(design, penalty, totals):
+        fitted_loss = problem.loss(path[-1])[0] / n_folds * weights[fold >= 0].sum()
+        if _is_path_done(design, penalty, totals, fitted_loss):
             break
     best = int(totals.argmin())
     if 0 < best < len(totals) - 1:  # a tenfold step can miss the least loss by a few percent
@@ -228,13 +230,16 @@ def cross_validate_classes(
     )
 
 
-def _is_path_done(design: Design, penalty: float, totals: Floats) -> bool:
+def _is_path_done(design: Design, penalty: float, totals: Floats, fitted_loss: float) -> bool:
     """Return whether no weaker penalty can help.
 
-    The loss may rise and fall again, where large directions mislead and a small one tells.
+    The loss may rise and fall again, where large directions mislead and a small one tells. It
+    cannot once the fit has learned its own rows by heart, since nothing then draws it to that one.
     """
     last, smallest = totals[-1], design.variances.min(initial=np.inf)
     if last < _SEPARATED * totals[0] or last > _OVERFITTED * totals.min():
+        return True
+    if last > _RISEN * totals.min() and fitted_loss < _MEMORISED * last:
         return True
     if (design.axes is None or penalty < 0.1 * smallest) and last > _SAME_LOSS * totals.min():
         return True

@@ -17,7 +17,7 @@ from probekit.errors import ProbekitError
 from probekit.models.copying import LARGE_BYTES, n_bytes, operands
 from probekit.models.model import Model
 
-_CELLS = 1024  # about how many tokens a pass runs
+_CELLS, _CELLS_IF_LARGE = 1024, 256  # about how many tokens a pass runs
 _MAX_CUTS = 32
 _MAX_LOGITS = 1024  # at each position; more are added together before they are compared
 _MAX_LOGITS_A_SEQUENCE = 2**23
@@ -59,7 +59,7 @@ def check_causal(model: Model, tokens: Any, sites: Sequence[str], logits: bool =
 
 
 def _check(model: Model, tokens: np.ndarray, studied: Sequence[str]) -> None:
-    trial = _trial(tokens, model.sees_later_tokens)
+    trial = _trial(tokens, model.sees_later_tokens, _CELLS_IF_LARGE if model.is_large else _CELLS)
     changes, rounding = _changes(model, trial, studied)
     if 0 < max((float(change.max()) for change in changes.values()), default=0) <= rounding:
         changes, rounding = _in_float64(model, trial, studied) or (changes, rounding)
@@ -68,9 +68,9 @@ def _check(model: Model, tokens: np.ndarray, studied: Sequence[str]) -> None:
             raise _refusal(model, trial, site, (change > rounding).numpy())
 
 
-def _trial(tokens: np.ndarray, sees_later_tokens: bool) -> _Trial:
+def _trial(tokens: np.ndarray, sees_later_tokens: bool, cells: int) -> _Trial:
     length = tokens.shape[1]
-    n_cuts = 0 if sees_later_tokens else min(max(_CELLS // length, 3), _MAX_CUTS)
+    n_cuts = 0 if sees_later_tokens else min(max(cells // length, 3), _MAX_CUTS)
     # Cuts that fall anywhere, twice over where there is room, between two rows left whole.
     spread = np.unique(np.linspace(0, max(length - 2, 0), n_cuts).astype(int))
     cuts = np.r_[length - 1, np.resize(spread, min(n_cuts, 2 * len(spread))), -1, length - 1]

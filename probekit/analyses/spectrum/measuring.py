@@ -295,10 +295,9 @@ class Measurer:
         chosen = generator(dataset.seed, Draws.ROW_SAMPLE).permutation(len(rows))
         self.drawn = np.sort(chosen[:_DRAWN_ROWS])
 
-    def measure(self, model: Model, features: Features | None = None) -> Measured:
-        """Measure a network. `features` are its activations, if a set-up has them already."""
+    def measure(self, model: Model, features: Features) -> Measured:
+        """Measure a network, whose activations are `features`."""
         dataset, source = self.setup.dataset, self.setup.source
-        features = features or activations_at(model, dataset.rows, source.features)
         spectra = site_spectra(features, dataset, self._regressors, self.drawn, source.memory_gb)
         if self.vary_one is None:
             return Measured(spectra, {})

@@ -25,11 +25,11 @@ from probekit.errors import ProbekitError, require_int
 from probekit.evidence.checkpoints import Checkpoints
 from probekit.evidence.dataset import Dataset, Request
 from probekit.evidence.predictions import PredictionError, prediction_warnings
-from probekit.evidence.setup import Setup, set_up
+from probekit.evidence.setup import Setup, activations_at, set_up
 from probekit.evidence.sources import split_concat
 from probekit.evidence.untrained import UNTRAINED_DRAWS, for_each_untrained
 from probekit.linear.moments import MAX_WIDTH
-from probekit.models.checkpoints.loading import load_quietly
+from probekit.models.checkpoints.loading import as_model, load_quietly
 from probekit.models.checkpoints.series import is_series
 from probekit.models.model import Model
 from probekit.plans import Plan, planned
@@ -41,6 +41,7 @@ from probekit.threads import sharing_cores
 from probekit.training.history import History
 
 Untrained = Mapping[str, Sequence[Measured]]
+_ROWS, _ROWS_IF_LARGE = 20_000, 5000
 _TOKENS_A_DIMENSION = 20  # with fewer, a sample's leading components hold too much
 
 
@@ -54,7 +55,7 @@ def spectrum(
     data: Any = None,
     texts: Any = None,
     pool: str | Sequence[str] | None = None,
-    max_rows: int = 20_000,
+    max_rows: int | None = None,
     directions: int | None = None,
     untrained: Any = None,
     untrained_draws: int = UNTRAINED_DRAWS,
@@ -79,11 +80,12 @@ def spectrum(
         sites: Where to read. Each block's output by default. The tests are at the last.
         pool: Makes one point of each whole text or sequence, from its "last" or "first" token or
             their "mean". Without it each token is a point, or each word's last token.
+        max_rows: As in `probe`. By default 20,000, or 5,000 past ten million parameters.
         directions: For a product, how many of each factor's leading directions are compared. By
             default, the smaller d95 of the two factors' own beliefs.
         config: For a path, as in `load`; so are `bos`, `token_ids`, `causal` and `dtype`.
 
-    The other arguments are those of `probe`, with fewer rows by default.
+    The other arguments are those of `probe`.
     """
     if process is None and data is None and texts is None:
         raise ProbekitError("There are no sequences to read. Pass a process, texts= or data=.")
@@ -92,6 +94,8 @@ def spectrum(
     if split_concat(sites)[1]:
         raise ProbekitError("A spectrum is of one site at a time. Leave 'concat' out of sites.")
     series = _opened(model, config=config, bos=bos, token_ids=token_ids, causal=causal, dtype=dtype)
+    if max_rows is None:
+        max_rows = _ROWS_IF_LARGE if as_model(series.last).is_large else _ROWS
     ready = partial(
         set_up, sites=sites, length=length, data=data, max_rows=max_rows, untrained=untrained,
         untrained_draws=untrained_draws, max_memory_gb=max_memory_gb, device=device,
@@ -130,21 +134,23 @@ def _run(
     def measured(own: Setup) -> tuple[Measured, PredictionError | None]:
         return measurer.measure(own.model, own.source.features), own.prediction_error()
 
+    rows, n_draws = setup.dataset.rows, sum(map(len, setup.untrained.values()))
+    with progress_bar(n_draws * len(rows), "Counting untrained dimensions", progress) as bar:
+
+        def measured_twin(twin: Model) -> Measured:
+            end = bar.n + len(rows)  # a product's factors take further passes
+            features = activations_at(twin, rows, setup.source.features)
+            return measurer.measure(
+                twin, features.counted(lambda n: bar.update(min(n, end - bar.n)))
+            )
+
+        untrained, notes = for_each_untrained(setup.untrained, measured_twin)
     found = series.analysed(
         partial(measured, setup),
         lambda model, _: measured(ready(model, setup.dataset)),
         "Counting dimensions",
         progress,
     )
-    n_draws = sum(map(len, setup.untrained.values()))
-    with progress_bar(n_draws, "Counting those of untrained networks", progress) as bar:
-
-        def measured_twin(twin: Model) -> Measured:
-            own = measurer.measure(twin)
-            bar.update()
-            return own
-
-        untrained, notes = for_each_untrained(setup.untrained, measured_twin)
     by_step = {step: own for step, (own, _) in found.items()}
     errors = {step: error for step, (_, error) in found.items()}
     return _result(measurer, by_step, errors, untrained, notes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,16 @@ class Features:
         step = max(_LEAST_BATCH_ROWS, _BATCH_VALUES // sum(self.widths[site] for site in sites))
         parts = (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
         return ((part, {site: x[part] for site, x in chosen.items()}) for part in parts)
+
+    def counted(self, count: Callable[[int], object]) -> Features:
+        """Return the same features, which tell `count` the size of each batch that they stream."""
+
+        def stream(sites: Sequence[str]) -> Batches:
+            for part, found in self.batches(sites):
+                count(part.stop - part.start)
+                yield part, found
+
+        return self if self.stream is None else replace(self, stream=stream)
 
     def by_fold(self, sites: Sequence[str], fold: Ints) -> Iterator[tuple[int, Ints, list[Any]]]:
         """Yield batches that each lie in one fold: its number, their rows, and their features.
