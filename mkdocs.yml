@@ -13,7 +13,6 @@ nav:
       - checkpoints.md
       - wrapping.md
       - extraction.md
-      - activations.md
   - Probe text or your own data:
       - labels.md
       - sequence-files.md
