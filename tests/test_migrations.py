@@ -31,7 +31,8 @@ def test_a_checkpoint_of_an_earlier_layer_computes_what_it_did(layer, tmp_path):
     for model in (opened, pk.load(opened.save(tmp_path / "again"))):
         logits, found = model.run(TOKENS, "blocks.1.state")
         for ours, key in ((logits, "logits"), (found["blocks.1.state"], "state")):
-            assert ours[0, -1].tolist() == pytest.approx(EXPECTED[layer][key], abs=2e-6)
+            # The release's own float32 figures differ by 4e-6 of their size between processors.
+            assert ours[0, -1].tolist() == pytest.approx(EXPECTED[layer][key], abs=2e-6, rel=1e-5)
 
 
 def test_renamed_keys_of_a_task():

@@ -66,6 +66,7 @@ class Rival:
         knows_position: Whether a window's rows were matched on their position too.
         is_stand_in: Whether only the rival's prediction of the target is removed, and not all that
             it explains of the site. A site can then fail against it, but not be cleared.
+        is_approximate: Whether matched rows are only nearly alike.
     """
 
     name: RivalName
@@ -77,6 +78,7 @@ class Rival:
     power: float
     knows_position: bool = False
     is_stand_in: bool = False
+    is_approximate: bool = False
 
     def is_fair(self, target: str, error: float) -> bool:
         """Return whether a site that leaves the share `error` can be asked to add to the rival.

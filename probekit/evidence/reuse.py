@@ -70,7 +70,8 @@ class FittedProbe:
             model = model.translated(symbols=known.token_ids) if known.token_ids else model
             request = replace(request, is_by_prefix=known.is_by_prefix)
         sites = [rows.site_and_pool(name)[0] for name in self.widths]
-        request = replace(request, unit=rows.unit, pool=rows.pools)
+        is_of_rows = known is None and rows.length == 1  # which may stand for texts or for tokens
+        request = replace(request, unit=None if is_of_rows else rows.unit, pool=rows.pools)
         setup = set_up(model, request, sites=sites, **options)
         for site, width in self.widths.items():
             if (found := setup.source.features.widths[site]) != width:

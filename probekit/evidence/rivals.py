@@ -55,12 +55,15 @@ def make_rivals(
 
 
 def _position(sample: Sample) -> Iterator[Rival | None]:
-    cell, is_text = sample.position, sample.targets.rows.unit == "text"
-    if is_text and sample.count_matched(cell) < len(sample) / 2:
-        # Few texts have the very same length, so each is matched with the nearest in its fold.
-        cell = np.argsort(np.lexsort((sample.position, sample.fold))) // 3
-    if np.ptp(sample.position):
-        yield sample.rival(POSITION.name, cell)
+    if not np.ptp(sample.position):
+        return
+    is_text = sample.targets.rows.unit == "text"
+    if not is_text or sample.count_matched(sample.position) >= len(sample) / 2:
+        yield sample.rival(POSITION.name, sample.position)
+        return
+    # Few texts have the very same length, so each is matched with the nearest in its fold.
+    rival = sample.rival(POSITION.name, np.argsort(np.lexsort((sample.position, sample.fold))) // 3)
+    yield rival and replace(rival, is_approximate=True)
 
 
 def _windows(sample: Sample) -> Iterator[Rival]:

@@ -299,6 +299,8 @@ def _judged(
     lacks_rows = rival.power < _FULL_POWER
     if not window and lacks_rows and outcome.fails:
         outcome = Outcome.UNDECIDED
+    if rival.is_approximate and left.share < _SMALL and outcome is Outcome.ADDS:
+        outcome = Outcome.UNDECIDED  # the little that is left may be only the mismatch
     if window and outcome is not Outcome.ADDS:
         is_weak = lacks_rows or (window > SHORT_WINDOW and outcome is Outcome.NO_GAIN)
         if is_weak and not target.follows_belief:

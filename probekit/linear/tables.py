@@ -55,12 +55,17 @@ def held_out_tables(
             losses = 2 * steps * slope + steps**2 * _dots(change, change)
         return steps[(losses @ scored).argmin()]
 
+    def refined(predicted: Floats, counts: Floats, means: Floats) -> Floats:
+        means -= predicted
+        means *= best_step(predicted, means, counts)[:, None]
+        return np.add(means, predicted, out=means)
+
     predicted = looked_up(np.zeros(len(y), np.int64))[1]
-    for entry in keys:
-        counts, change = looked_up(entry)
-        change -= predicted
-        change *= best_step(predicted, change, counts)[:, None]
-        predicted = np.add(change, predicted, out=change)
+    for number, entry in enumerate(keys):
+        counts, means = looked_up(entry)
+        if number == 0 and not counts.all():  # an unseen token is like others that are unseen
+            predicted = refined(predicted, *looked_up((counts > 0).astype(np.int64)))
+        predicted = refined(predicted, counts, means)
         # As in the logistic readout, a class never seen costs what one row among all would.
         yield predicted.clip(min=1 / y.size) if are_classes else predicted
         if scored @ (counts > 0) < _LEAST_SEEN * scored.sum():

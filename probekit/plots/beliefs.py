@@ -113,15 +113,16 @@ def cloud(
         return ax
     ax.set_axis_off()
     ax.add_patch(Polygon(projection.corners, fill=False, edgecolor="#999999", linewidth=0.7))
+    has_margins = min(-left, right) > 1.3 * projection.corners[:, 0].max()
     for (x, y), label in zip(projection.corners, projection.corner_labels, strict=False):
         text, up = literal(label, 10), 1 if y > 1e-9 else -1
         # A triangle's long labels run inwards, away from the next panel's.
-        is_inward = len(projection.corners) == 3 and up < 0 and len(text) > 3
+        is_inward = len(projection.corners) == 3 and up < 0 and len(text) > 3 and not has_margins
         across = "center" if not is_inward else "left" if x < 0 else "right"
         ax.annotate(
             text, (x, y), (4 * np.sign(x) if is_inward else 6 * x, 3 * up),
             textcoords="offset points", ha=across, va="bottom" if up > 0 else "top",
-            fontsize="small" if is_inward else None, bbox=label_box(), zorder=4,
+            fontsize="small" if len(text) > 3 else None, bbox=label_box(), zorder=4,
         )  # fmt: skip
     return ax
 

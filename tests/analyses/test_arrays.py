@@ -128,7 +128,7 @@ def test_a_users_names_stay_text(tmp_path):
     [
         (np.zeros((300, 10, 4)), {}, "drop any BOS position"),
         (np.zeros((9, 300, 4)), {}, "sequences first"),
-        (np.broadcast_to(0.0, (300, 9, 10**6)), {}, "too wide"),
+        (np.broadcast_to(0.0, (300, 9, 10**6)), {}, "needs about 11 GB"),
         (features(TOKENS), {"untrained": [{"site": np.zeros((300, 9, 5))}]}, "same architecture"),
         (features(TOKENS), {"lengths": [3]}, "300 whole numbers"),
         (features(TOKENS) * 1j, {}, "complex"),

@@ -275,7 +275,7 @@ def brackets(n, length, rng, deepest=3):
     return tokens, tops
 
 
-def test_a_gru_from_a_plain_loop_holds_the_top_of_the_stack():
+def test_a_gru_from_a_plain_loop_learns_the_top_of_the_stack():
     rng = np.random.default_rng(0)
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -288,9 +288,10 @@ def test_a_gru_from_a_plain_loop_holds_the_top_of_the_stack():
         optimizer.step()
     tokens, tops = brackets(200, 20, rng)
     result = pk.probe(net, data=tokens, labels=tops, progress=False)
-    assert line_of(result)["accuracy"] >= 0.99 and result.verdict == "held"
+    # Depth has the parity of the position, so weights by position read so shallow a stack.
+    assert line_of(result)["accuracy"] >= 0.99 and result.verdict == "linear_in_tokens"
     untrained = pk.probe(fresh, data=tokens, labels=tops, progress=False)
-    assert untrained.verdict != "held"
+    assert untrained.verdict == "not_learned"
 
 
 def test_labels_stay_in_step_when_sequences_are_padded_cut_and_sampled():

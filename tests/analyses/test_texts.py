@@ -172,7 +172,7 @@ def test_a_probe_holds_on_like_data_and_reverses_with_its_labels(model, result):
     assert opposite.score == pytest.approx(1 - alike.score)
     assert (alike.verdict, opposite.verdict) == ("holds", "reverses")
     assert alike.overlap == pytest.approx(np.isin(alike.predictions["text"], TEXTS).mean())
-    assert {"untrained", "history", "embedding", "position"} <= set(alike.table.index)
+    assert {"untrained", "history", "current token", "position"} <= set(alike.table.index)
     assert opposite.table.at["current token", "auroc"] < 0.1  # it too was fitted on the source
     with pytest.raises(pk.ProbekitError, match="never saw the class 'no'"):
         result.transfer(model, texts=texts, labels=np.where(labels, "yes", "no"), **QUICK)

@@ -92,5 +92,5 @@ def test_every_parameter_starts_as_in_the_paper(layer):
 
 def test_most_decays_of_negative_mamba_start_near_minus_one():
     layer = pk.recurrent(pk.group("C2"), "negative_mamba").network.layers[0]
-    decay, _ = layer.prepare(torch.ones(1, 1, 64))
+    decay, *_ = layer.prepare(torch.ones(1, 1, 64))
     assert decay.median() < -0.99
