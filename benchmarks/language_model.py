@@ -21,14 +21,13 @@ import probekit as pk
 NAME = "distilbert/distilgpt2"
 ANALYSES = ("probe", "spectrum", "localise", "intervene")
 SMALL = {"length": 64, "max_rows": 1280, "untrained_draws": 2}
-FEW_TRIALS = {"sites": "blocks.2.hook_resid_post", "trials": 20, **SMALL}
+FEW_TRIALS = {"site": "blocks.2.hook_resid_post", "trials": 20, **SMALL}
 TAGGED_WORDS = 2500
 
 
 def on_mess3(analysis, words, **options):
     model = pk.load(NAME, token_ids=[" A", " B", " C"])
-    sites = [options.pop("sites")] if "sites" in options else []
-    return partial(getattr(pk, analysis), model, pk.mess3(), *sites, **options)
+    return partial(getattr(pk, analysis), model, pk.mess3(), **options)
 
 
 def on_sentences(analysis, words):

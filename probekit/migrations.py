@@ -18,7 +18,7 @@ from typing import Any
 _RENAMED_KEYS = {
     "train": {"patience": "pass_streak"},
     "track": {"horizon": "rollout_length", "sequences": "n_sequences"},
-    "intervene": {"site": "sites"},
+    "intervene": {"sites": "site"},
     "localise": {"sites": "site"},
 }
 # Defaults that an earlier release wrote into each stored task, and that now depend on the model.

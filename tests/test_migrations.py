@@ -42,7 +42,7 @@ def test_renamed_keys_of_a_task():
         "fit_hmm": {"patience": 2},
         "train": {"patience": 3},
         "track": {"horizon": 8, "sequences": 20},
-        "intervene": {"site": "a", "horizon": 2},
+        "intervene": {"sites": "a", "horizon": 2},
         "localise": {"sites": ["a"]},
         "compare": {"model": {"kind": "tanh", "legacy": True}, "train": {"patience": 2}},
     }
@@ -50,7 +50,7 @@ def test_renamed_keys_of_a_task():
         "model": {"kind": "load", "token_ids": [2, 0]},
         "train": {"pass_streak": 3},
         "track": {"rollout_length": 8, "n_sequences": 20},
-        "intervene": {"sites": "a", "horizon": 2},
+        "intervene": {"site": "a", "horizon": 2},
         "localise": {"site": "a"},
         "compare": {
             "model": {"kind": "tanh", "output_matrix": True, "d_state": 64},

@@ -269,11 +269,11 @@ def test_the_report_keeps_reading_apart_from_use(using, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sites": "blocks.0.stat"}, "Did you mean 'blocks.0.state'"),
+        ({"site": "blocks.0.stat"}, "Did you mean 'blocks.0.state'"),
         ({"trials": 3}, "trials must be"),
         ({"trials": 10**9}, "past the limit"),
-        ({"sites": "blocks.0.cache"}, "no cache of keys and values.*Edit its 'state'"),
-        ({"sites": "state", "max_memory_gb": 1e-6}, "needs"),
+        ({"site": "blocks.0.cache"}, "no cache of keys and values.*Edit its 'state'"),
+        ({"site": "state", "max_memory_gb": 1e-6}, "needs"),
         ({"metric": 1}, "Name it as to="),
         ({"to": [1, 0]}, "3 finite numbers"),
         ({"to": "nowhere"}, "Unknown coordinate"),

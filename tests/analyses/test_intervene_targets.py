@@ -25,7 +25,7 @@ def edited(**options):
 
 
 def test_a_function_is_erased_and_steered_where_it_is_used():
-    result = edited(target=previous, sites=[AFTER, "blocks.0.head.1"], positions=[5, 6])
+    result = edited(target=previous, site=[AFTER, "blocks.0.head.1"], positions=[5, 6])
     worked, unread = (line for _, line in result.table.iterrows())
     # Erasing leaves the mean of the other folds, which leans a little against the held-out one.
     assert COST < worked["erased_kl"] < 1.3 * COST
@@ -38,7 +38,7 @@ def test_a_function_is_erased_and_steered_where_it_is_used():
 def test_a_window_reaches_what_one_position_cannot():
     # The next prediction comes from the token before last, which only a window of 2 covers.
     one, two = (
-        edited(target=last, sites=BEFORE, positions=2, window=k).by_prediction.iloc[0]
+        edited(target=last, site=BEFORE, positions=2, window=k).by_prediction.iloc[0]
         for k in (1, 2)
     )
     assert one["erased_kl"] < 1e-9 and one["steered_kl"] == pytest.approx(one["unsteered_kl"])
@@ -49,13 +49,13 @@ def test_a_window_leaves_out_the_positions_without_a_value():
     def last_at_2(tokens):
         return np.where(np.arange(tokens.shape[1]) == 2, tokens, np.nan)
 
-    result = edited(target=last_at_2, sites=BEFORE, window=3)
+    result = edited(target=last_at_2, site=BEFORE, window=3)
     assert list(result.by_position.index.unique("position")) == [2]
     np.testing.assert_allclose(result.by_lag["erased_kl"], [0, COST, 0, 0, 0], atol=1e-5)
 
 
 def test_a_position_too_early_to_hold_out_is_edited_without_a_probe(tmp_path):
-    result = edited(target=previous, positions=1, sites=AFTER)
+    result = edited(target=previous, positions=1, site=AFTER)
     line = result.table.iloc[0]
     assert line["erased_kl"] == pytest.approx(COST, abs=1e-5) and line["used"]
     assert result.probe is None and np.isnan(line["r2"]) and "read" in result.untested
@@ -86,7 +86,7 @@ def test_several_targets_each_have_their_own_positions():
 
 def test_a_one_block_transformer_works_the_belief_out_again_from_its_cache():
     # The belief is the last two tokens, and the first later prediction needs the last of them.
-    result = edited(sites=["cache", "blocks.0.cache"], trials=100, horizon=2, target=["beliefs"])
+    result = edited(site=["cache", "blocks.0.cache"], trials=100, horizon=2, target=["beliefs"])
     whole, block = (result.by_lag.xs(site).xs("beliefs") for site in ("cache", "blocks.0.cache"))
     assert whole["cases"][0] == 0 and result.probe is None
     for column in ("closed", "donor_closed", "replaced_closed"):
@@ -151,7 +151,7 @@ def test_a_probes_edit_sets_the_square_for_model_run():
 
 
 def test_a_cache_is_steered_to_a_value_one_token_later():
-    result = edited(sites="cache", target=last, to=1, metric=[1, 0], positions=[4, 5])
+    result = edited(site="cache", target=last, to=1, metric=[1, 0], positions=[4, 5])
     odds = np.log(REPEAT / (1 - REPEAT))
     np.testing.assert_allclose(result.table[["unedited", "metric"]], [[-odds, odds]], atol=1e-3)
 

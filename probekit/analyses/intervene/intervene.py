@@ -59,7 +59,7 @@ _STRENGTHS = (0.0, 0.5, 1.0, 1.5, 2.0)
 def intervene(
     model: Any,
     process: Process | None = None,
-    sites: str | Sequence[str] | None = None,
+    site: str | Sequence[str] | None = None,
     *,
     target: str | list[str] | Any = "beliefs",
     texts: Any = None,
@@ -96,9 +96,10 @@ def intervene(
         model: A probekit model, or a live transformer-lens or Hugging Face one. It is not changed.
         process: Supplies the sequences, the beliefs and the ideal predictions. Without one, pass
             `texts` or `data`; the unedited model's predictions then stand in for the ideal ones.
-        sites: Where to edit, each in turn: any of `model.editable_sites`, a transformer's "cache"
-            or "blocks.N.cache", or a recurrent model's whole "state". By default each recurrent
-            state or else each block's output, and without `to` the whole cache or state too.
+        site: Where to edit: one of `model.editable_sites`, a transformer's "cache" or
+            "blocks.N.cache", or a recurrent model's whole "state". Each of a list is edited in
+            turn. By default each recurrent state or else each block's output, and without `to`
+            the whole cache or state too.
         target: What to edit, as in `probe`. It is edited only where it is not NaN. The default
             also edits, alone, any part of the belief that the next token does not reveal.
         texts: Strings or lists of words, as in `probe`.
@@ -155,9 +156,9 @@ def intervene(
     positions = checked_positions(positions, dataset.rows.length)
     windows = Windows(dataset, require_int("window", window, 1, dataset.rows.length))
     targets = [edited_target(own, dataset, positions, window) for own in dataset.targets]
-    names = _checked_sites(reader, sites, with_memory=to is None and _go_on(dataset, targets))
+    names = _checked_sites(reader, site, with_memory=to is None and _go_on(dataset, targets))
     aim = _checked_aim(ready, dataset, to, strengths, metric)
-    ordinary = [site for site in names if site not in reader.memory_sites]
+    ordinary = [name for name in names if name not in reader.memory_sites]
     setup = set_up(
         ready, probed_dataset(dataset, targets if ordinary else []),
         sites=ordinary or ready.default_sites[0], untrained=untrained,
@@ -169,7 +170,7 @@ def intervene(
         positions=positions, trials=100 if is_large else 400, horizon=horizon,
         n_random=require_int("random_edits", random_edits, 1, 1000), room=room, progress=progress,
     )  # fmt: skip
-    job = _within_memory(job, trials, are_sites_named=sites is not None)
+    job = _within_memory(job, trials, are_sites_named=site is not None)
     if aim is None:
         return Plan(_towards_donors, job)
     return Plan(_towards_value, replace(job, targets=[_elsewhere(targets[0], aim)]), aim)
