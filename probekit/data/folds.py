@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.arrays import Ints, to_numpy
+from probekit.arrays import Floats, Ints, to_numpy
 from probekit.errors import ProbekitError
 
 N_FOLDS = 5
@@ -33,6 +33,28 @@ def subtree_groups(sequence: Ints, position: Ints, tokens: Ints, offsets: Ints, 
     subtree = np.full(len(offsets) - 1, TRAIN_ONLY)
     subtree[reaching] = np.unique(roots, axis=0, return_inverse=True)[1].ravel()
     return np.where(position >= depth - 1, subtree[sequence], TRAIN_ONLY)
+
+
+def split_heavy_subtrees(
+    group: Ints, weight: Floats, position: Ints, start: Ints, tokens: Ints
+) -> Ints:
+    """Split each subtree that outweighs a fold by its next token. Its root then only trains.
+
+    A process that often repeats itself has such a subtree, and every interval would rest on it.
+    `start` is where each row's sequence begins in `tokens`.
+    """
+    group = group.copy()
+    while True:
+        is_grouped = group != TRAIN_ONLY
+        weights = np.bincount(group[is_grouped], weight[is_grouped])
+        heavy = np.flatnonzero(group == weights.argmax())
+        root = position[heavy].min()
+        below = heavy[position[heavy] > root]
+        if weights.max() <= weights.sum() / N_FOLDS or not len(below):
+            group[is_grouped] = np.unique(group[is_grouped], return_inverse=True)[1]
+            return group
+        group[heavy] = TRAIN_ONLY
+        group[below] = len(weights) + tokens[start[below] + root + 1]
 
 
 def block_groups(sequence: Ints, position: Ints) -> tuple[Ints, np.ndarray] | None:

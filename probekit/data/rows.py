@@ -21,6 +21,7 @@ from probekit.data.folds import (
     TRAIN_ONLY,
     block_groups,
     deal,
+    split_heavy_subtrees,
     subtree_depth,
     subtree_groups,
 )
@@ -182,6 +183,8 @@ class Rows:
         """Split distinct prefixes so that none that is held out is among those fitted on."""
         if depth := subtree_depth(np.bincount(self.position)):
             group = subtree_groups(self.sequence, self.position, self.tokens, self.offsets, depth)
+            start = self.offsets[self.sequence]
+            group = split_heavy_subtrees(group, self.weight, self.position, start, self.tokens)
             return self.with_groups(group, "subtrees", seed)
         blocks = block_groups(self.sequence, self.position) if self.source == "data" else None
         if blocks is None:

@@ -97,3 +97,13 @@ def test_a_state_that_fades_for_long_is_still_possible():
     process = pk.mixture([pk.golden_mean(), pk.HMM(np.full((2, 1, 1), 0.5))])
     tokens = np.append(pk.golden_mean().sample(1, 20_000).tokens, [0, 0])
     assert make_rows(process, 10, data=[tokens]).length == 10
+
+
+def test_no_subtree_outweighs_a_fold_and_none_is_parted():
+    rows = make_rows(pk.wing(), 12).with_folds(0)  # nearly half of its sequences begin 111111
+    held_out = np.flatnonzero(rows.group >= 0)
+    weights = np.bincount(rows.group[held_out], rows.weight[held_out])
+    assert weights.min() > 0 and weights.max() <= weights.sum() / 5
+    group_of = {rows.prefix(row).tobytes(): rows.group[row] for row in range(len(rows))}
+    for row in held_out:
+        assert group_of[rows.prefix(row)[..., :-1].tobytes()] in (-1, rows.group[row])
