@@ -133,7 +133,7 @@ class CheckpointsResult(Result):
             result = self.results[step]
             line = result.table.loc[site]
             scores = (
-                f"{in_sample}R² {format_cell(line['r2'])} (untrained {line['untrained_r2']:.2f})"
+                f"{in_sample}R² {format_cell(line['r2'])}\nuntrained {line['untrained_r2']:.2f}"
             )
             points = self._read[step] if is_dense else result.points.readout[site]
             clouds[f"Checkpoint {step:,}\n{scores}"] = points
