@@ -16,7 +16,7 @@ import numpy as np
 
 from probekit.arrays import Floats
 from probekit.data.rows import Rows
-from probekit.evidence.controls import EMBEDDING, HISTORY, NEXT_TOKEN, POSITION
+from probekit.evidence.controls import EMBEDDING, HISTORY, NEXT_TOKEN, POSITION, UNTRAINED
 from probekit.evidence.evaluation import Evaluation, mean_r2
 from probekit.evidence.matching import SAMPLE_ROWS, SHORT_WINDOW, TOGETHER, Rival, RivalName
 from probekit.evidence.readouts.score import Score
@@ -48,6 +48,7 @@ _NAMED_AFTER = {
 LEARNED_P = 0.01  # against untrained networks; against a rival, `SIGNIFICANCE` is enough
 WHOLE_R2, WHOLE_GAIN = 0.9, 0.5  # lower bounds for `held`: of R², and of the gain given the history
 SOLID_GAIN = 0.1  # `held` needs this given every rival, since a slight gain can pass by chance
+_LEAST_SHARE = 0.01  # of a variance; a direction, or an error along one, is ignored under this
 _LARGE_GAIN = 0.5  # is never called `not_learned`, however unsure
 # As shares of the gain over nothing, a gain given a rival must be above the first to count. It is
 # negligible if surely under the second, or under the third and as likely as not to be chance.
@@ -110,6 +111,8 @@ class SiteTests:
         share: How much of the target is read, with its 95% interval: R², or for hidden states its
             share of the ideal observer's.
         beyond_history: The gain that says how much is read of what the history leaves.
+        missing_direction: The R² of the site and of untrained networks, along a direction of the
+            target where the site does little better than they do. None if there is none.
         has_one_draw: Whether there is a single untrained network, whose spread is then assumed.
     """
 
@@ -119,6 +122,7 @@ class SiteTests:
     rivals: tuple[RivalTest, ...]
     share: tuple[float, float, float]
     beyond_history: Gain | None
+    missing_direction: tuple[float, float] | None
     has_one_draw: bool
 
     @cached_property
@@ -143,6 +147,8 @@ class SiteTests:
             # Where only the width of the interval stands in the way, "part" would be false.
             is_all_there = self.beyond_history.value >= WHOLE_R2
             return Verdict("inconclusive" if is_all_there else "partial", "beyond_history")
+        if self.missing_direction:
+            return Verdict("partial", "direction")
         if self.slight:
             return Verdict("partial", "slight")
         # Of many sites one may pass a test by chance, so the strongest claim allows for them all.
@@ -226,6 +232,7 @@ def run_tests(evaluation: Evaluation, target: Target, site: str) -> SiteTests:
         rivals=tuple(rivals),
         share=(1 - score.tested.sum() / baseline.sum(), *r2_interval(score.tested, baseline)),
         beyond_history=beyond_history,
+        missing_direction=_missing_direction(evaluation, target, site) if untrained else None,
         has_one_draw=has_one_draw(families),
     )
 
@@ -355,6 +362,35 @@ def _beyond_history(
     baseline = evaluation.dataset.baseline(target.name).tested
     gain = gain_over_draws(evaluation.model[target.name][site].tested, [history.tested], baseline)
     return max(given, min(gain, untrained, key=lambda own: own.low), key=lambda own: own.low)
+
+
+def _missing_direction(
+    evaluation: Evaluation, target: Target, site: str
+) -> tuple[float, float] | None:
+    """Look for a direction where the site leaves over half of what untrained networks leave.
+
+    One coordinate of a belief, with random features for the others, can have a high R² overall.
+    """
+    whole = evaluation.dataset.baseline(target.name).scatter
+    if whole is None or len(whole) == 1:
+        return None
+    variances, axes = np.linalg.eigh(whole)
+    is_large = variances > _LEAST_SHARE * variances.sum()
+    if is_large.sum() < 2:
+        return None
+    whitening = axes[:, is_large] / np.sqrt(variances[is_large])
+    own, untrained = (
+        whitening.T @ np.mean([np.asarray(score.scatter) for score in scores], axis=0) @ whitening
+        for scores in (
+            [evaluation.model[target.name][site]],
+            evaluation.draws(UNTRAINED, target.name, site),
+        )
+    )
+    excess, directions = np.linalg.eigh(own - (1 - WHOLE_GAIN) * untrained)
+    worst = directions[:, -1]
+    if excess[-1] <= _LEAST_SHARE:
+        return None
+    return float(1 - worst @ own @ worst), float(1 - worst @ untrained @ worst)
 
 
 def is_models_own(evaluation: Evaluation) -> bool:

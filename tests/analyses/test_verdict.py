@@ -123,6 +123,17 @@ def test_a_label_on_few_sequences_keeps_its_rivals():
     assert set(result.ranking["verdict"]) == {"position_only"}
 
 
+def test_a_site_that_lacks_one_small_coordinate_is_partial():
+    rng = np.random.default_rng(0)
+    labels = rng.normal(size=(100, 10, 2)) * [10, 2]  # the first has 96% of the variance
+    results = []
+    for held in (labels[..., :1], labels):
+        site, twins = among_noise(held, rng)
+        results.append(pk.probe_activations(site, labels=labels, untrained=twins))
+    assert [result.verdict for result in results] == ["partial", "held"]
+    assert results[0].table["r2_low"].item() > 0.9 and "along one direction" in results[0].summary
+
+
 def test_a_site_does_not_add_to_the_token_by_naming_a_group():
     rng = np.random.default_rng(0)
     tokens, speaker = rng.integers(400, size=(100, 12)), np.arange(100) % 20

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -79,11 +80,7 @@ def compare_pair(found: Gathered, chosen: Mapping[str, int], measures: Sequence[
     )
     checks = (
         _predictions_check(verdict, models, tolerated),
-        Check(
-            "beliefs",
-            f"Their readouts of {dataset.targets[0].name} agree, and more than untrained ones do",
-            *_agreement(both, parts["beliefs"], subspaces.loc["beliefs"]),
-        ),
+        _agreement(both, parts["beliefs"], subspaces.loc["beliefs"], dataset.targets[0].name),
         *_embedding_checks(both, subspaces, verdict == "equivalent"),
         *identified.checks,
     )
@@ -142,21 +139,24 @@ def _predictions_check(verdict: str, models: pd.DataFrame, tolerated: float) -> 
     return Check("predictions", "They predict alike", verdict != "different_predictions", figures)
 
 
-def _agreement(both: Both, levels: Levels, scores: pd.Series) -> Outcome:
+def _agreement(both: Both, levels: Levels, scores: pd.Series, target: str) -> Check:
     """Test whether two readouts agree, and by more than those of untrained networks do."""
+    claim = f"Their readouts of {target} agree, and more than untrained ones do"
+    check = partial(Check, "beliefs", claim)
     r2 = [view.beliefs[view.best_site].r2 for view in both.trained]
     figures = f"{_cka(scores)}; held-out R² {' and '.join(map(format_cell, r2))}"
     if min(r2) < _READABLE:
-        return None, f"{figures}, and under {_READABLE} their agreement says little"
+        return check(None, f"{figures}, and under {_READABLE} their agreement says little")
     if not scores["cka"] >= _ALIKE:
-        return False, f"{figures}; a pass needs a CKA of {_ALIKE}"
+        return check(False, f"{figures}; a pass needs a CKA of {_ALIKE}")
     if not (families := levels.untrained_scores("cka")):
-        return None, f"{figures}; there are no untrained networks to compare with"
+        return check(None, f"{figures}; there are no untrained networks to compare with")
     # The loss is 1 - CKA. It is of all the rows at once, so only the draws vary.
     draws = [[np.array([1 - cka]) for cka in family] for family in families]
     n_sites = max(len(view.sites) for view in both.trained)
     gain = gain_over(np.array([1 - scores["cka"]]), draws, np.ones(1), n_sites)
-    return gain.is_shown(SIGNIFICANCE), f"{figures}; in 1 − CKA, {gain}"
+    passed = gain.is_shown(SIGNIFICANCE)
+    return check(passed, f"{figures}; in 1 − CKA, {gain}", is_undecided=passed is None)
 
 
 def _embedding_checks(both: Both, subspaces: pd.DataFrame, is_equivalent: bool) -> list[Check]:
@@ -281,7 +281,7 @@ def _matrix_checks(table: pd.DataFrame, pairs: Collection[Comparison]) -> tuple[
         name, outcomes = checks[0].name, [check.passed for check in checks]
         passed = False if False in outcomes else None if None in outcomes else True
         counts = f"{outcomes.count(True)} of {len(outcomes)} pairs"
-        counts += f", with {outcomes.count(None)} not tested" * (None in outcomes)
+        counts += f", with {outcomes.count(None)} undecided or not tested" * (None in outcomes)
         return Check(name, checks[0].claim, passed, f"{counts}; {figures[name]}")
 
     return tuple(map(across, zip(*(pair.checks for pair in pairs), strict=True)))

@@ -168,7 +168,8 @@ def _untrained_check(line: Any, gain: Gain | None) -> Check:
     if gain is None:
         return Check("untrained", claim, None, "they could not be run")
     figures = f"R² {number(line['r2'])} against {number(line['untrained_r2'])}; {gain}"
-    return Check("untrained", claim, gain.is_shown(LEARNED_P), figures)
+    passed = gain.is_shown(LEARNED_P)
+    return Check("untrained", claim, passed, figures, is_undecided=passed is None)
 
 
 def _summary(line: Any, site: str, checks: Sequence[Check]) -> str:

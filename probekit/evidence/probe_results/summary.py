@@ -180,7 +180,17 @@ class SiteSummary:
             if value == "inconclusive":
                 return f"{passes}, and may hold all of the target, but {self._too_few(gain)}."
             return f"{passes}, but it reads {_beyond_history(gain)}."
+        if reason == "direction":
+            return f"{passes}, but it reads {self._direction()}."
         return f"{passes}, but it reads {self._slight()}." if reason == "slight" else f"{passes}."
+
+    def _direction(self) -> str:
+        assert self.tests.missing_direction is not None
+        own, untrained = map(_percent, self.tests.missing_direction)
+        return (
+            f"{own} of the variance along one direction, where untrained networks read {untrained} "
+            f"(held needs {WHOLE_GAIN:.0%} of what they leave)"
+        )
 
     def _slight(self) -> str:
         test = self.tests.slight
@@ -354,6 +364,8 @@ class SiteSummary:
         figures = self._share()
         if passed and gain is not None:
             passed, figures = gain.low >= WHOLE_GAIN, f"{figures}, and {_beyond_history(gain)}"
+        if passed and self.tests.missing_direction:
+            passed, figures = False, self._direction()
         if passed and self.tests.slight:
             passed, figures = False, self._slight()
         return Check("whole", f"Reads nearly all of the {self._noun}", bool(passed), figures)
