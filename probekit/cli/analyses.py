@@ -240,7 +240,7 @@ def _follow_training(task: Task, section: str) -> None:
     follower, own = ANALYSES[section].over_training, task[section]
     if follower is None or not is_series(task["model"].get("path")):
         return
-    targets = [own.get("target"), task.get("texts", task.get("data", {})).get("label_column")]
+    targets = [own.get("target"), (task.get("texts") or task.get("data") or {}).get("label_column")]
     if follower == section:
         own["checkpoints"] = True
     elif any(isinstance(target, list) for target in targets):

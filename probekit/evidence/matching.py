@@ -100,7 +100,11 @@ class Rival:
         edges = np.cumsum([0, *(v.shape[1] for v in values)])
         blocks = list(map(slice, edges[:-1], edges[1:]))
         errors = held_out_errors(self.removal(x), np.hstack(values), self.removal.folds, blocks)
-        return {name: np.bincount(self.group, e) for name, e in zip(targets, errors.T, strict=True)}
+        return dict(zip(targets, (_by_group(self.group, own) for own in errors.T), strict=True))
+
+
+def _by_group(group: Ints, values: Floats) -> Floats:
+    return np.asarray(np.bincount(group, values), float)
 
 
 class Sample:
@@ -169,7 +173,7 @@ class Sample:
             if matched.sum() < _LARGE_CELL * n_cells:
                 cell, matched = within_fold, self.has_match(within_fold)
         else:  # splitting cells this small among the folds would lose most matches
-            group = np.cumsum(np.bincount(cell, matched) > 0)[cell]
+            group = np.cumsum(np.bincount(cell, matched) > 0, dtype=np.int64)[cell]
             fold = deal(group, self.targets.seed)
         kept = np.flatnonzero(matched)
         kept = kept[np.argsort(fold[kept], kind="stable")]
@@ -191,7 +195,7 @@ class Sample:
             values = removal(whole[kept])
             squares = np.einsum("nk,nk->n", values, values)
             share = scale * (weight @ squares) / (variance.sum() or 1.0)
-            return Remainder(values, np.bincount(group, squares), share, target.follows_belief)
+            return Remainder(values, _by_group(group, squares), share, target.follows_belief)
 
         remainders = {t.name: remainder(t) for t in targets or self.targets.targets}
         coverage, power = len(kept) / eligible.sum(), removal.freedom / len(self)

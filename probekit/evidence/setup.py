@@ -192,16 +192,16 @@ def _read(
     is_small = model.device.type == "cpu" and model.n_parameters < _SMALL_MODEL
 
     def read(batch: RowBatch) -> tuple[slice, dict[str, Any]]:
-        found: dict[str, Any]
         if rows.pools == ("last",):
             logits, found = model.read(batch, sites, logits=has_kl)
         else:
             logits, whole = model.run(batch.tokens, sites, logits=has_kl)
             logits = None if logits is None else batch.pick(logits)
             found = {name: batch.pooled(whole[site], pool) for name, (site, pool) in reads.items()}
-        if has_kl and process is not None:
-            found[KL] = kl_from_ideal(process.ideal_from(rows.beliefs[batch.rows]), logits)
-        return batch.rows, found
+        if not has_kl or process is None:
+            return batch.rows, found
+        ideal = process.ideal_from(rows.beliefs[batch.rows])
+        return batch.rows, {**found, KL: kl_from_ideal(ideal, logits)}
 
     each = parallel_map if is_small and model.is_thread_safe else map
     with one_thread(is_small):

@@ -38,7 +38,11 @@ class Removal:
     """
 
     def __init__(
-        self, cell: Ints, fold: Ints, columns: Floats | None = None, in_one_fit: bool = False
+        self,
+        cell: Ints,
+        fold: Ints,
+        columns: Floats | sparse.sparray | None = None,
+        in_one_fit: bool = False,
     ) -> None:
         _, self._cell, sizes = np.unique(cell, return_inverse=True, return_counts=True)
         self._means = sparse.csc_array(
@@ -49,7 +53,7 @@ class Removal:
         self._parts = [slice(None)] if in_one_fit else self.folds
         self._bases: list[Floats] = []
         if columns is not None:
-            left = self(columns.toarray() if sparse.issparse(columns) else columns)
+            left = self(columns if isinstance(columns, np.ndarray) else columns.toarray())
             self._bases = [_orthonormal(left[rows]) for rows in self._parts]
         self.freedom = len(cell) - len(sizes) - sum(basis.shape[1] for basis in self._bases)
 

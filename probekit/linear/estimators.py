@@ -231,7 +231,8 @@ class LogisticProbe(ClassifierMixin, _AffineProbe):
 def fitted_probe(state: Mapping[str, Any]) -> RidgeProbe | LogisticProbe:
     """Make a fitted probe from its `fitted_state`."""
     probe = LogisticProbe() if "classes_" in state else RidgeProbe()
-    vars(probe).update(state)
+    for name, value in state.items():
+        setattr(probe, name, value)
     return probe
 
 

@@ -23,7 +23,7 @@ from probekit.arrays import to_numpy
 from probekit.errors import ProbekitError
 from probekit.models.edit import Edit
 from probekit.models.model import Model, Outputs
-from probekit.models.resuming import CACHE, way_to_resume
+from probekit.models.resuming import CACHE, Resume, way_to_resume
 from probekit.models.wrapping.lens import LensModel
 from probekit.models.wrapping.taps import close
 
@@ -83,6 +83,8 @@ class Reader:
 
     def __init__(self, model: Model) -> None:
         self.model, self.width = model, 0
+        self.site: str | None
+        self._resume: Resume | None
         self.site, self._resume = way_to_resume(model) or (None, None)
         self.block_sites: list[str] = []
         self._head = model.unembedding()
@@ -92,7 +94,7 @@ class Reader:
         tokens = torch.randint(model.n_tokens or 2, shape, generator=generator, device="cpu")
         logits, found = model.run(tokens, model.final_site or ())
         assert logits is not None
-        if self._head and not close(F.linear(*found.values(), *self._head), logits):
+        if self._head and not close(F.linear(found[str(model.final_site)], *self._head), logits):
             self._head = None
         past = self._past_if_whole(tokens, logits) if self.site else None
         if past is None:

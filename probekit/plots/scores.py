@@ -91,11 +91,11 @@ def by_layer(
     """Draw a probe's table against its column `layer`, with a curve for each `pool`."""
     ax, table = axes_or_new(ax), table.sort_values("layer")
     for index, (pool, own) in enumerate(table.groupby("pool", sort=False)):
-        style, layer = {"linestyle": DASHES[index], "marker": MARKERS[index]}, own["layer"]
-        suffix = f", {pool}" if pool else ""
+        style: dict[str, Any] = {"linestyle": DASHES[index], "marker": MARKERS[index]}
+        layer, suffix = own["layer"], f", {pool}" if pool else ""
         ax.plot(layer, own[score], color=PALETTE[0], label=f"model{suffix}", zorder=3, **style)
         if f"{score}_low" in own:
-            ends = own[f"{score}_low"], own[f"{score}_high"]
+            ends = [own[f"{score}_low"], own[f"{score}_high"]]
             ax.fill_between(layer, *ends, color=PALETTE[0], alpha=0.2, linewidth=0)
         if own[f"untrained_{score}"].notna().any():
             label, ends = f"untrained{suffix}", [own[f"untrained_{score}_{e}"] for e in _RANGE]
@@ -158,8 +158,10 @@ def gain_by_window(
 ) -> Axes:
     """Draw what a site adds to the last 1, 2, ... tokens. Filled marks are its memory."""
     ax, windows, gains = axes_or_new(ax), np.asarray(windows), np.asarray(gains).clip(min=-0.25)
-    ends = (np.asarray(end).clip(min=-0.25) for end in (low, high))
-    ax.fill_between(windows, *ends, color=PALETTE[0], alpha=0.15, linewidth=0, label="95% interval")
+    low, high = (np.asarray(end).clip(min=-0.25) for end in (low, high))
+    ax.fill_between(
+        windows, low, high, color=PALETTE[0], alpha=0.15, linewidth=0, label="95% interval"
+    )
     ax.plot(windows, gains, "o-", color=PALETTE[0], markerfacecolor="white")
     if memory:
         reached = windows <= memory

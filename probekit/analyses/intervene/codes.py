@@ -103,7 +103,8 @@ def fit_sites(
     alike: dict[bytes, list[EditedTarget]] = {}
     for target in targets:
         alike.setdefault(target.fitted.tobytes() + target.fold.tobytes(), []).append(target)
-    rows, source, fits = setup.dataset.rows, setup.source, {}
+    rows, source = setup.dataset.rows, setup.source
+    fits: dict[tuple[str, str], SiteFit] = {}
     with progress_bar(len(rows) * len(setup.sites) * len(alike), "Fitting edits", progress) as bar:
         for some in within_budget(source.features, setup.dataset, source.memory_gb):
             # A network is run once for all its sites. Stored features are read one site at a time.
@@ -203,7 +204,7 @@ class MemorySample:
         values, weight = target.steered[row], self._share[row] * self._boost * reaches * (row >= 0)
         folds, which = np.unique(fold, return_inverse=True)
         chances = np.stack([weight * target.trains(own)[row] for own in folds])
-        is_fitted = chances.any(axis=1)
+        is_fitted = chances.sum(axis=1) > 0
         chances[is_fitted] /= chances[is_fitted].sum(axis=1, keepdims=True)
         fits = [mean_and_precision(values, own) for own in chances]
         pieces = list(self._memories(position))

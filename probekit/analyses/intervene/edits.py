@@ -358,7 +358,9 @@ class Experiment:
         if site != self.reader.site:
             return
         blocks = theirs.after.blocks()
-        parts = {f"blocks.{index}": np.s_[..., columns] for index, columns in enumerate(blocks)}
+        parts: dict[str, Any] = {
+            f"blocks.{index}": np.s_[..., columns] for index, columns in enumerate(blocks)
+        }
         if site == CACHE and len(blocks) > 1:
             parts[LATER_BLOCKS] = np.s_[..., blocks[1].start :]
             parts[LAST_POSITION] = np.s_[:, -1, blocks[1].start :]

@@ -258,7 +258,8 @@ def steering_result(
 ) -> SteeringResult:
     strengths, (target,) = settings["strengths"], settings["target"]
     main = min(strengths, key=lambda strength: (strength == 0, abs(strength - 1)))
-    lines, by_strength = {}, {}
+    lines = {}
+    by_strength: dict[tuple[str, float], dict[str, Any]] = {}
     for site, outcome in outcomes.items():
         lag = int(site in settings["memory"])
         found = effects.strength_lines(outcome, group, lag, len(strengths))

@@ -247,7 +247,7 @@ def _towards(
     if process is not None and target.of_process == UNEXPLAINED:
         # Where the donor's next prediction is another, go as far its way as the simplex allows.
         # Off the simplex, nothing says whether a point between two states is a state.
-        is_reached = (abs(process.ideal_from(own) - process.ideal_from(beliefs)) < _SAME).all(1)
+        is_reached = abs(process.ideal_from(own) - process.ideal_from(beliefs)).max(1) < _SAME
         last = moves[:, -1]
         room = np.divide(own, -last, out=np.ones_like(last), where=last < -_SAME).min(axis=1)
         moves *= np.where(is_reached, 1.0, room.clip(max=1) * process.on_simplex)[:, None, None]

@@ -37,7 +37,8 @@ class Cells:
     def of_rows(cls, rows: Iterable[Sequence[Any]], first_line: int | None = None) -> Self:
         """Take the rows a few at a time, so that a large file is never held as Python strings."""
         code: dict[Any, int] = defaultdict(itertools.count().__next__)
-        codes, lengths, rows = [np.empty(0, np.int32)], [], iter(rows)
+        lengths: list[int] = []
+        codes, rows = [np.empty(0, np.int32)], iter(rows)
         while block := list(itertools.islice(rows, _BLOCK_ROWS)):
             cells = itertools.chain.from_iterable(block)
             codes.append(np.fromiter(map(code.__getitem__, cells), np.int32))

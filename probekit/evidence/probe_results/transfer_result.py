@@ -99,6 +99,7 @@ def transfer_result(
     lead = (before - source_chance) / (1 - source_chance) * max(1 - chance, 1e-12)
     needed = chance + KEPT_SHARE * lead
     is_reversed = high < chance if measure == "auroc" else _covaries_negatively(found)
+    verdict: str | None
     verdict, reason = "inconclusive", "The new data is too little to tell whether it holds."
     if lead <= 0 or source["r2"] <= 0:
         verdict, reason = None, "There it did no better than a constant guess."
@@ -196,7 +197,7 @@ def _interval(found: Transferred, measure: str, score: float) -> tuple[float, fl
 def _covaries_negatively(found: Transferred) -> bool:
     weight = found.dataset.target_sets[0].scored_weight
     pair = found.probe.predictions, found.dataset.targets[0].expected(np.arange(len(weight)))
-    readout, truth = (x - np.average(x, 0, weight) for x in pair)  # type: ignore[arg-type]
+    readout, truth = (x - np.average(x, 0, weight) for x in map(np.asarray, pair))
     return _total_interval(found, (readout * truth).sum(axis=1))[1] < 0
 
 
