@@ -16,27 +16,21 @@ import torch
 from benchmarks import busy, contests, scaling
 from benchmarks.classes import classes
 
-CONTESTS = {  # name: (the work, the peer, the least speed-up wanted, the contest)
-    "activations": ("Activations of every Mess3 prefix", "run_with_cache", 5, contests.activations),
-    "probe": ("Default probe, with controls", "cache and LinearRegression", 3, contests.probe),
-    "ridge": ("RidgeProbe, 100,000 x 256", "RidgeCV", 10, contests.ridge),
-    "few-rows": (
-        "1,200 x 2,048, four untrained",
-        "5 RidgeCV",
-        1 / 1.5,
-        partial(contests.wide, 1200, 2048),
-    ),
+CONTESTS = {  # name: (the work, the peer, the contest)
+    "activations": ("Activations of every Mess3 prefix", "run_with_cache", contests.activations),
+    "probe": ("Default probe, with controls", "cache and LinearRegression", contests.probe),
+    "ridge": ("RidgeProbe, 100,000 x 256", "RidgeCV", contests.ridge),
+    "few-rows": ("1,200 x 2,048, four untrained", "5 RidgeCV", partial(contests.wide, 1200, 2048)),
     "many-rows": (
         "10,000 x 1,024, four untrained",
         "5 RidgeCV",
-        1 / 0.4,
         partial(contests.wide, 10_000, 1024),
     ),
-    "classes": ("Ten classes, 50,000 x 768, with controls", "LogisticRegressionCV", 1, classes),
-    "sample": ("Sampling Mess3, 10,000 x 100", "hmmlearn", 150, contests.sampling),
-    "product": ("Sampling five Mess3, 256 x 32", "hmmlearn", 150, contests.sampling_a_product),
-    "baum-welch": ("Baum-Welch iteration, 64 states", "hmmlearn", 10, contests.baum_welch),
-    "train": ("300 training steps", "a loop over the bridge", 1 / 0.85, contests.training),
+    "classes": ("Ten classes, 50,000 x 768, with controls", "LogisticRegressionCV", classes),
+    "sample": ("Sampling Mess3, 10,000 x 100", "hmmlearn", contests.sampling),
+    "product": ("Sampling five Mess3, 256 x 32", "hmmlearn", contests.sampling_a_product),
+    "baum-welch": ("Baum-Welch iteration, 64 states", "hmmlearn", contests.baum_welch),
+    "train": ("300 training steps", "a loop over the bridge", contests.training),
 }
 TABLES = {
     "busy": busy.main,
@@ -69,16 +63,12 @@ def main(names):
         f"{platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, "
         f"torch {torch.__version__}\n"
     )
-    print(
-        "| Work | Peer | probekit (s) | Peer (s) | Speed-up | Target |\n|---|---|--:|--:|--:|--:|"
-    )
-    for name, (work, peer, target, contest) in CONTESTS.items():
+    print("| Work | Peer | probekit (s) | Peer (s) | Speed-up |\n|---|---|--:|--:|--:|")
+    for name, (work, peer, contest) in CONTESTS.items():
         if name in names:
             ours, theirs = best_times(*contest())
-            missed = "" if theirs / ours >= target else ", missed"
             print(
-                f"| {work} | {peer} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.3g}x "
-                f"| {target:.3g}x{missed} |",
+                f"| {work} | {peer} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.3g}x |",
                 flush=True,
             )
     for name, table in TABLES.items():

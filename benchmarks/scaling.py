@@ -27,6 +27,26 @@ def of_arrays(n_rows, n_sites):
     return partial(pk.probe_activations, *arguments, untrained=untrained, concat=False)
 
 
+def of_a_gru(length=100, n_symbols=50, n_labels=None):
+    """200 sequences, of which every position is a row."""
+    process = pk.random_hmm(4, n_symbols)
+    tokens, model = process.sample(200, length).tokens, pk.recurrent(process, "gru", d_model=64)
+    options = {"data": tokens, "length": length, "max_rows": tokens.size}
+    if n_labels is None:
+        return partial(pk.probe, model, process, **options)
+    codes = np.random.default_rng(0).normal(size=(n_labels, n_symbols))
+    labels = {f"label{i}": np.roll(code[tokens], 1, axis=1) for i, code in enumerate(codes)}
+    return partial(pk.probe, model, labels=labels, **options)
+
+
+def of_late_positions():
+    """Score the last 200 positions of sequences of 8,000 tokens."""
+    model = pk.transformer(MESS3, n_ctx=8000, n_layers=2)
+    tokens = MESS3.sample(12, 8000).tokens
+    mask = np.broadcast_to(np.arange(8000) >= 7800, tokens.shape)
+    return partial(pk.probe, model, MESS3, data=tokens, mask=mask, length=8000)
+
+
 def of_many_symbols():
     return of_a_transformer(pk.random_hmm(8, 1000), 2000, n_ctx=20, n_layers=2)
 
@@ -78,6 +98,11 @@ def growth():
             "Arrays, 2 sites of 128": partial(of_arrays, 10_000, 2),
             "Ten times the rows": partial(of_arrays, 100_000, 2),
             "Ten times the sites": partial(of_arrays, 10_000, 20),
+            "A GRU, 200 sequences of 100 tokens, 50 symbols": of_a_gru,
+            "Ten times the length": partial(of_a_gru, length=1000),
+            "Ten times the symbols": partial(of_a_gru, n_symbols=500),
+            "The GRU with 12 labels": partial(of_a_gru, n_labels=12),
+            "Ten times the labels": partial(of_a_gru, n_labels=120),
         }
     )
 
@@ -86,6 +111,7 @@ def large_inputs():
     table(
         {
             "1,000 symbols": of_many_symbols,
+            "The last 200 of 8,000 tokens": of_late_positions,
             "50 MB of text, read and probed": of_a_long_text,
             "24 sites of width 2,048, in 0.1 GB": of_many_sites,
         }

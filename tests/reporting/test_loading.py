@@ -26,6 +26,7 @@ from probekit.reporting.storage import STORED_FILE
 
 pytestmark = pytest.mark.filterwarnings("ignore::probekit.ProbekitWarning")
 EARLIER = Path(__file__).parents[1] / "data" / "written-by-71aae1b"
+FIRST_STORED = EARLIER.with_name("stored-results-format-1")  # never regenerated
 RUN, MESS3, C2 = EARLIER / "run", pk.mess3(), pk.group("C2")
 QUIET = {"progress": False}
 SMALL = {"untrained_draws": 2, **QUIET}
@@ -317,3 +318,13 @@ def test_an_earlier_result_gives_its_figures_and_its_process(tmp_path):
     shown = result.plot().axes[0].images[0].get_array()
     assert np.array_equal(shown, imread(folder / "figures" / "fit_hmm-loss.png"))
     assert result.process.n_states == result.n_states == 2
+
+
+@pytest.mark.parametrize("kind", json.loads((FIRST_STORED / "expected.json").read_text("utf-8")))
+def test_the_first_format_of_whole_results_opens(kind):
+    expected = json.loads((FIRST_STORED / "expected.json").read_text("utf-8"))[kind]
+    result = storage.read_stored(FIRST_STORED / STORED_FILE, kind)
+    assert type(result) is resolve_name(KINDS[kind])
+    assert (result.summary, list(result.table.shape)) == (expected["summary"], expected["shape"])
+    assert set(expected["plots"]) <= set(result.plots())
+    assert result.plot().axes
