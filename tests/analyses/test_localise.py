@@ -180,10 +180,10 @@ def test_a_model_without_components_is_refused():
 def test_a_result_takes_the_short_name_of_a_site():
     process, short, full = pk.mess3(), "blocks.0.mlp", "blocks.0.hook_mlp_out"
     model = pk.transformer(process, n_ctx=5, n_layers=1, n_heads=2, d_model=8, d_mlp=8)
-    options = {"sites": [short, "embed"], "untrained_draws": 2, "progress": False}
-    spectrum = pk.spectrum(model, process, **options)
+    sites, options = [short, "embed"], {"untrained_draws": 2, "progress": False}
+    spectrum = pk.spectrum(model, process, sites=sites, **options)
     assert full in spectrum.plot("components_3d", site=short).axes[0].get_title()
-    edits = pk.intervene(model, process, trials=20, **options)
+    edits = pk.intervene(model, process, site=sites, trials=20, **options)
     assert "hook_embed" in edits.plot("lags", site="embed").axes[0].get_title()
     probe = edits.probe.results["beliefs"]
     np.testing.assert_array_equal(probe.readout(short).coef_, probe.readout(full).coef_)

@@ -171,7 +171,9 @@ def ablate(
     mean_prediction, entropy = np.zeros(n_outputs), 0.0
     edits = [Edit(site, mean) for site, mean in means.items()]
 
-    for batch in rows.batches(min(model.cells_per_batch(rows.length), _MAX_LOGITS // n_outputs)):
+    batches = rows.batches(min(model.cells_per_batch(rows.length), _MAX_LOGITS // n_outputs))
+    # Short texts make small, slow batches. They come last, so that the first estimate is true.
+    for batch in reversed(list(batches)):
         part, reference = batch.rows, None
         runs = run_each(model, batch.tokens, readout.site, edits)
         for (site, score), (logits, activations) in zip(scores.items(), runs, strict=True):
@@ -179,6 +181,7 @@ def ablate(
             if target.is_classes:  # floored, so that one confident mistake has a finite loss
                 found = softmax(found, axis=1).clip(min=1 / (len(rows) * target.width))
             targets.record(score, target, part, found)
+            on_rows(len(found))
             if logits is None:
                 continue
             logits = batch.pick(logits)
@@ -194,7 +197,6 @@ def ablate(
             # KL is the cross-entropy less the reference's own entropy.
             excess = (_cross_entropy(reference, logits) - floor).clip(min=0)
             kl[site] += targets.sum_by_group(part, excess)
-        on_rows(part.stop - part.start)
     losses = {site: score.by_group for site, score in scores.items()}
     return Ablations(losses, kl, float(entr(mean_prediction).sum() - entropy))
 

@@ -129,7 +129,7 @@ def _run(
     widths = Features({name: x.shape[-1] for name, x in found.items()})
     is_positional = probed["position_r2"] >= LEAST_SHARE
     means = ablation_means(model, everywhere, widths, keep_position=not is_positional)
-    with progress_bar(len(dataset.rows), "Ablating", progress) as bar:
+    with progress_bar(len(dataset.rows) * (1 + len(means)), "Ablating", progress) as bar:
         ablations = ablate(model, readout, means, bar.update)
     table = component_table(dataset, components, shares, means, ablations, probed["untrained_r2"])
 
