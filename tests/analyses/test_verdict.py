@@ -205,6 +205,16 @@ def test_spoilt_untrained_activations_get_no_verdict(spoil, words, has_tokens):
     assert spoilt.verdict is None and words in " ".join(spoilt.warnings)
 
 
+@pytest.mark.parametrize("shift", [0, 1, -1])
+def test_untrained_networks_that_favour_the_token_before_are_not_taken_for_shifted(shift):
+    tokens, rng = np.random.default_rng(0).integers(3, size=(200, 12)), np.random.default_rng(1)
+    now, before = (np.eye(3)[np.pad(tokens, ((0, 0), (lag, 0)))[:, :12]] for lag in (0, 1))
+    site, *twins = (np.dstack([now, 3 * before]) @ rng.normal(size=(6, 16)) for _ in range(3))
+    twins = [np.roll(x, shift, axis=1) for x in twins]
+    result = pk.probe_activations(site, tokens, labels=tokens == 0, untrained=twins)
+    assert (result.verdict is None) == (shift != 0)
+
+
 @pytest.mark.parametrize(("process", "length", "order"), [(pk.mess3(), 7, 3), (WING, LENGTH, 5)])
 def test_a_table_of_n_tokens_reaches_past_one_fewer(process, length, order):
     result = pk.probe(built(NgramTable, process, length, order=order), process, length=length)

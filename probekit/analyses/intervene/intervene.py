@@ -463,4 +463,5 @@ def _notes(job: _Job, target: EditedTarget, chosen: Ints) -> list[str]:
             "out. The edits there were fitted on the prefixes that they were made on, and the "
             "probe does not score them."
         )
-    return [*notes, *job.notes, *job.reader.model.assumptions, *job.dataset.doubts, *rows.notes]
+    assumed = job.reader.model.assumptions_for(texts=job.dataset.texts is not None)
+    return [*notes, *job.notes, *assumed, *job.dataset.doubts, *rows.notes]

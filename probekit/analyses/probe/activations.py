@@ -151,7 +151,8 @@ def probe_activations(
         if not (check and check.has_shared_prefixes):
             alike = _equal_activations(model, rows)
             checks.append(RowCheck(model, rows, alike, sequences is not None))
-        checks.append(StepCheck(model, rows, sequences is not None))
+        is_in_step = check is not None and check.has_shared_prefixes and bool(check.depth.all())
+        checks.append(StepCheck(rows, sequences is not None, is_in_step))
     twins, faults = usable_untrained(twins, model, dataset.rows, checks)
     source = ActivationSource(
         name="activations",

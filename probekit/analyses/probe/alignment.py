@@ -78,8 +78,11 @@ class AlignmentCheck:
         """Say why an untrained network's activations cannot be those of the model's tokens."""
         for name in model:
             own, expected = self._response(twin[name]), self._response(model[name])
-            if own.noise > _UNRELATED and own.noise > 2 * expected.noise:
-                return f"do not follow the tokens at {name}, as if taken on other sequences"
+            if own.noise > max(_NOISY, 2 * expected.noise):
+                return (
+                    f"do not follow the tokens at {name}, as if taken on other sequences, a step "
+                    "ahead, or with dropout on"
+                )
             if expected.follows and not own.follows:
                 return f"do not change with the current token at {name}, as with a BOS row left in"
         return None
@@ -152,10 +155,12 @@ class StepCheck:
     """Whether an untrained network's rows are a step away from their inputs, or not filled in.
 
     What is new in a token, given the one before it, shows first in that token's own row. Without
-    tokens, what is new in the model's row stands in.
+    tokens, what is new in the model's row stands in. A site that favours the token before looks
+    shifted too, so `is_in_step` leaves this test out where shared prefixes settle it exactly.
     """
 
-    def __init__(self, model: Sites, rows: Rows, has_tokens: bool) -> None:
+    def __init__(self, rows: Rows, has_tokens: bool, is_in_step: bool) -> None:
+        self.is_in_step = is_in_step
         given = np.lexsort((rows.position, rows.origin[rows.sequence]))  # as the user laid them out
         inner = np.arange(1, len(rows) - 1)
         chosen = np.random.default_rng(0).permutation(inner)[:_STEP_ROWS]
@@ -173,6 +178,8 @@ class StepCheck:
             is_blank, should_be = (~x.any(axis=1) for x in (own, expected[0]))
             if own.shape[1] > 1 and is_blank.any() and not should_be.any():
                 return f"are all zero at some rows of {name}, as if never filled in"
+            if self.is_in_step:
+                continue
             now, before = map(_some_features, expected if self.codes is None else self.codes)
             news = now - before @ np.linalg.lstsq(before, now, rcond=1e-6)[0]
             in_step, *out_of_step = (_likeness(news, _some_features(x)) for x in (own, *neighbours))
