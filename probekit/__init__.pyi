@@ -1,4 +1,4 @@
-# The public names. Each is a lasting promise; tests/public_names.txt pins their signatures.
+# The public names. tests/manual_names.txt holds those that the manual shows.
 from . import plots as plots
 from . import similarity as similarity
 from .analyses.compare.compare import compare as compare

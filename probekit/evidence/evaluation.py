@@ -193,7 +193,7 @@ def mean_r2(draws: Sequence[Score]) -> float:
 def evaluate(
     scorer: Scorer, source: ActivationSource, progress: bool, *, scores_only: bool = False
 ) -> Evaluation:
-    """Score the model, then each untrained network, then the controls.
+    """Score the controls, the model and each untrained network, and each network given the rivals.
 
     With `scores_only` there can be no verdict, and every network's readout is kept instead.
     """

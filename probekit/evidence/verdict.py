@@ -104,7 +104,8 @@ class SiteTests:
     """Every test of one target at one site.
 
     Attributes:
-        withheld: Why there can be no verdict: "in_sample", "leak", "doubts" or "untrained".
+        withheld: Why there can be no verdict: "in_sample", "leak", "below_chance", "doubts" or
+            "untrained".
         untrained: The gain over untrained networks. None if there are none, or they leave nothing.
         predicts: Whether the model's predictions are the process's. None if that is not tested.
         rivals: In the order in which they are judged.
@@ -222,6 +223,7 @@ def run_tests(evaluation: Evaluation, target: Target, site: str) -> SiteTests:
     reasons_to_withhold = {
         "in_sample": not is_held_out,
         "leak": _beats_the_ideal_observer(evaluation, target, score),
+        "below_chance": _is_below_chance(evaluation, target, site),
         "doubts": evaluation.source.doubts or dataset.doubts,
         "untrained": not families,
     }
@@ -404,6 +406,24 @@ def ideal_correct_by_group(evaluation: Evaluation, target: Target) -> Floats:
     assert target.ideal is not None
     is_right = target.ideal.argmax(axis=1) == target.values
     return evaluation.dataset.set_of(target.name).sum_by_group(slice(None), is_right)
+
+
+def _is_below_chance(evaluation: Evaluation, target: Target, site: str) -> bool:
+    """Return whether untrained networks are surely wrong more often than a guess would be.
+
+    That takes near copies with other labels, such as a claim and its denial, in different folds.
+    """
+    draws = evaluation.draws(UNTRAINED, target.name, site)
+    if not target.is_classes or not draws:
+        return False
+    confusion = np.sum([np.asarray(draw.confusion) for draw in draws], axis=0)
+    share = confusion.sum(axis=1) / confusion.sum()
+    recall = np.diag(confusion)[share > 0] / confusion.sum(axis=1)[share > 0]
+    # Any guess has a mean recall of 1/k. A group counts once, since its rows may err together.
+    chance = 1 / len(recall)
+    groups = share[share > 0] * np.count_nonzero(evaluation.dataset.baseline(target.name).by_group)
+    error = chance * np.sqrt((chance * (1 - chance) / groups).sum())
+    return bool(recall.mean() < chance - 4 * error)
 
 
 def _beats_the_ideal_observer(evaluation: Evaluation, target: Target, score: Score) -> bool:

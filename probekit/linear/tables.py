@@ -32,6 +32,7 @@ def held_out_tables(
     sums = np.column_stack([weights > 0, weights, weights[:, None] * y])
 
     def totals(entry: Ints) -> Floats:
+        entry = entry - entry.min()  # SciPy takes these as addresses, and does not check them
         ones = np.ones(len(entry)), entry, np.arange(len(entry) + 1)
         return (sparse.csc_array(ones) @ sums)[entry]
 

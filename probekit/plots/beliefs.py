@@ -136,7 +136,7 @@ def _mark_means(xy: Floats, which: Ints, colours: Floats, ax: Axes) -> None:
 
 def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Figure:
     """Draw several readouts of the same rows, by title, up to five abreast."""
-    figure, axes = panels_in_rows(len(clouds), 5, (2.8, 3.0))
+    figure, axes = panels_in_rows(len(clouds), 5, (2.8, 3.0 if projection.which is None else 3.5))
     figure.set_layout_engine("compressed")  # leaves room for titles round axes of fixed aspect
     limits = projection.limits_round(clouds.values())
     for ax, (title, values) in zip(axes, clouds.items(), strict=True):
@@ -144,4 +144,7 @@ def side_by_side(clouds: Mapping[str, ArrayLike], projection: Projection) -> Fig
         if not ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             ax.set_ylabel("")
             ax.tick_params(labelleft=False)
+    if projection.which is not None:
+        key = "Each true value has a colour. Ringed dots are the means of its rows."
+        figure.supxlabel(key, fontsize="small", wrap=True)
     return figure

@@ -111,7 +111,8 @@ class Projection:
             if len(distinct) <= _FEW:
                 self.which = which.ravel()
                 if (turned := _plane_that_parts(distinct, self._axes)) is not None:
-                    self._axes, name = turned, "Direction"
+                    wider_first = np.argsort(-(centred @ turned).var(axis=0))
+                    self._axes, name = turned[:, wider_first], "Direction"
             first, second = ((centred @ self._axes) ** 2).sum(axis=0) / variances.sum()
             self.axis_labels = (f"{name} 1 ({first:.0%})", f"{name} 2 ({second:.0%})")
 

@@ -7,6 +7,7 @@ underneath, and long labels break into lines.
 import re
 from collections.abc import Callable
 from itertools import pairwise
+from math import ceil
 from typing import Any
 
 import matplotlib as mpl
@@ -20,7 +21,7 @@ from probekit.errors import require_number
 
 _WIDEST_PAGE = 7.5  # inches of text. A figure within that is for a paper
 _PAPER = {"font.size": 8.0, "lines.linewidth": 1.1, "axes.linewidth": 0.6}
-_NARROWEST, _LOWEST = 0.55, 0.64  # shares of its usual width and height that a panel can do with
+_NARROWEST, _LOWEST = 0.48, 0.64  # shares of its usual width and height that a panel can do with
 
 
 def drawn_to_width(draw: Callable[[], Figure], inches: float) -> Figure:
@@ -40,9 +41,11 @@ def _wrap_panels(figure: Figure, width: float) -> None:
     rows, columns, *_ = next(iter(places.values())).get_geometry()
     usual_width, usual_height = figure.get_size_inches() / (columns, rows)  # of one panel
     fitting = max(1, int(width / (_NARROWEST * usual_width)))
-    # Only a divisor keeps the rows whole.
+    # Only a divisor keeps several rows whole. A single row is split as evenly as it can be.
     across = max(n for n in range(1, min(columns, fitting) + 1) if columns % n == 0)
-    down = rows * columns // across
+    if rows == 1:
+        across = ceil(columns / ceil(columns / fitting))
+    down = ceil(rows * columns / across)
     scale = _LOWEST if across < columns else max(width / across / usual_width, _LOWEST)
     figure.set_size_inches(width, down * usual_height * scale)
     if across == columns:
@@ -73,7 +76,7 @@ def _fit(figure: Figure) -> None:
         _clear_of_each_other(ax)
         # A label is centred on its axes, so it has as much room as the nearer edge leaves.
         middle = (ax.bbox.x0 + ax.bbox.x1) / 2
-        room = min(2 * middle, 2 * (figure.bbox.width - middle), 1.2 * ax.bbox.width)
+        room = min(2 * middle, 2 * (figure.bbox.width - middle), 1.1 * ax.bbox.width)
         for text in (ax.title, ax.xaxis.label):
             text.set_text(_wrapped(text, _extent(text).width, room))
         label = ax.yaxis.label

@@ -33,6 +33,14 @@ def test_copies_of_a_few_rows_are_held_out_together_unless_they_are_the_tokens()
         assert result.table["r2"].item() > 0.7 and said(result, "split across folds")
 
 
+def test_pairs_with_opposite_labels_get_no_verdict_until_they_are_grouped():
+    rng, pair, labels = np.random.default_rng(0), np.arange(60).repeat(2), np.arange(120) % 2
+    site, *twins = rng.normal(size=(3, 60, 200))[:, pair] + 0.3 * rng.normal(size=(3, 120, 200))
+    apart = probe(site, labels=labels, untrained=twins)
+    assert apart.verdict is None and said(apart, "Pass groups=")
+    assert probe(site, labels=labels, untrained=twins, groups=pair).verdict == "not_learned"
+
+
 def never_trained(seed, tokens):
     rng, states = np.random.default_rng(seed), [np.zeros((len(tokens), 8))]
     table, mixing = rng.normal(size=(4, 8)), rng.normal(size=(8, 8)) / 5

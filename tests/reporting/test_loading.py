@@ -157,7 +157,7 @@ def test_a_result_comes_back_with_the_same_text_tables_and_figures(kind, save):
     assert (repr(again), again._repr_html_()) == (repr(result), result._repr_html_())
     assert list(again.plots()) == list(result.plots())
     # The rest follow from the fields, which are the same, and drawing is slow.
-    for name in {next(iter(result.plots())), next(reversed(result.plots()))}:
+    for name in {*list(result.plots())[:1], *list(result.plots())[-1:]}:
         assert np.array_equal(pixels(again.plot(name)), pixels(result.plot(name))), name
 
 

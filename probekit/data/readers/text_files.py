@@ -49,7 +49,7 @@ def read_texts(
             is in. Without it, blank lines between single words end the sentences.
         format: As for `read_sequences`. By default the file's ending says which.
     """
-    path, names, by = as_path(path), as_names(labels), as_names(group)
+    path, names, by, is_named = as_path(path), as_names(labels), as_names(group), bool(column)
     try:
         format = format_of(path, format)
         [column] = as_names(column or _WORD_COLUMNS.get(format, "text"))[:1]
@@ -62,7 +62,9 @@ def read_texts(
             texts = [[texts[row] for row in rows] for rows in sentences]
             found = {k: [[v[row] for row in rows] for rows in sentences] for k, v in found.items()}
     except ProbekitError as error:
-        raise about_file(path, error) from error
+        lacks_texts = not is_named and str(error).startswith("Unknown column 'text'")
+        advice = ProbekitError(f"{error} Name the column of texts with column= (--column).")
+        raise about_file(path, advice if lacks_texts else error) from error
     return Texts(texts, found[labels] if isinstance(labels, str) else found or None)
 
 

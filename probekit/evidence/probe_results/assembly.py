@@ -149,6 +149,12 @@ def _gain_by_window(tests: Mapping[str, SiteTests], figure: str) -> pd.DataFrame
 
 
 def _leaks(table: pd.DataFrame, tests: Mapping[str, SiteTests]) -> list[str]:
+    if below := [site for site, own in tests.items() if own.withheld == "below_chance"]:
+        return [
+            f"Untrained networks are far below chance at {', '.join(below)}. That happens when "
+            "near copies have different labels, such as a true and a false claim about one thing, "
+            "and one is fitted on while the other is held out. Pass groups= to keep them together."
+        ]
     leaking = [site for site, own in tests.items() if own.withheld == "leak"]
     if not leaking:
         return []

@@ -14,6 +14,7 @@ from probekit.evidence.controls import control_columns
 from probekit.evidence.probe_results.probe_result import WHERE, ProbeResult
 from probekit.evidence.probe_results.table import glossary
 from probekit.plots import scores
+from probekit.plots.style import set_title
 from probekit.reporting.result import Plot
 
 
@@ -76,4 +77,6 @@ class ClassesResult(ProbeResult):
         ]
 
     def _draw_confusion(self, site: str | None = None, ax: Axes | None = None) -> Axes:
-        return scores.confusion_matrix(self.confusion(site), ax=ax)
+        ax = scores.confusion_matrix(self.confusion(site), ax=ax)
+        set_title(ax, f"Held out, at {self._known(site)}")
+        return ax

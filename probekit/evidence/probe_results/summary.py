@@ -49,6 +49,7 @@ _NO_MATCHES = "too few rows have a match"
 _WITHHELD = {
     "in_sample": "Scores on the rows that were fitted are for comparing with published figures.",
     "leak": "No model that sees only earlier tokens can reach that: see the warnings.",
+    "below_chance": "Untrained networks are far below chance: see the warnings.",
     "doubts": "The input is in doubt: see the warnings.",
     "untrained": "There is no untrained network to compare with.",
 }
@@ -95,7 +96,7 @@ class SiteSummary:
             best = "the strongest verdict, and then " if self.tests.supported else ""
             found.append(
                 f"Sites with this verdict: {(verdicts == verdict).sum()} of {len(verdicts)}. The "
-                f"one shown has {best}the best score, with concat counted last."
+                f"one shown has {best}the least loss, with concat counted last."
             )
         return found
 
@@ -279,6 +280,8 @@ class SiteSummary:
         if gain is None:
             return Check(name, claim, False, f"{level}, which leaves nothing to explain")
         unit = "in log-loss, " if self.target.is_classes else ""
+        if self._line["untrained_r2"] < 0:
+            unit += "over a constant guess, which beats them, "
         if self.tests.verdict == Verdict("inconclusive", "untrained"):
             return Check(name, claim, None, f"{level}; {unit}{gain}", is_undecided=True)
         return Check(name, claim, self.tests.supported, f"{level}; {unit}{gain}")
