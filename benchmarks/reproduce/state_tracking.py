@@ -136,7 +136,8 @@ def crossing_plot(models: pd.DataFrame) -> Figure:
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("{x:g}")
-    ax.legend(frameon=False, fontsize="small", loc="lower right")
+    ax.tick_params(which="both", length=3.5, pad=3.5)
+    ax.legend(frameon=False, fontsize="small", loc="upper left")
     return figure
 
 

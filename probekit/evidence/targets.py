@@ -74,7 +74,8 @@ class Target:
         """Return predictions [m, k], but of classes only the likeliest and its chance. [m, 2]"""
         if not self.is_classes:
             return predicted
-        return np.column_stack([predicted.argmax(axis=1), predicted.max(axis=1)]).astype("f4")
+        # In single precision, confident rows would all tie at 1, and lose their order.
+        return np.column_stack([predicted.argmax(axis=1), predicted.max(axis=1)]).astype(float)
 
     @property
     def follows_belief(self) -> bool:
