@@ -53,7 +53,9 @@ class Gain:
     def with_interval(self) -> str:
         """The gain and its interval in words, with enough digits that none is rounded up to 1."""
         ends = self.value, self.low, self.high
-        value, low, high = (f"{x:z.2f}" if x < 0.99 else f"{x:.4f}" for x in ends)
+        value, low, high = (
+            "under -99" if x < -99 else f"{x:z.2f}" if x < 0.99 else f"{x:.4f}" for x in ends
+        )
         return f"gain {value} ({low} to {high})"
 
     def __str__(self) -> str:

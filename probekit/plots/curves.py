@@ -42,7 +42,7 @@ def position_curves(
     _lines(ax, np.asarray(positions), curves)
     if log and any((np.asarray(values, dtype=float) > 0).any() for values in curves.values()):
         ax.set_yscale("log", nonpositive="mask")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="Position", ylabel=ylabel)
     return ax
 
